@@ -1,0 +1,26 @@
+"""A debugger for training jobs. The hooks are in smhook_torch, smhook_tf, smhook_mx, smhook_xgb."""
+
+from smhook._version import __version__
+from smhook.config.collection import Collection
+from smhook.config.reductions import ReductionConfig
+from smhook.config.schedule import SaveConfig, SaveConfigMode
+from smhook.exceptions import StopTraining
+from smhook.hook import BaseHook
+from smhook.model.mode import Mode as modes
+from smhook.reader.tensor import Tensor
+from smhook.reader.trial import StepState, Trial, create_trial
+
+__all__ = [
+    "BaseHook",
+    "Collection",
+    "ReductionConfig",
+    "SaveConfig",
+    "SaveConfigMode",
+    "StepState",
+    "StopTraining",
+    "Tensor",
+    "Trial",
+    "__version__",
+    "create_trial",
+    "modes",
+]

@@ -1,0 +1,1 @@
+"""What to save, when and where: the settings, and their validation."""

@@ -1,0 +1,121 @@
+"""On which steps to save."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from smhook.config import checks
+from smhook.exceptions import ConfigError
+from smhook.model.mode import Mode, as_mode
+
+
+class SaveConfigMode:
+    """The steps of one mode: those in `save_steps`, and every `save_interval`-th in a range.
+
+    The range is `start_step <= step < end_step`. What is left unset comes from the next wider
+    setting: the SaveConfig's own, then the hook's, then the default interval.
+    """
+
+    def __init__(
+        self,
+        save_interval: int | None = None,
+        start_step: int | None = None,
+        end_step: int | None = None,
+        save_steps: Iterable[int] | None = None,
+    ) -> None:
+        self.save_interval = _optional("save_interval", save_interval, 1)
+        self.start_step = _optional("start_step", start_step, 0)
+        self.end_step = _optional("end_step", end_step, self.start_step or 0)
+        self.save_steps: list[int] | None = None
+        if save_steps is not None:
+            if isinstance(save_steps, str) or not isinstance(save_steps, Iterable):
+                raise ConfigError(f"save_steps must be a list of steps, not {save_steps!r}.")
+            self.save_steps = [checks.whole_number("save_steps", step, 0) for step in save_steps]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SaveConfigMode) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        given = (f"{key}={value}" for key, value in vars(self).items() if value is not None)
+        return f"SaveConfigMode({', '.join(given)})"
+
+
+def _optional(argument: str, value: int | None, least: int) -> int | None:
+    return None if value is None else checks.whole_number(argument, value, least)
+
+
+class SaveConfig:
+    """A schedule for all modes, with exceptions in `mode_save_configs`.
+
+    Steps are counted within their mode.
+    """
+
+    def __init__(
+        self,
+        mode_save_configs: Mapping[Mode, SaveConfigMode | None] | None = None,
+        save_interval: int | None = None,
+        start_step: int | None = None,
+        end_step: int | None = None,
+        save_steps: Iterable[int] | None = None,
+    ) -> None:
+        self.all_modes = SaveConfigMode(save_interval, start_step, end_step, save_steps)
+        self.mode_save_configs: dict[Mode, SaveConfigMode] = {}
+        if mode_save_configs is not None and not isinstance(mode_save_configs, Mapping):
+            raise ConfigError(
+                f"mode_save_configs must map modes to SaveConfigMode, not {mode_save_configs!r}. "
+                "For an interval, write SaveConfig(save_interval=...)."
+            )
+        for mode, config in (mode_save_configs or {}).items():
+            if config is not None:
+                self.set_save_config(mode, config)
+
+    def set_save_config(self, mode: Mode, save_config_mode: SaveConfigMode) -> None:
+        if not isinstance(save_config_mode, SaveConfigMode):
+            raise ConfigError(f"mode_save_configs: {save_config_mode!r} is not a SaveConfigMode.")
+        self.mode_save_configs[as_mode(mode)] = save_config_mode
+
+    def get_save_config(self, mode: Mode) -> SaveConfigMode:
+        return self.mode_save_configs.get(mode, self.all_modes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SaveConfig) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"SaveConfig({self.all_modes}, by mode: {self.mode_save_configs})"
+
+
+def as_save_config(argument: str, value: Any) -> SaveConfig | None:
+    if value is None or isinstance(value, SaveConfig):
+        return value
+    if isinstance(value, Mapping):
+        return SaveConfig(value)
+    raise ConfigError(
+        f"{argument} must be a SaveConfig, such as SaveConfig(save_interval=100), not {value!r}."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """One mode's schedule, with nothing left unset."""
+
+    save_interval: int
+    start_step: int = 0
+    end_step: int | None = None
+    save_steps: frozenset[int] = frozenset()
+
+    @classmethod
+    def resolve(cls, mode: Mode, *configs: SaveConfig | None) -> "Schedule":
+        """Take each field from the first of `configs` that sets it."""
+        fields: dict[str, Any] = {}
+        for config in reversed(configs):
+            if config is not None:
+                for level in (config.all_modes, config.get_save_config(mode)):
+                    fields |= {k: value for k, value in vars(level).items() if value is not None}
+        fields["save_steps"] = frozenset(fields.get("save_steps", ()))
+        return cls(**fields)
+
+    def is_due(self, step: int, stretch: int = 1) -> bool:
+        if step % (self.save_interval * stretch):
+            return step in self.save_steps
+        in_range = self.start_step <= step and (self.end_step is None or step < self.end_step)
+        return in_range or step in self.save_steps

@@ -1,0 +1,1 @@
+"""The values that pass between capture, writer, reader and rules."""

@@ -1,0 +1,49 @@
+"""Modes, and a job's position on the step axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from smhook._messages import nearest
+from smhook.exceptions import ConfigError
+
+
+class Mode(Enum):
+    """What a step is for. When reading, GLOBAL counts the steps of all modes."""
+
+    TRAIN = 1
+    EVAL = 2
+    PREDICT = 3
+    GLOBAL = 4
+
+    # Enum's own hash is a Python call, and modes are dictionary keys on every step.
+    __hash__ = object.__hash__
+
+
+def as_mode(value: Mode | str) -> Mode:
+    if isinstance(value, Mode):
+        return value
+    if isinstance(value, str) and value.upper() in Mode.__members__:
+        return Mode[value.upper()]
+    raise ConfigError(f"mode: {value!r} is not a mode. {nearest(value, Mode.__members__)}")
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The numbers that the next step gets: among all steps, and within each mode."""
+
+    global_step: int = 0
+    mode_steps: Mapping[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
+
+    def to_json(self) -> dict[str, int]:
+        by_mode = {mode.name: self.mode_steps.get(mode, 0) for mode in Mode}
+        return {"global_step": self.global_step, **by_mode}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Position":
+        mode_steps = {mode: data.get(mode.name, 0) for mode in Mode}
+        counts = (data["global_step"], *mode_steps.values())
+        if not all(isinstance(count, int) and 0 <= count < 2**62 for count in counts):
+            raise ValueError(f"step counts must be whole numbers from 0, not {dict(data)!r}")
+        return cls(data["global_step"], mode_steps)

@@ -1,0 +1,114 @@
+"""One worker's data for one step. Rules see this same type inside the job and from a reader."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smhook.model import statistics
+from smhook.model.info import Kind, Spec, TensorInfo
+from smhook.model.mode import Mode
+from smhook.model.statistics import Array, Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that happened, as JSON data. Readers load all notes, so keep them rare."""
+
+    kind: str
+    data: Mapping[str, Any]
+    global_step: int | None = None
+    wall_time: float = 0.0
+    worker: str = ""
+    attempt: int = 0
+
+
+class Block(NamedTuple):
+    """Statistics of several tensors: a row per name. With no columns, only shapes are kept."""
+
+    names: tuple[str, ...]
+    columns: tuple[str, ...]
+    values: Floats
+
+
+@dataclass(slots=True)
+class Step:
+    global_step: int
+    mode: Mode
+    mode_step: int
+    wall_time: float = 0.0
+    worker: str = "worker_0"
+    attempt: int = 0
+    #: Every tensor known so far, not only this step's.
+    infos: Mapping[str, TensorInfo] = field(default_factory=dict)
+    #: Dtype and shape of each name in `scalars`, `blocks` and `tensors`.
+    specs: dict[str, Spec] = field(default_factory=dict)
+    scalars: dict[str, float] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)
+    #: Whole tensors. A reader loads each on access; the hook reuses their memory, so copy to keep.
+    tensors: Mapping[str, Array] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    def names(self, *kinds: Kind) -> list[str]:
+        """This step's tensors of the given kinds, or all."""
+        return [name for name in self.specs if not kinds or self.infos[name].kind in kinds]
+
+    def value(self, name: str) -> Array | None:
+        """The tensor, if this step has it whole."""
+        if name in self.tensors:
+            return self.tensors[name]
+        if name in self.scalars:
+            return np.full(self.specs[name].shape, self.scalars[name], self.specs[name].dtype)
+        return None
+
+    def table(self, names: Sequence[str], columns: Sequence[str]) -> tuple[list[str], Floats]:
+        """Those of `names` for which all `columns` can be had, and a row of them for each.
+
+        Stored statistics are used first, whole tensors otherwise. "size" is a column too.
+        """
+        rows: dict[str, Any] = {}
+        wanted = set(names)
+        for block in self.blocks:
+            if not wanted.isdisjoint(block.names):
+                rows.update(self._rows_of(block, columns))
+        computed = [column for column in columns if column != "size"]
+        if all(column in statistics.ALL for column in computed):
+            for name in wanted.difference(rows):
+                value = self.value(name)
+                if value is not None and statistics.has_statistics(self.specs[name].dtype):
+                    known = dict(zip(computed, statistics.measure(value, computed), strict=True))
+                    rows[name] = [known.get(column, value.size) for column in columns]
+        found = [name for name in names if name in rows]
+        matrix = np.array([rows[name] for name in found], np.float64)
+        return found, matrix.reshape(len(found), len(columns))
+
+    def statistic(self, name: str, column: str) -> float | None:
+        found, matrix = self.table([name], [column])
+        return float(matrix[0, 0]) if found else None
+
+    def _rows_of(self, block: Block, columns: Collection[str]) -> dict[str, list[float]]:
+        known = dict(zip(block.columns, block.values.T, strict=True))
+        if not known.keys() >= set(columns):
+            known["size"] = np.array([math.prod(self.specs[name].shape) for name in block.names])
+        derived = [statistics.derive(column, known) for column in columns]
+        if any(values is None for values in derived):
+            return {}
+        return dict(zip(block.names, np.array(derived).T.tolist(), strict=True))
+
+
+def join_parts(parts: Sequence[Step]) -> Step:
+    """One Step from several parts of it; the later part wins."""
+    if len(parts) == 1:
+        return parts[0]
+    last = parts[-1]
+    return Step(
+        *(last.global_step, last.mode, last.mode_step, last.wall_time),
+        *(last.worker, last.attempt, last.infos),
+        specs={name: spec for part in parts for name, spec in part.specs.items()},
+        scalars={name: value for part in parts for name, value in part.scalars.items()},
+        blocks=[block for part in parts for block in part.blocks],
+        tensors={name: value for part in parts for name, value in part.tensors.items()},
+        notes=[note for part in parts for note in part.notes],
+    )

@@ -1,0 +1,18 @@
+"""Local disk and object stores behind one small interface."""
+
+import os
+
+from smhook.storage.local import LocalStore
+from smhook.storage.store import Store
+
+__all__ = ["LocalStore", "Store", "open_store"]
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """The store at a path or URL. Nothing is read or made yet."""
+    url = os.fspath(location)
+    if url.startswith("file://") or "://" not in url:
+        return LocalStore(url.removeprefix("file://"))
+    from smhook.storage.remote import RemoteStore  # fsspec is slow to import
+
+    return RemoteStore(url)

@@ -1,0 +1,82 @@
+"""A folder on a local or mounted disk."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable
+
+from smhook.exceptions import StorageError
+from smhook.storage.store import Store
+
+
+class LocalStore(Store):
+    def __init__(self, root: str) -> None:
+        self.url = os.path.abspath(os.path.expanduser(root))
+
+    def locate(self, path: str) -> str:
+        """The file's real place, which a link or ".." must not take out of the run."""
+        root = os.path.realpath(self.url)
+        real = os.path.realpath(os.path.join(root, path))
+        if os.path.commonpath([root, real]) != root:
+            raise StorageError(f"{self.url_of(path)} leads out of the run.")
+        return real
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found: dict[str, int] = {}
+        pending = [(self.locate(folder), f"{folder}/" if folder else "")]
+        while pending:
+            place, prefix = pending.pop()
+            # A writer may remove files at any moment.
+            with (
+                contextlib.suppress(FileNotFoundError, NotADirectoryError),
+                os.scandir(place) as it,
+            ):
+                for entry in it:
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append((entry.path, f"{prefix}{entry.name}/"))
+                    elif entry.is_file():
+                        with contextlib.suppress(FileNotFoundError):
+                            found[prefix + entry.name] = entry.stat().st_size
+        return found
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        place = self.locate(path)
+        if not os.path.isfile(place):
+            raise FileNotFoundError(f"{self.url_of(path)} does not exist.")
+        with open(place, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            start = min(start, size)
+            file.seek(start)
+            return file.read(max(0, (size if end is None else min(end, size)) - start))
+
+    def put(self, path: str, data: bytes) -> None:
+        place = self.locate(path)
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        draft = f"{place}.{secrets.token_hex(4)}.tmp"
+        try:
+            with open(draft, "wb") as file:
+                file.write(data)
+            os.replace(draft, place)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(draft)
+
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            place = self.locate(path)
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(place)
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(place))
+
+    def check_writable(self) -> None:
+        nearest = self.url
+        while not os.path.lexists(nearest):
+            nearest = os.path.dirname(nearest)
+        try:
+            with tempfile.TemporaryFile(dir=nearest):
+                pass
+        except OSError as error:
+            cause = error.strerror if os.path.isdir(nearest) else "it is not a folder"
+            raise StorageError(f"{self.url} cannot be written: {nearest}: {cause}.") from None

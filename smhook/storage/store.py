@@ -1,0 +1,39 @@
+"""What writer and reader need from a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+#: A path within the store, and the start and end of the bytes wanted.
+Span = tuple[str, int, int]
+
+
+class Store(ABC):
+    """Paths are relative to the run, with "/" between their parts, and never lead out of it."""
+
+    url: str
+
+    def url_of(self, path: str) -> str:
+        return f"{self.url}/{path}"
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Path and size of every file under `folder`, at any depth, as they are now."""
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        """Raises FileNotFoundError. A span that passes the file's end comes back short."""
+
+    def read_many(self, spans: Sequence[Span]) -> list[bytes]:
+        return [self.read(*span) for span in spans]
+
+    @abstractmethod
+    def put(self, path: str, data: bytes) -> None:
+        """Write a file that readers see whole or not at all."""
+
+    @abstractmethod
+    def delete(self, paths: Iterable[str]) -> None:
+        """Remove files; those already gone are no error."""
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raise StorageError if writing cannot work. Nothing is left behind."""

@@ -1,0 +1,1 @@
+"""From a Step to bytes in a store, off the training thread."""

@@ -1,0 +1,143 @@
+"""One worker's two streams: steps and notes in one, whole tensors in the other."""
+
+import contextlib
+import functools
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from smhook.format import events, paths, records
+from smhook.format.frames import Buffer
+from smhook.format.index import Index
+from smhook.format.records import Layout
+from smhook.model.info import TensorInfo
+from smhook.model.step import Note, Step, join_parts
+from smhook.writer.destination import Destination
+
+_STEP_SEGMENT_BYTES = 64 << 20
+_TENSOR_SEGMENT_BYTES = 256 << 20
+_INDEX_BYTES = 2 << 20
+_INDEX_SECS = 3600
+_MOST_LAYOUTS_KEPT = 1024
+
+
+class Encoder:
+    """Records gather in memory until `write`. Not thread-safe."""
+
+    def __init__(self, destination: Destination, writer: str, header: Mapping[str, Any]) -> None:
+        self._destination = destination
+        self._writer = writer
+        self._steps, self._tensors = (
+            destination.stream(functools.partial(paths.segment, stream, writer), size)
+            for stream, size in (
+                (paths.STEPS, _STEP_SEGMENT_BYTES),
+                (paths.TENSORS, _TENSOR_SEGMENT_BYTES),
+            )
+        )
+        self._layouts: dict[Layout, int] = {}
+        self._layout_count = 0
+        self._infos: dict[str, TensorInfo] = {}
+        #: Tag, global step, wall time and content of each record that is not yet written.
+        self._waiting: list[tuple[str, int, float, bytes]] = []
+        self._parts: list[Step] = []
+        self._locations: dict[str, bytes] = {}
+        self._index = Index(0)
+        self._indexed_at = time.monotonic()
+        self._define(records.BEGIN, header)
+
+    def add(self, part: Step, commit: bool) -> None:
+        """Write a part's tensors. With `commit`, add the record that makes its step visible."""
+        if self._parts and self._parts[0].global_step != part.global_step:
+            self.abandon_step()
+        if part.tensors:
+            self._write_tensors(part)
+        if not commit:
+            self._parts.append(replace(part, tensors={}))
+            return
+        step = join_parts([*self._parts, part])
+        locations = self._locations
+        self.abandon_step()
+        for note in step.notes:
+            self.add_note(note)
+        if step.scalars or step.blocks or locations or step.notes:
+            self._add_step_record(step, locations)
+
+    def abandon_step(self) -> None:
+        self._parts, self._locations = [], {}
+
+    def add_note(self, note: Note) -> None:
+        fields = {"kind": note.kind, "global_step": note.global_step, "wall_time": note.wall_time}
+        self.add_json(records.NOTE, fields | {"data": note.data})
+
+    def add_json(self, tag: str, data: Any) -> None:
+        self._waiting.append((tag, 0, time.time(), records.encode_json(data)))
+
+    def attach(self, name: str, data: bytes) -> None:
+        self._destination.put(paths.attachment(self._writer, name), data)
+
+    def write(self, last: bool = False) -> None:
+        """Append the waiting records. If that fails, they go on waiting."""
+        if self._waiting:
+            encoded = [
+                events.encode_bytes(events.stamp(wall_time, step), tag, content)
+                for tag, step, wall_time, content in self._waiting
+            ]
+            self._steps.append(encoded)
+            written, self._waiting = self._waiting, []
+            for (tag, step, wall_time, content), record in zip(written, encoded, strict=True):
+                if tag == records.STEP:
+                    self._index.add_step(step, wall_time, len(record), content)
+                else:
+                    self._index.add_other(tag, json.loads(content), len(record))
+        index = self._index
+        is_old = time.monotonic() - self._indexed_at >= _INDEX_SECS
+        if index.end > index.start and (last or is_old or index.size >= _INDEX_BYTES):
+            self._index, self._indexed_at = Index(index.end), time.monotonic()
+            with contextlib.suppress(OSError):  # without it, a reader scans the records
+                self._destination.put(paths.index(self._writer, index.start), index.encode())
+
+    def drop_waiting_steps(self) -> list[int]:
+        """Give up the unwritten steps, but not the records that later ones will need."""
+        dropped = [step for tag, step, _, _ in self._waiting if tag == records.STEP]
+        given_up = (records.STEP, records.PROGRESS)
+        self._waiting = [record for record in self._waiting if record[0] not in given_up]
+        return dropped
+
+    def _write_tensors(self, part: Step) -> None:
+        stamp = events.stamp(part.wall_time, part.global_step)
+        buffers: list[Buffer] = []
+        lengths = {}
+        for name, array in part.tensors.items():
+            encoded = events.encode_tensor(stamp, name, array)
+            lengths[name] = sum(map(len, encoded))
+            buffers += encoded
+        offset = self._tensors.append(buffers)
+        for name, length in lengths.items():
+            self._locations[name] = records.LOCATION.pack(
+                self._tensors.segment_start, offset, length
+            )
+            offset += length
+
+    def _add_step_record(self, step: Step, locations: dict[str, bytes]) -> None:
+        known, infos = self._infos, step.infos
+        changed = {name: infos[name] for name in step.specs if infos[name] is not known.get(name)}
+        if changed:
+            known.update(changed)
+            self._define(records.TENSORS, [records.info_to_json(x) for x in changed.values()])
+        layout = records.layout_of(step, locations)
+        number = self._layouts.get(layout)
+        if number is None:
+            if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
+                self._layouts.clear()
+            number = self._layouts[layout] = self._layout_count
+            self._layout_count += 1
+            self._define(records.LAYOUT, {"number": number, **layout._asdict()})
+        content = records.encode_step(step, layout, number, locations.values())
+        self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
+
+    def _define(self, tag: str, data: Any) -> None:
+        """Written twice: later steps depend on it, and one damaged record must cost only itself."""
+        self.add_json(tag, data)
+        self._waiting.append(self._waiting[-1])

@@ -1,0 +1,90 @@
+"""TensorBoard's view of a run: scalars, statistics and histograms, a folder for each mode."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from smhook.format import frames
+from smhook.model import statistics
+from smhook.model.info import TensorInfo
+from smhook.model.statistics import Array
+from smhook.model.step import Step
+from smhook.writer.destination import Destination, Stream
+
+_BINS = 64
+_SEGMENT_BYTES = 256 << 20
+
+
+class TensorBoardExport:
+    def __init__(
+        self,
+        destination: Destination,
+        folder: str,
+        wants_histogram: Callable[[TensorInfo], bool],
+        name_workers: bool,
+    ) -> None:
+        # Imported late: any part of tensorboardX imports torch, where that is installed.
+        from tensorboardX.proto import event_pb2, summary_pb2
+
+        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
+        self._destination = destination
+        self._folder = f"{folder}/" if folder else ""
+        self._wants_histogram = wants_histogram
+        self._name_workers = name_workers
+        self._file = f"events.out.tfevents.{int(time.time())}.smhook-{secrets.token_hex(4)}"
+        self._streams: dict[str, Stream] = {}
+
+    def add(self, step: Step) -> None:
+        values = [self._summary.Value(**fields) for fields in self._values(step)]
+        if values:
+            summary = self._summary(value=values)
+            event = self._event(wall_time=step.wall_time, step=step.mode_step, summary=summary)
+            self._stream(step).append([frames.frame(event.SerializeToString())])
+
+    def _stream(self, step: Step) -> Stream:
+        run = step.mode.name + (f"/{step.worker}" if self._name_workers else "")
+        if run not in self._streams:
+            prefix = f"{self._folder}{run}/{self._file}"
+            self._streams[run] = self._destination.stream(
+                lambda start: f"{prefix}.{start:016}", _SEGMENT_BYTES
+            )
+        return self._streams[run]
+
+    def _values(self, step: Step) -> Iterator[dict[str, Any]]:
+        for name, value in step.scalars.items():
+            yield _scalar(name, value)
+        for block in step.blocks:
+            for name, row in zip(block.names, block.values.tolist(), strict=True):
+                for column, value in zip(block.columns, row, strict=True):
+                    yield _scalar(f"{name}/{column}", value)
+        for name in step.tensors:
+            is_numeric = statistics.has_statistics(step.specs[name].dtype)
+            if is_numeric and self._wants_histogram(step.infos[name]):
+                yield from _histogram(name, step.tensors[name])
+
+
+def _scalar(tag: str, value: float) -> dict[str, Any]:
+    with np.errstate(over="ignore"):
+        return {"tag": tag, "simple_value": float(np.float32(value))}
+
+
+def _histogram(name: str, array: Array) -> Iterator[dict[str, Any]]:
+    """A histogram of the finite values, and the count of the others if there are any."""
+    values = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).reshape(-1)
+    finite = values[np.isfinite(values)]
+    if finite.size < values.size:
+        yield _scalar(f"{name}/non_finite", values.size - finite.size)
+    if not finite.size:
+        return
+    low, high = float(finite.min()), float(finite.max())
+    with np.errstate(all="ignore"):
+        # Interpolated, because high - low can overflow; equal edges merge for a narrow range.
+        shares = np.linspace(0, 1, _BINS + 1)[1:]
+        limits = np.unique(np.clip(low * (1 - shares) + high * shares, low, high))
+        counts = np.bincount(np.searchsorted(limits, finite), minlength=limits.size)
+        sums = {"sum": float(finite.sum()), "sum_squares": float(np.square(finite).sum())}
+    buckets = {"bucket_limit": limits.tolist(), "bucket": counts.tolist()}
+    yield {"tag": name, "histo": {"min": low, "max": high, "num": finite.size, **sums, **buckets}}

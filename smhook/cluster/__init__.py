@@ -1,0 +1,1 @@
+"""Rank, world size and who writes."""

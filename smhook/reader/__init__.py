@@ -1,0 +1,1 @@
+"""Reading a run, during training or after it. No framework is needed and no stored code runs."""

@@ -1,0 +1,79 @@
+"""All that one worker wrote in one attempt, whatever the format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smhook.format.index import ROW
+from smhook.format.records import Detail, Layout
+from smhook.model.info import TensorInfo
+from smhook.model.mode import Position
+from smhook.model.statistics import Array, Floats
+from smhook.model.step import Note
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Header:
+    world_size: int = 1
+    chief: str = "worker_0"
+    all_workers: bool = False
+    start: Position = field(default_factory=Position)
+    framework: Mapping[str, str] = field(default_factory=dict)
+    process: Mapping[str, Any] = field(default_factory=dict)
+    wall_time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: str
+    detail: str | None = None
+    wall_time: float = 0.0
+
+
+class Journal(ABC):
+    """A table with a row for each commit, in step order. Late values give a step a second row."""
+
+    def __init__(self, name: str, attempt: int, worker: str) -> None:
+        self.name = name
+        self.attempt = attempt
+        self.worker = worker
+        self.header: Header | None = None
+        self.ending: Ending | None = None
+        self.progress = Position()
+        self.last_written = 0.0
+        self.infos: dict[str, TensorInfo] = {}
+        self.layouts: dict[int, Layout] = {}
+        self.notes: list[Note] = []
+        #: One line for each place that could not be read.
+        self.damage: list[str] = []
+        self.rows: Array = np.empty(0, ROW)
+        #: The scalars of all rows, end to end, and where each row's begin.
+        self.scalars: Floats = np.empty(0)
+        self.scalar_starts: Integers = np.empty(0, np.int64)
+
+    @property
+    def passed(self) -> int:
+        """The first global step that this worker may not have finished."""
+        after_rows = int(self.rows["global_step"][-1]) + 1 if len(self.rows) else 0
+        start = self.header.start.global_step if self.header else 0
+        return max(after_rows, self.progress.global_step, start)
+
+    def layout(self, row: int) -> Layout:
+        return self.layouts[int(self.rows["layout"][row])]
+
+    @abstractmethod
+    def details(self, rows: Sequence[int]) -> Iterator[Detail]:
+        """Statistics and shapes of these rows, which are in ascending order."""
+
+    @abstractmethod
+    def tensor(self, row: int, name: str) -> Array:
+        """One of the row's whole tensors."""
+
+    def attachment(self, name: str) -> bytes:
+        raise FileNotFoundError(name)

@@ -1,0 +1,86 @@
+"""How to copy and reduce one framework's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from smhook.exceptions import UnsupportedTensor
+from smhook.format import dtypes
+from smhook.model import statistics
+from smhook.model.info import Spec
+from smhook.model.statistics import Array
+
+#: Gives a uint8 array of that many bytes, which is reused once its step has been written.
+Allocate = Callable[[int], Array]
+
+
+class Backend(ABC):
+    """`snapshot` and `reduce` start work and may return anything; `fetch` waits for it.
+
+    When they return, training may change the tensors without changing the results.
+    """
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether this is one of the framework's tensors."""
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> Spec:
+        """Dtype and shape, without reading the values. Raises UnsupportedTensor."""
+
+    @abstractmethod
+    def snapshot(self, tensors: Sequence[Any], allocate: Allocate) -> list[Any]:
+        """A copy of each tensor, which `fetch` turns into a dense C-ordered array."""
+
+    @abstractmethod
+    def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
+        """What `fetch` turns into a float64 matrix with a row per tensor.
+
+        `columns` are among `statistics.MEASURED`; `statistics.measure` is their reference.
+        """
+
+    def fetch(self, pending: Sequence[Any]) -> list[Array]:
+        """All of a step's results, on the host. It may be called from another thread."""
+        return list(pending)
+
+
+class NumpyBackend(Backend):
+    """NumPy arrays, and whatever NumPy can convert."""
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, np.ndarray | np.generic)
+
+    def to_array(self, tensor: Any) -> Array:
+        """A subclass for a framework whose tensors live on the host overrides only this."""
+        array = np.asarray(tensor)
+        if array.dtype.kind == "O" and all(isinstance(item, str) for item in array.flat):
+            return array.astype(str)
+        return array
+
+    def describe(self, tensor: Any) -> Spec:
+        array = self.to_array(tensor)
+        name = dtypes.name_of(array.dtype)
+        if name is None:
+            raise UnsupportedTensor(f"its dtype, {array.dtype}, has no stored form")
+        return Spec(name, array.shape)
+
+    def snapshot(self, tensors: Sequence[Any], allocate: Allocate) -> list[Any]:
+        return [_copy(self.to_array(tensor), allocate) for tensor in tensors]
+
+    def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
+        rows = [statistics.measure(self.to_array(tensor), columns) for tensor in tensors]
+        return np.array(rows, np.float64)
+
+
+def _copy(array: Array, allocate: Allocate) -> Array:
+    if array.dtype.kind in "US":
+        return array.copy()
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    copy = allocate(array.nbytes).view(native).reshape(array.shape)
+    np.copyto(copy, array)
+    return copy
+
+
+NUMPY = NumpyBackend()

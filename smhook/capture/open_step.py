@@ -1,0 +1,234 @@
+"""The step in progress: it takes a framework's tensors and yields plain data."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from smhook.capture.backend import Backend
+from smhook.capture.catalog import Entry
+from smhook.capture.plan import Plan
+from smhook.format import dtypes
+from smhook.model import statistics
+from smhook.model.info import NUMBER_KINDS, Spec
+from smhook.model.mode import Mode
+from smhook.model.statistics import Array, Floats
+from smhook.model.step import Block, Step
+
+if TYPE_CHECKING:
+    from smhook.capture.recorder import Recorder
+
+_FLOAT = Spec("float64", ())
+
+_Item = tuple[Entry, Any, Spec]
+_Deliver = Callable[[Array], None]
+
+
+class OpenStep:
+    """Each method keeps only what the plan asks for, so callers need not check first."""
+
+    __slots__ = (
+        *("global_step", "mode", "mode_step", "plan", "finished_at", "sent"),
+        *("_recorder", "_data", "_tensors", "_pending", "_buffers", "_held_bytes"),
+    )
+
+    def __init__(
+        self, recorder: "Recorder", global_step: int, mode: Mode, mode_step: int, plan: Plan
+    ) -> None:
+        self.global_step = global_step
+        self.mode = mode
+        self.mode_step = mode_step
+        self.plan = plan
+        #: When the step's update, or its batch outside training, was done; else None.
+        self.finished_at: float | None = None
+        #: The parts that went to the writer ahead of the step's end.
+        self.sent: list[Step] = []
+        self._recorder = recorder
+        self._data: Step | None = None
+        self._pending: dict[Backend, list[tuple[Any, _Deliver]]] = {}
+
+    def capture(
+        self, entries: Iterable[Entry], tensors: Iterable[Any], backend: Backend | None = None
+    ) -> None:
+        """Copy or reduce the tensors now, in batches. One that is None is passed over."""
+        recorder = self._recorder
+        backend = backend or recorder.backend
+        request_for, describe = self.plan.request, backend.describe
+        whole: list[_Item] = []
+        reduced: dict[tuple[str, ...], list[_Item]] = {}
+        for entry, tensor in zip(entries, tensors, strict=True):
+            request = request_for(entry)
+            if request is None or tensor is None:
+                continue
+            try:
+                item = (entry, tensor, describe(tensor))
+            except Exception as error:
+                recorder.skipped(entry, error)
+                continue
+            if request.columns is not None and statistics.has_statistics(item[2].dtype):
+                reduced.setdefault(request.columns, []).append(item)
+                if not request.whole:
+                    continue
+            whole.append(item)
+        with recorder.lock:
+            for columns, items in reduced.items():
+                self._attempt(self._reduce, items, backend, columns)
+            if whole:
+                self._snapshot_within_bound(whole, backend)
+
+    def scalar(self, entry: Entry, value: float, spec: Spec = _FLOAT) -> None:
+        """Add a number that is already on the host; `spec` is how it reads back."""
+        if self.plan.request(entry):
+            with self._recorder.lock:
+                data = self._open_data()
+                data.scalars[entry.name] = value
+                data.specs[entry.name] = spec
+
+    def statistics(
+        self,
+        entries: Sequence[Entry],
+        specs: Sequence[Spec],
+        measured: Sequence[str],
+        values: Floats,
+    ) -> None:
+        """Add statistics that the adapter measured itself, such as inside a graph.
+
+        `measured` must cover `statistics.to_measure` of each entry's requested columns.
+        """
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for row, entry in enumerate(entries):
+            request = self.plan.request(entry)
+            if request is not None and request.columns is not None:
+                groups.setdefault(request.columns, []).append(row)
+        with self._recorder.lock:
+            for columns, rows in groups.items():
+                items = [(entries[row], None, specs[row]) for row in rows]
+                self._block_maker(items, tuple(measured), columns)(np.asarray(values)[rows])
+
+    def note(self, kind: str, /, **data: Any) -> None:
+        """Add a note that is committed with this step, and that rules see with it."""
+        with self._recorder.lock:
+            self._open_data().notes.append(self._recorder.make_note(kind, data, self.global_step))
+
+    def has(self, entry: Entry) -> bool:
+        parts = self.sent if self._data is None else [*self.sent, self._data]
+        return any(entry.name in part.specs for part in parts)
+
+    def drain(self) -> tuple[Step, list[Array]] | None:
+        """Wait for and hand over what was added since the last call, with its buffers."""
+        data = self._data
+        if data is None:
+            return None
+        try:
+            for backend, waiting in self._pending.items():
+                arrays = backend.fetch([pending for pending, _ in waiting])
+                for (_, deliver), array in zip(waiting, arrays, strict=True):
+                    deliver(array)
+        finally:
+            self._data = None
+            self._pending = {}
+        data.mode, data.mode_step, data.wall_time = self.mode, self.mode_step, time.time()
+        return data, self._buffers
+
+    def _open_data(self) -> Step:
+        if self._data is None:
+            recorder = self._recorder
+            self._tensors: dict[str, Array] = {}
+            self._buffers: list[Array] = []
+            self._held_bytes = 0
+            self._data = Step(
+                *(self.global_step, self.mode, self.mode_step, 0.0),
+                *(recorder.worker.name, recorder.attempt, recorder.catalog.infos),
+                tensors=self._tensors,
+            )
+        return self._data
+
+    def _attempt(self, work: Callable[..., None], items: list[_Item], *arguments: Any) -> None:
+        """Run `work` on the batch; if it fails, on each item, so that one costs only itself."""
+        try:
+            work(items, *arguments)
+        except Exception as error:
+            if len(items) == 1:
+                self._recorder.skipped(items[0][0], error)
+                return
+            for item in items:
+                self._attempt(work, [item], *arguments)
+
+    def _reduce(self, items: list[_Item], backend: Backend, columns: tuple[str, ...]) -> None:
+        if not columns:
+            self._block_maker(items, (), ())(np.empty((len(items), 0)))
+            return
+        measured = statistics.to_measure(columns)
+        pending = backend.reduce([tensor for _, tensor, _ in items], measured)
+        deliver = self._block_maker(items, measured, columns)
+        self._pending.setdefault(backend, []).append((pending, deliver))
+
+    def _block_maker(
+        self, items: list[_Item], measured: tuple[str, ...], columns: tuple[str, ...]
+    ) -> _Deliver:
+        data = self._open_data()
+        specs = {entry.name: spec for entry, _, spec in items}
+        names = tuple(entry.name for entry, _, _ in items)
+        data.specs.update(specs)
+
+        def deliver(values: Array) -> None:
+            known = dict(zip(measured, values.T, strict=True))
+            if not known.keys() >= set(columns):
+                known["size"] = np.array([math.prod(specs[name].shape) for name in names])
+            matrix = np.empty((len(names), len(columns)))
+            for index, column in enumerate(columns):
+                derived = statistics.derive(column, known)
+                if derived is None:
+                    raise ValueError(f"{column} does not follow from {measured}")
+                matrix[:, index] = derived
+            data.blocks.append(Block(names, columns, matrix))
+
+        return deliver
+
+    def _snapshot_within_bound(self, items: list[_Item], backend: Backend) -> None:
+        """A step larger than the queue goes to the writer in parts, as it is copied."""
+        bound = self._recorder.settings.queue_bytes // 2
+        self._open_data()
+        start, held = 0, self._held_bytes
+        for index, (_, _, spec) in enumerate(items):
+            size = dtypes.size_in_bytes(spec)
+            if held and held + size > bound:
+                if index > start:
+                    self._attempt(self._snapshot, items[start:index], backend)
+                self._recorder.send_part(self, commit=False)
+                start, held = index, 0
+            held += size
+        self._attempt(self._snapshot, items[start:], backend)
+        self._held_bytes = held
+
+    def _snapshot(self, items: list[_Item], backend: Backend) -> None:
+        data = self._open_data()
+        copies = backend.snapshot([tensor for _, tensor, _ in items], self._allocate)
+        waiting = self._pending.setdefault(backend, [])
+        for (entry, _, spec), copy in zip(items, copies, strict=True):
+            data.specs[entry.name] = spec
+            waiting.append((copy, self._tensor_keeper(data, entry)))
+
+    def _tensor_keeper(self, data: Step, entry: Entry) -> _Deliver:
+        tensors = self._tensors
+
+        def deliver(array: Array) -> None:
+            if array.size == 1 and entry.info.kind in NUMBER_KINDS and _fits_a_float(array):
+                data.scalars[entry.name] = float(array.reshape(()))
+            else:
+                tensors[entry.name] = array
+
+        return deliver
+
+    def _allocate(self, size: int) -> Array:
+        buffer = self._recorder.buffers.take(size)
+        self._buffers.append(buffer)
+        return buffer
+
+
+def _fits_a_float(array: Array) -> bool:
+    if array.dtype.kind in "iu":
+        return abs(int(array.reshape(()))) <= 2**53
+    return array.dtype.kind not in "cUS"

@@ -1,0 +1,369 @@
+"""The step clock, and all that an adapter or a listener needs to record a job."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, ParamSpec, TypeVar
+
+from smhook._messages import log
+from smhook.capture.backend import Backend
+from smhook.capture.buffers import BufferPool
+from smhook.capture.catalog import Catalog, Entry
+from smhook.capture.listener import Listener, Sink
+from smhook.capture.open_step import OpenStep
+from smhook.capture.plan import Plan, Scope
+from smhook.capture.selection import Selection
+from smhook.cluster.worker import Worker
+from smhook.config.settings import Settings
+from smhook.exceptions import ConfigError, StopTraining
+from smhook.model.mode import Mode, Position
+from smhook.model.statistics import Array
+from smhook.model.step import Note, Step, join_parts
+
+P = ParamSpec("P")
+R = TypeVar("R")
+L = TypeVar("L", bound=Listener)
+
+_EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
+_MOST_SKIPS_LOGGED = 20
+
+
+class Recorder:
+    """An adapter calls `begin_step`, captures into the step, then `finish_step` or `end_step`.
+
+    The first `begin_step` calls `on_start`, which answers by calling `start`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        selection: Selection,
+        backend: Backend,
+        on_start: Callable[[], None],
+    ) -> None:
+        self.settings = settings
+        self.catalog = catalog
+        self.selection = selection
+        self.backend = backend
+        self.buffers = BufferPool(settings.queue_bytes)
+        self.declare = catalog.declare
+        #: False once the hook is closed or turned off. Guarded callbacks then do nothing.
+        self.active = True
+        self.worker = Worker()
+        self.attempt = 0
+        self.scope = Scope.ALL
+        self.step: OpenStep | None = None
+        #: The mode from `set_mode`, which beats what the adapter infers.
+        self.fixed_mode: Mode | None = None
+        #: True inside `with hook.step()`, where the adapter must not begin or end steps.
+        self.manual = False
+        #: Set by a rule under on_finding="stop". The adapter acts on it.
+        self.stop_reason: str | None = None
+        #: Time spent in guarded callbacks so far.
+        self.own_seconds = 0.0
+        #: Held while a step changes: another thread commits a finished step that is left open.
+        self.lock = threading.RLock()
+        self._on_start = on_start
+        self._sink: Sink | None = None
+        self._counts = dict.fromkeys(Mode, 0)
+        self._global_step = 0
+        self._last: OpenStep | None = None
+        self._listeners: list[Listener] = []
+        self._calls: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
+        self._early_notes: list[Note] = []
+        self._early_saves: list[Callable[[OpenStep], None]] = []
+        self._noticed: set[str] = set()
+        self._skips = 0
+        self._described: tuple[int, object] = (-1, None)
+        self._depth = 0
+        self._to_raise: BaseException | None = None
+
+    # Attempts
+
+    @property
+    def started(self) -> bool:
+        return self._sink is not None
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._last or self.step or self._early_saves)
+
+    @property
+    def position(self) -> Position:
+        """The steps behind, a finished one that is still open included."""
+        step = self.step
+        if step is not None and step.finished_at is not None:
+            return Position(step.global_step + 1, self._counts | {step.mode: step.mode_step + 1})
+        return Position(self._global_step, dict(self._counts))
+
+    def start(self, sink: Sink, worker: Worker, scope: Scope, attempt: int, at: Position) -> None:
+        self._sink, self.worker, self.scope, self.attempt = sink, worker, scope, attempt
+        self._counts, self._global_step = (
+            {mode: at.mode_steps.get(mode, 0) for mode in Mode},
+            at.global_step,
+        )
+        self._last, self._described, self.stop_reason = None, (-1, None), None
+        self.selection.start(scope)
+        early, self._early_notes = self._early_notes, []
+        for note in early if scope is Scope.ALL else ():
+            sink.note(replace(note, worker=worker.name, attempt=attempt))
+        self._tell("attempt_began")
+
+    def ensure_started(self) -> None:
+        if self._sink is None:
+            self._on_start()
+
+    def stop(self) -> None:
+        """End the attempt. The next `begin_step` starts another."""
+        if self._early_saves:
+            self.begin_step(Mode.GLOBAL)
+        try:
+            self.end_step()
+            if self._sink is not None:
+                self._tell("attempt_ending")
+                self._sink.advance(self.position)
+        finally:
+            self._sink = self.step = None
+            self.buffers.clear()
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.selection.configure(settings)
+        self._tell("settings_changed", settings)
+
+    # Steps
+
+    def peek(self, mode: Mode, ahead: int = 0) -> Plan:
+        """The plan of a coming step, without beginning it."""
+        self.ensure_started()
+        mode = self.fixed_mode or mode
+        is_open = self.step is not None and self.step.mode is mode
+        return self.selection.plan(mode, self._counts[mode] + is_open + ahead)
+
+    def begin_step(self, mode: Mode) -> OpenStep:
+        """End the open step, if any, and begin the next. `mode` is the adapter's inference."""
+        if self.step is not None:
+            self.end_step()
+        self.ensure_started()
+        mode = self.fixed_mode or mode
+        mode_step = self._counts[mode]
+        plan = self.selection.plan(mode, mode_step)
+        step = self.step = OpenStep(self, self._global_step, mode, mode_step, plan)
+        if self._described[0] != self.selection.version:
+            self._describe_collections()
+        self._tell("step_began", step)
+        while self._early_saves:
+            self._early_saves.pop(0)(step)
+        return step
+
+    def correct_mode(self, mode: Mode) -> None:
+        """File the open step under another mode than was first inferred, with that mode's plan."""
+        step = self.step
+        if step is not None and self.fixed_mode is None and step.mode is not mode:
+            with self.lock:
+                step.mode, step.mode_step = mode, self._counts[mode]
+                step.plan = self.selection.plan(mode, step.mode_step)
+
+    def finish_step(self) -> None:
+        """Mark the step as done but leave it open for late values. `flush` may commit it."""
+        if self.step is not None:
+            self.step.finished_at = time.monotonic()
+
+    def end_step(self) -> None:
+        """Commit the open step, if any, and tell the listeners."""
+        step = self.step
+        if step is None:
+            return
+        self._tell("step_ending", step)
+        with self.lock:
+            self.step, self._last = None, step
+            self._counts[step.mode] = step.mode_step + 1
+            self._global_step += 1
+            drained = self._drain(step)
+            parts, step.sent = step.sent, []
+            if drained is not None:
+                parts.append(drained[0])
+            if parts:
+                try:
+                    self._tell("step_ended", join_parts(parts))
+                finally:
+                    last, buffers = drained or (replace(parts[-1], **_NO_DATA), [])
+                    self._submit(last, True, buffers)
+        if self._to_raise is not None:
+            self.raise_stored_failure()
+
+    def discard_step(self) -> None:
+        """Forget a step that was begun but never ran."""
+        with self.lock:
+            self.step = None
+
+    def on_current_step(self, save: Callable[[OpenStep], None]) -> None:
+        """Add to the open step; else to the one that last ended; else to the first to come."""
+        if self.step is not None:
+            save(self.step)
+        elif self._last is not None and self._sink is not None:
+            with self.lock:
+                save(self._last)
+                self.send_part(self._last, commit=True)
+                self._last.sent.clear()
+        else:
+            self._early_saves.append(save)
+
+    def send_part(self, step: OpenStep, commit: bool) -> None:
+        """Hand what a step holds so far to the writer."""
+        drained = self._drain(step)
+        if drained is None:
+            return
+        part, buffers = drained
+        # Listeners get a committed part's tensors later. A step that had to stream keeps none.
+        step.sent.append(part if commit else _without_tensors(part))
+        self._submit(part, commit, [] if commit else buffers)
+
+    def commit_finished(self, older_than: float = 0.0) -> None:
+        """Commit a finished step that is still open, and record progress. Any thread may call."""
+        if not self.lock.acquire(timeout=self.settings.stall_secs):
+            return
+        try:
+            step, sink = self.step, self._sink
+            if sink is None:
+                return
+            position = Position(self._global_step, dict(self._counts))
+            finished_at = None if step is None else step.finished_at
+            if step and finished_at is not None and time.monotonic() - finished_at >= older_than:
+                self.send_part(step, commit=True)
+                position = self.position
+            sink.advance(position)
+        finally:
+            self.lock.release()
+
+    def _drain(self, step: OpenStep) -> tuple[Step, list[Array]] | None:
+        try:
+            return step.drain()
+        except Exception as error:
+            self.failed("reading a step's values", error)
+            return None
+
+    def _submit(self, part: Step, commit: bool, buffers: list[Array]) -> None:
+        if self._sink is not None:
+            written = functools.partial(self.buffers.give_back, buffers) if buffers else None
+            self._sink.submit(part, commit, written)
+
+    def _describe_collections(self) -> None:
+        described = self.selection.describe()
+        if described != self._described[1] and self.scope is Scope.ALL:
+            self.note("collections", collections=described)
+        self._described = (self.selection.version, described)
+
+    # Notes, notices and failures
+
+    def make_note(self, kind: str, data: dict[str, Any], global_step: int | None) -> Note:
+        return Note(kind, data, global_step, time.time(), self.worker.name, self.attempt)
+
+    def note(self, kind: str, /, **data: Any) -> None:
+        """Record JSON data in the run, from any thread. Any worker's note is stored."""
+        step = self.step or self._last
+        note = self.make_note(kind, data, None if step is None else step.global_step)
+        if self._sink is None:
+            self._early_notes.append(note)
+        else:
+            self._sink.note(note)
+
+    def attach(self, name: str, data: bytes) -> None:
+        """Store a file in the run, from any thread. `Trial.read_attachment` gives it back."""
+        if self._sink is not None:
+            self._sink.attach(name, data)
+
+    def notice(self, key: str, message: str, *, quiet: bool = False) -> None:
+        """Tell the user, once for each `key`, and record it in the run."""
+        if key in self._noticed:
+            return
+        self._noticed.add(key)
+        if self.scope is Scope.ALL or key.startswith("failed:"):
+            (log.debug if quiet else log.warning)("smhook: %s", message)
+            self.note("notice", key=key, message=message)
+
+    def skipped(self, entry: Entry, reason: BaseException | str) -> None:
+        """Say once that a selected tensor could not be stored."""
+        if self.settings.strict and isinstance(reason, BaseException):
+            raise reason
+        key = f"skipped:{entry.name}"
+        self._skips += key not in self._noticed
+        message = f"{entry.name} is not stored: {reason}"
+        self.notice(key, message, quiet=self._skips > _MOST_SKIPS_LOGGED)
+
+    def failed(self, what: str, error: BaseException) -> None:
+        """Report a failure once and carry on; with `strict`, raise it."""
+        self.failed_in_background(what, error)
+        self.raise_stored_failure()
+
+    def failed_in_background(self, what: str, error: BaseException) -> None:
+        """As `failed`, for another thread: `strict` raises at the next step, flush or close."""
+        log.debug("smhook: %s failed", what, exc_info=error)
+        outcome = "" if self.settings.strict else " Training goes on."
+        self.notice(f"failed:{what}", f"{what} failed: {type(error).__name__}: {error}.{outcome}")
+        if self.settings.strict and self._to_raise is None:
+            self._to_raise = error
+
+    def raise_stored_failure(self) -> None:
+        error, self._to_raise = self._to_raise, None
+        if error is not None:
+            raise error
+
+    def guard(self, what: str, callback: Callable[P, R]) -> Callable[P, R | None]:
+        """Wrap a callback that the framework will call: it is timed, and cannot break training.
+
+        A failure gives None. ConfigError and StopTraining pass through.
+        """
+
+        @functools.wraps(callback)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
+            if not self.active:
+                return None
+            self._depth += 1
+            began = time.perf_counter()
+            try:
+                return callback(*args, **kwargs)
+            except (ConfigError, StopTraining):
+                raise
+            except Exception as error:
+                self.failed(what, error)
+                return None
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    self.own_seconds += time.perf_counter() - began
+
+        return guarded
+
+    # Listeners
+
+    def add_listeners(self, listeners: Iterable[Listener]) -> None:
+        for listener in listeners:
+            self._listeners.append(listener)
+            for event in _EVENTS:
+                if getattr(type(listener), event) is not getattr(Listener, event):
+                    self._calls[event].append(getattr(listener, event))
+
+    def listener(self, kind: type[L]) -> L | None:
+        return next((each for each in self._listeners if isinstance(each, kind)), None)
+
+    def _tell(self, event: str, *arguments: object) -> None:
+        for call in self._calls[event]:
+            try:
+                call(*arguments)
+            except (ConfigError, StopTraining):
+                raise
+            except Exception as error:
+                self.failed(call.__qualname__, error)
+
+
+_NO_DATA: dict[str, Any] = {"specs": {}, "scalars": {}, "blocks": [], "tensors": {}, "notes": []}
+
+
+def _without_tensors(part: Step) -> Step:
+    measured = {name for block in part.blocks for name in block.names}
+    specs = {k: spec for k, spec in part.specs.items() if k not in part.tensors or k in measured}
+    return replace(part, specs=specs, tensors={})

@@ -1,0 +1,168 @@
+"""Which collections are saved, and on which steps."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from smhook._messages import nearest
+from smhook.capture.catalog import HEALTH, Catalog
+from smhook.capture.plan import Plan, Scope
+from smhook.config.collection import Collection
+from smhook.config.reductions import ReductionConfig
+from smhook.config.schedule import SaveConfig, Schedule
+from smhook.config.settings import Settings
+from smhook.exceptions import InvalidCollectionConfiguration
+from smhook.model.mode import Mode
+
+_HEALTH_SCHEDULE = SaveConfig(save_interval=25, save_steps=range(10))
+
+
+class Selection:
+    def __init__(
+        self, catalog: Catalog, settings: Settings, always: str, default_interval: int
+    ) -> None:
+        #: Multiplies every interval, to hold `max_overhead`.
+        self.stretch = 1
+        #: Changes whenever `describe` may give a new answer.
+        self.version = -1
+        self._catalog = catalog
+        self._always = always
+        self._default = SaveConfig(save_interval=default_interval)
+        self._scope = Scope.ALL
+        self._added: list[str] = []
+        self._schedules: dict[Mode, list[tuple[str, Schedule]]] = {}
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self.configure(settings)
+        self._refuse_unknown(only_typos=True)
+
+    def configure(self, settings: Settings) -> None:
+        """Take new settings, from the next step on."""
+        self._settings = settings
+        for collection in settings.collections:
+            self._catalog.collections[collection.name] = collection
+        for name in settings.include_collections:
+            self._catalog.collection(name)
+        if settings.include_regex:
+            self._catalog.collection("default").include_regex = list(settings.include_regex)
+        self.version = -1
+
+    def add(self, collection: Collection) -> None:
+        self._catalog.collections[collection.name] = collection
+        self.select(collection.name)
+
+    def select(self, name: str) -> None:
+        """Save a collection in addition to what the settings ask for."""
+        if name not in self._added:
+            self._catalog.collection(name)
+            self._added.append(name)
+            self.version = -1
+
+    def start(self, scope: Scope) -> None:
+        self._scope = scope
+        self.version = -1
+
+    def validate(self) -> None:
+        """Refuse selected collections that are still unknown and empty."""
+        self._refuse_unknown(only_typos=False)
+
+    def names(self) -> list[str]:
+        """The selected collections."""
+        settings, catalog = self._settings, self._catalog
+        names = [*settings.include_collections, *["all"] * settings.save_all]
+        if not names and not settings.include_regex:
+            names.append(HEALTH)
+        if not settings.include_collections:
+            names += [name for name, each in catalog.collections.items() if each.has_members]
+        if catalog.collections["default"].has_members:
+            names.append("default")
+        return list(dict.fromkeys([*names, *self._added, self._always]))
+
+    def plan(self, mode: Mode, mode_step: int) -> Plan:
+        if self.version != Collection.edits:
+            self._rebuild()
+        stretch = self.stretch
+        due = [name for name, when in self._schedules[mode] if when.is_due(mode_step, stretch)]
+        key = (mode, *due)
+        plan = self._plans.get(key)
+        if plan is None:
+            reductions = {name: self._reductions(name) for name in due}
+            health = HEALTH in self.names()
+            plan = self._plans[key] = Plan(self._catalog, reductions, mode, self._scope, health)
+        return plan
+
+    def schedule(self, name: str, mode: Mode) -> Schedule:
+        own = self._catalog.collections[name].save_config
+        if name == HEALTH:
+            return Schedule.resolve(mode, own or _HEALTH_SCHEDULE, SaveConfig(save_interval=25))
+        return Schedule.resolve(mode, own, self._settings.save_config, self._default)
+
+    def describe(self) -> dict[str, Any]:
+        """Every collection as JSON data, for the run."""
+        selected = self.names()
+        described = {}
+        for name, collection in self._catalog.collections.items():
+            reductions = self._reductions(name)
+            schedules = {mode.name: asdict(self.schedule(name, mode)) for mode in Mode}
+            for schedule in schedules.values():
+                schedule["save_steps"] = sorted(schedule["save_steps"])
+            described[name] = {
+                "selected": name in selected,
+                "include_regex": list(collection.include_regex),
+                "save_histogram": collection.save_histogram,
+                "reduction_config": reductions and dict(vars(reductions)),
+                "save_config": schedules,
+            }
+        return described
+
+    def mismatches(self) -> Iterator[str]:
+        """What the user asked for that no tensor answered."""
+        infos, selected = self._catalog.infos, self.names()
+        for name, collection in self._catalog.collections.items():
+            if name not in selected:
+                if collection.has_members or collection.save_config or collection.reduction_config:
+                    yield f"Collection {name!r} is set up but not in include_collections."
+                continue
+            for pattern in collection.include_regex:
+                if not any(re.search(pattern, tensor) for tensor in infos):
+                    yield f"The pattern {pattern!r} matched no tensor. {nearest(pattern, infos)}"
+            for tensor in sorted(collection.tensor_names - infos.keys()):
+                yield f"No tensor is named {tensor!r}. {nearest(tensor, infos)}"
+            is_empty = not any(name in info.collections for info in infos.values())
+            is_explained = collection.include_regex or collection.tensor_names
+            if is_empty and not is_explained and name in self._settings.include_collections:
+                yield f"Collection {name!r} got no tensor."
+
+    def _reductions(self, name: str) -> ReductionConfig | None:
+        own = self._catalog.collections[name].reduction_config
+        return own if name == HEALTH else own or self._settings.reduction_config or _WHOLE
+
+    def _rebuild(self) -> None:
+        self.version = Collection.edits
+        self._plans.clear()
+        names = self.names()
+        self._schedules = {
+            mode: [(name, self.schedule(name, mode)) for name in names] for mode in Mode
+        }
+        for entry in list(self._catalog.entries.values()):
+            self._catalog.amend(entry)
+
+    def _refuse_unknown(self, only_typos: bool) -> None:
+        """A name can be given patterns until the first step, so before it only typos are sure."""
+        built_in = self._catalog.kinds_of
+        for name in self._settings.include_collections:
+            is_known = name in built_in or name in self._added
+            if is_known or self._catalog.collections[name].has_members:
+                continue
+            close = difflib.get_close_matches(name.lower(), built_in, n=1, cutoff=0.8)
+            if only_typos and not (close and close[0] not in name):
+                continue
+            raise InvalidCollectionConfiguration(
+                f"include_collections: {name!r} is not a built-in collection and has no patterns. "
+                f"{nearest(name, built_in)} For your own, call "
+                f"hook.get_collection({name!r}).include(regex) before training."
+            )
+
+
+_WHOLE = ReductionConfig(save_raw_tensor=True)

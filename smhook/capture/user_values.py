@@ -1,0 +1,48 @@
+"""Values that the user hands to the hook."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from smhook.capture.backend import NUMPY, Backend
+from smhook.capture.open_step import OpenStep
+from smhook.capture.recorder import Recorder
+from smhook.exceptions import UnsupportedTensor
+from smhook.model.info import Kind
+
+
+def save_value(
+    recorder: Recorder,
+    name: str,
+    kind: Kind,
+    value: Any,
+    backend: Backend,
+    collections: Iterable[str],
+) -> None:
+    entry = recorder.declare(name, kind, collections=collections)
+    try:
+        if entry.info.kind is not kind:
+            raise UnsupportedTensor(f"the name is taken by a tensor of kind {entry.info.kind}")
+        spec = backend.describe(value)
+        if kind is Kind.SCALAR and (math.prod(spec.shape) != 1 or spec.dtype == "string"):
+            raise UnsupportedTensor(
+                f"save_scalar takes one number, not {spec.dtype} of shape {spec.shape}; "
+                "use save_tensor"
+            )
+        if not recorder.has_steps or not recorder.started:
+            # It waits for the first step, and may be changed before then.
+            copies = backend.snapshot([value], lambda size: np.empty(size, np.uint8))
+            value, backend = backend.fetch(copies)[0], NUMPY
+    except (TypeError, ValueError) as error:
+        recorder.skipped(entry, error)
+        return
+
+    def save(step: OpenStep) -> None:
+        if step.has(entry):
+            message = f"{name} was saved twice in one step; the last value is kept."
+            recorder.notice(f"repeated:{name}", message)
+        step.capture([entry], [value], backend)
+
+    recorder.on_current_step(save)

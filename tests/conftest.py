@@ -1,0 +1,37 @@
+import os
+
+import pytest
+
+from smhook import lifecycle
+
+# Set on import, so that every process that a test starts has them too.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "SMDEBUG_", "USE_SM")) or name in (
+        "SMHOOK_CONFIG",
+        "SMHOOK_PROFILE",
+    ):
+        del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ACCESS_KEY_ID="made-up-key",
+    AWS_SECRET_ACCESS_KEY="made-up-secret",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    OMP_NUM_THREADS="1",
+    TF_CPP_MIN_LOG_LEVEL="2",
+)
+
+
+@pytest.fixture
+def out_dir(tmp_path):
+    return str(tmp_path / "run")
+
+
+@pytest.fixture(autouse=True)
+def close_leftover_hooks():
+    yield
+    for hook in lifecycle.open_hooks():
+        hook.close()

@@ -6,6 +6,7 @@ from typing import Any
 
 from smhook.capture.listener import Listener
 from smhook.capture.recorder import Recorder
+from smhook.cost import CostMeter
 
 
 class _Mismatches(Listener):
@@ -22,7 +23,7 @@ class _Mismatches(Listener):
 
 def build_listeners(recorder: Recorder, arguments: Mapping[str, Any]) -> list[Listener]:
     """`arguments` are those that the hook was given, which an edited file does not override."""
-    listeners: list[Listener] = [_Mismatches(recorder)]
+    listeners: list[Listener] = [_Mismatches(recorder), CostMeter(recorder)]
     for module, name, extra in (
         ("smhook.config_watch", "ConfigWatch", (arguments,)),
         ("smhook.profiler.listener", "Profiler", ()),

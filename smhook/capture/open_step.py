@@ -138,11 +138,9 @@ class OpenStep:
             self._tensors: dict[str, Array] = {}
             self._buffers: list[Array] = []
             self._held_bytes = 0
-            self._data = Step(
-                *(self.global_step, self.mode, self.mode_step, 0.0),
-                *(recorder.worker.name, recorder.attempt, recorder.catalog.infos),
-                tensors=self._tensors,
-            )
+            self._data = Step(self.global_step, self.mode, self.mode_step, tensors=self._tensors)
+            self._data.worker, self._data.attempt = recorder.worker.name, recorder.attempt
+            self._data.infos = recorder.catalog.infos
         return self._data
 
     def _attempt(self, work: Callable[..., None], items: list[_Item], *arguments: Any) -> None:

@@ -62,7 +62,7 @@ class Recorder:
         self.manual = False
         #: Set by a rule under on_finding="stop". The adapter acts on it.
         self.stop_reason: str | None = None
-        #: Time spent in guarded callbacks so far.
+        #: Time spent in guarded callbacks that have returned.
         self.own_seconds = 0.0
         #: Held while a step changes: another thread commits a finished step that is left open.
         self.lock = threading.RLock()
@@ -78,7 +78,7 @@ class Recorder:
         self._noticed: set[str] = set()
         self._skips = 0
         self._described: tuple[int, object] = (-1, None)
-        self._depth = 0
+        self._guarded_since: float | None = None
         self._to_raise: BaseException | None = None
 
     # Attempts
@@ -322,8 +322,9 @@ class Recorder:
         def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
             if not self.active:
                 return None
-            self._depth += 1
-            began = time.perf_counter()
+            began = None
+            if self._guarded_since is None:
+                began = self._guarded_since = time.perf_counter()
             try:
                 return callback(*args, **kwargs)
             except (ConfigError, StopTraining):
@@ -332,11 +333,16 @@ class Recorder:
                 self.failed(what, error)
                 return None
             finally:
-                self._depth -= 1
-                if not self._depth:
+                if began is not None:
                     self.own_seconds += time.perf_counter() - began
+                    self._guarded_since = None
 
         return guarded
+
+    def clocks(self) -> tuple[float, float]:
+        """`perf_counter`, and the hook's own seconds up to that moment, even inside a callback."""
+        now, since = time.perf_counter(), self._guarded_since
+        return now, self.own_seconds + (0.0 if since is None else now - since)
 
     # Listeners
 

@@ -28,7 +28,8 @@ class Selection:
         #: Changes whenever `describe` may give a new answer.
         self.version = -1
         self._catalog = catalog
-        self._always = always
+        #: The collection that is saved whatever else is selected.
+        self.always = always
         self._default = SaveConfig(save_interval=default_interval)
         self._scope = Scope.ALL
         self._added: list[str] = []
@@ -77,13 +78,15 @@ class Selection:
             names += [name for name, each in catalog.collections.items() if each.has_members]
         if catalog.collections["default"].has_members:
             names.append("default")
-        return list(dict.fromkeys([*names, *self._added, self._always]))
+        return list(dict.fromkeys([*names, *self._added, self.always]))
 
-    def plan(self, mode: Mode, mode_step: int) -> Plan:
+    def due(self, mode: Mode, mode_step: int, stretch: int) -> list[str]:
         if self.version != Collection.edits:
             self._rebuild()
-        stretch = self.stretch
-        due = [name for name, when in self._schedules[mode] if when.is_due(mode_step, stretch)]
+        return [name for name, when in self._schedules[mode] if when.is_due(mode_step, stretch)]
+
+    def plan(self, mode: Mode, mode_step: int) -> Plan:
+        due = self.due(mode, mode_step, self.stretch)
         key = (mode, *due)
         plan = self._plans.get(key)
         if plan is None:

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from smhook.model.mode import Mode
 from smhook.model.statistics import Array
-from smhook.model.step import Note, Step
+from smhook.model.step import Block, Note, Step
 from smhook.reader.journal import Integers
 from smhook.reader.timeline import View
 
@@ -32,6 +33,27 @@ class LazyTensors(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self.loaders)
+
+
+def without(step: Step, names: Container[str]) -> Step:
+    """A copy of the step that lacks these tensors. Its `tensors` is a new LazyTensors."""
+    tensors = LazyTensors()
+    for name in step.tensors:
+        if name not in names:
+            tensors.loaders[name] = functools.partial(step.tensors.__getitem__, name)
+    blocks = []
+    for block in step.blocks:
+        kept = [row for row, name in enumerate(block.names) if name not in names]
+        blocks.append(
+            Block(tuple(block.names[row] for row in kept), block.columns, block.values[kept])
+        )
+    return replace(
+        step,
+        specs={name: spec for name, spec in step.specs.items() if name not in names},
+        scalars={name: value for name, value in step.scalars.items() if name not in names},
+        blocks=blocks,
+        tensors=tensors,
+    )
 
 
 def read_steps(view: View, global_steps: Integers) -> Iterator[Step]:

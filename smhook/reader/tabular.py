@@ -6,40 +6,41 @@ from typing import TYPE_CHECKING
 from smhook._messages import install_hint
 from smhook.model.mode import Mode
 from smhook.model.step import Step
+from smhook.reader.steps import without
 
 if TYPE_CHECKING:
     import pandas
 
     from smhook.reader.trial import Trial
 
-#: `step` counts within `mode`. A scalar's statistic is "value". A sharded tensor is listed once,
-#: as a whole, under the chief.
+#: `step` counts within `mode`. A scalar's statistic is "value".
 COLUMNS = ("global_step", "mode", "step", "wall_time", "worker", "tensor", "statistic", "value")
 
 Row = tuple[int, str, int, float, str, str, str, float]
 
 
-def rows(trial: "Trial", mode: Mode, names: Container[str]) -> Iterator[Row]:
-    chiefs: dict[int, str] = {}
+def every_step(trial: "Trial", mode: Mode) -> Iterator[Step]:
+    """All workers' steps. A sharded tensor comes once, as a whole, under the chief."""
+    workers = trial.workers()
+    shown: set[tuple[int, str]] = set()
     for step in trial.iter_steps(mode):
-        chiefs[step.attempt] = step.worker
-        yield from _rows_of(step, names, shards_too=True)
-    for worker in trial.workers():
-        if set(chiefs.values()) != {worker}:
-            for step in trial.iter_steps(mode, worker):
-                if chiefs.get(step.attempt) != worker:
-                    yield from _rows_of(step, names, shards_too=False)
+        if len(workers) > 1:
+            shown.add((step.global_step, step.worker))
+        yield step
+    for worker in workers if len(workers) > 1 else ():
+        for step in trial.iter_steps(mode, worker):
+            if (step.global_step, worker) not in shown:
+                yield without(step, {name for name in step.specs if step.infos[name].shard})
 
 
-def _rows_of(step: Step, names: Container[str], shards_too: bool) -> Iterator[Row]:
+def rows_of(step: Step) -> Iterator[Row]:
     when = step.global_step, step.mode.name, step.mode_step, step.wall_time, step.worker
-    numbers = [(name, "value", value) for name, value in step.scalars.items()]
+    for name, value in step.scalars.items():
+        yield (*when, name, "value", value)
     for block in step.blocks:
         for name, row in zip(block.names, block.values.tolist(), strict=True):
-            numbers += [(name, *pair) for pair in zip(block.columns, row, strict=True)]
-    for name, statistic, value in numbers:
-        if name in names and (shards_too or step.infos[name].shard is None):
-            yield (*when, name, statistic, value)
+            for column, value in zip(block.columns, row, strict=True):
+                yield (*when, name, column, value)
 
 
 def to_pandas(trial: "Trial", mode: Mode, names: Container[str]) -> "pandas.DataFrame":
@@ -47,4 +48,5 @@ def to_pandas(trial: "Trial", mode: Mode, names: Container[str]) -> "pandas.Data
         import pandas
     except ImportError:
         raise ImportError(install_hint("pandas", "pandas")) from None
-    return pandas.DataFrame(list(rows(trial, mode, names)), columns=list(COLUMNS))
+    rows = [row for step in every_step(trial, mode) for row in rows_of(step) if row[5] in names]
+    return pandas.DataFrame(rows, columns=list(COLUMNS))

@@ -1,5 +1,6 @@
 """TensorBoard's view of a run: scalars, statistics and histograms, a folder for each mode."""
 
+import contextlib
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from smhook.exceptions import TensorUnavailableForStep
 from smhook.format import frames
 from smhook.model import statistics
 from smhook.model.info import TensorInfo
@@ -63,7 +65,8 @@ class TensorBoardExport:
         for name in step.tensors:
             is_numeric = statistics.has_statistics(step.specs[name].dtype)
             if is_numeric and self._wants_histogram(step.infos[name]):
-                yield from _histogram(name, step.tensors[name])
+                with contextlib.suppress(TensorUnavailableForStep):  # evicted under max_bytes
+                    yield from _histogram(name, step.tensors[name])
 
 
 def _scalar(tag: str, value: float) -> dict[str, Any]:

@@ -1,0 +1,105 @@
+"""smhook export"""
+
+import csv
+import sys
+import tempfile
+from typing import IO, Annotated
+
+import typer
+
+from smhook._messages import printable
+from smhook.cli.output import JsonOption, RunArgument, print_json, say, with_progress
+from smhook.exceptions import ConfigError
+from smhook.model.info import TensorInfo
+from smhook.model.mode import Mode
+from smhook.reader import tabular
+from smhook.reader.trial import Trial, create_trial
+from smhook.storage import LocalStore, open_store
+from smhook.writer.destination import Destination
+from smhook.writer.tensorboard import TensorBoardExport
+
+
+def command(
+    run: RunArgument,
+    tensorboard: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write scalars and histograms here.")
+    ] = None,
+    csv_file: Annotated[
+        str | None,
+        typer.Option("--csv", metavar="FILE", help="Write scalars and statistics here; - prints."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run for TensorBoard, or its scalars and statistics as a table.
+
+    \b
+    Example:
+      smhook export runs/a --tensorboard boards/a --csv a.csv
+    """
+    if tensorboard is None and csv_file is None:
+        raise ConfigError("export needs --tensorboard DIR, --csv FILE or both.")
+    trial = create_trial(run)
+    written: dict[str, object] = {}
+    if tensorboard is not None:
+        written |= {"tensorboard": tensorboard, "steps": _to_tensorboard(trial, tensorboard)}
+    if csv_file == "-":
+        _write_csv(trial, sys.stdout)
+        return
+    if csv_file is not None:
+        with open(csv_file, "w", encoding="utf-8", newline="") as file:
+            written |= {"csv": csv_file, "rows": _write_csv(trial, file)}
+    if as_json:
+        print_json(written)
+        return
+    for place, unit in (("tensorboard", "steps"), ("csv", "rows")):
+        if place in written:
+            say(f"Wrote {written[unit]} {unit} to {written[place]}")
+
+
+def _to_tensorboard(trial: Trial, location: str) -> int:
+    store = open_store(location)
+    store.check_writable()
+    if isinstance(store, LocalStore):
+        return _export_steps(trial, store)
+    with tempfile.TemporaryDirectory() as folder:
+        staged = LocalStore(folder)
+        count = _export_steps(trial, staged)
+        for path in staged.sizes(""):
+            store.put(path, staged.read(path))
+    return count
+
+
+def _export_steps(trial: Trial, folder: LocalStore) -> int:
+    declined = {name for name, each in trial.collections().items() if not each.save_histogram}
+
+    def wants_histogram(info: TensorInfo) -> bool:
+        return declined.isdisjoint(info.collections)
+
+    destination = Destination(folder)
+    export = TensorBoardExport(destination, "", wants_histogram, len(trial.workers()) > 1)
+    total = len(trial.steps())
+    try:
+        for step in with_progress(tabular.every_step(trial, Mode.GLOBAL), "Exporting", total):
+            export.add(step)
+    finally:
+        destination.close()
+    return total
+
+
+def _write_csv(trial: Trial, file: IO[str]) -> int:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(tabular.COLUMNS)
+    count = 0
+    for step in with_progress(
+        tabular.every_step(trial, Mode.GLOBAL), "Exporting", len(trial.steps())
+    ):
+        for *when, name, statistic, value in tabular.rows_of(step):
+            writer.writerow((*when, _as_text(name), _as_text(statistic), value))
+            count += 1
+    return count
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet takes a cell that starts with one of these as a formula."""
+    text = printable(name)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,235 @@
+"""What the hook costs: one estimate early on, a budget if asked for, and totals at the end."""
+
+import math
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from smhook._messages import human_bytes, log
+from smhook.capture.catalog import HEALTH
+from smhook.capture.listener import Listener
+from smhook.capture.open_step import OpenStep
+from smhook.capture.plan import Scope
+from smhook.capture.recorder import Recorder
+from smhook.config.settings import Settings
+from smhook.model.mode import Mode
+from smhook.model.step import Step
+from smhook.writer.dry_run import stored_bytes
+
+_ESTIMATE_AFTER_STEPS, _ESTIMATE_AFTER_SECS, _FEWEST_STEPS = 20, 60.0, 3
+_HEAVY_SHARE, _HEAVY_BYTES_PER_HOUR = 0.10, 20e9
+_MOST_STRETCH = 2**16
+#: A tensor's fixed cost, as the number of elements that take as long.
+_ELEMENTS_PER_TENSOR = 10_000
+_RECORD_BYTES = 80
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Averages for a step, once the schedules' first steps are over and before any stretching."""
+
+    training_secs: float
+    #: What every step costs, and what each scheduled collection adds to the average.
+    fixed_secs: float
+    fixed_bytes: float
+    secs: dict[str, float]
+    size: dict[str, float]
+
+    @property
+    def own_secs(self) -> float:
+        return self.fixed_secs + sum(self.secs.values())
+
+    @property
+    def bytes_per_hour(self) -> float:
+        steps_per_hour = 3600 / (self.training_secs + self.own_secs)
+        return (self.fixed_bytes + sum(self.size.values())) * steps_per_hour
+
+    @property
+    def dearest(self) -> str | None:
+        return max(self.secs, key=lambda name: (self.secs[name], self.size[name]), default=None)
+
+    def stretch_for(self, budget: float) -> int:
+        """The least power of two that holds the budget, or comes near one that cannot be held."""
+        allowed = budget * self.training_secs
+        # A tenth is kept in hand, since these are medians of noisy times.
+        room = max(0.9 * allowed - self.fixed_secs, 0.1 * allowed)
+        needed = max(sum(self.secs.values()) / room, 1.0)
+        return int(min(2 ** math.ceil(math.log2(needed)), _MOST_STRETCH))
+
+
+class CostMeter(Listener):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.attempt_began()
+
+    def attempt_began(self) -> None:
+        self._began = self._mark = self._recorder.clocks()
+        self._steps = 0
+        self._estimated = False
+        self._mode, self._due = Mode.GLOBAL, frozenset[str]()
+        self._mode_counts: Counter[Mode] = Counter()
+        self._training: deque[float] = deque(maxlen=50)
+        self._quiet: deque[float] = deque(maxlen=25)
+        self._secs: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=5))
+        #: From the last step that saved each collection; under "", from the last quiet step.
+        self._size: dict[str, float] = {}
+        self._work: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
+
+    def step_began(self, step: OpenStep) -> None:
+        self._steps += 1
+        if not self._is_measuring():
+            return
+        last_mark, self._mark = self._mark, self._recorder.clocks()
+        if self._steps == 1:
+            self._began = self._mark
+        else:
+            self._add_sample(self._mark[0] - last_mark[0], self._mark[1] - last_mark[1])
+        self._mode, self._due = step.mode, step.plan.collections
+        self._count_skipped(step)
+
+    def step_ended(self, step: Step) -> None:
+        if not self._is_measuring():
+            return
+        size: Counter[str] = Counter()
+        for name, count in stored_bytes(step).items():
+            due = [each for each in step.infos[name].collections if each in self._due]
+            owner = min(due, key=lambda each: each == HEALTH, default="")
+            size[owner] += count
+            self._work[owner] += math.prod(step.specs[name].shape) + _ELEMENTS_PER_TENSOR
+        if not self._due:
+            size[""] += _RECORD_BYTES
+        self._size |= size
+
+    def attempt_ending(self) -> None:
+        recorder = self._recorder
+        if recorder.scope is not Scope.ALL or not self._steps:
+            return
+        if not self._estimated and self._training:
+            self._announce(self.estimate())
+        now, own = recorder.clocks()
+        recorder.note(
+            "cost",
+            steps=self._steps,
+            seconds=now - self._began[0],
+            own_seconds=own - self._began[1],
+            skipped=dict(self._skipped),
+        )
+
+    def estimate(self) -> Estimate:
+        ((mode, _),) = self._mode_counts.most_common(1)
+        fixed = median(self._quiet) if self._quiet else 0.0
+        selection, secs, size = self._recorder.selection, {}, {}
+        next_step = self._recorder.position.mode_steps[mode]
+        for name, samples in self._secs.items():
+            schedule = selection.schedule(name, mode)
+            if name in selection.names() and next_step < (schedule.end_step or math.inf):
+                secs[name] = median(samples) / schedule.save_interval
+                size[name] = self._size[name] / schedule.save_interval
+        # The first step may hold tracing or compiling, which says nothing of the others.
+        training = fmean(list(self._training)[self._steps <= 51 :] or self._training)
+        return Estimate(max(training, 1e-9), fixed, self._size.get("", 0.0), secs, size)
+
+    def _is_measuring(self) -> bool:
+        return not self._estimated or self._recorder.settings.max_overhead is not None
+
+    def settings_changed(self, settings: Settings) -> None:
+        self._mark = self._recorder.clocks()
+        if settings.max_overhead is None:
+            self._set_stretch(1)
+
+    def _add_sample(self, wall: float, own: float) -> None:
+        self._mode_counts[self._mode] += 1
+        self._training.append(max(wall - own, 0.0))
+        work, self._work = self._work, Counter()
+        del work[""]
+        if work:
+            extra = max(own - (median(self._quiet) if self._quiet else 0.0), 0.0)
+            for name, amount in work.items():
+                self._secs[name].append(extra * amount / work.total())
+        else:
+            self._quiet.append(own)
+        if self._steps <= _FEWEST_STEPS:
+            return
+        budget = self._recorder.settings.max_overhead
+        if budget is not None and work:
+            self._hold(budget)
+        is_time = self._mark[0] - self._began[0] >= _ESTIMATE_AFTER_SECS
+        if not self._estimated and (is_time or self._steps > _ESTIMATE_AFTER_STEPS):
+            self._announce(self.estimate())
+
+    def _hold(self, budget: float) -> None:
+        recorder = self._recorder
+        if any(info.shard for info in recorder.catalog.infos.values()):
+            recorder.notice(
+                "max_overhead:sharded",
+                "max_overhead is not applied to a sharded model: every rank must save the same "
+                "steps, and their timings differ. Lengthen save_interval instead.",
+            )
+            return
+        estimate = self.estimate()
+        if estimate.fixed_secs > budget * estimate.training_secs:
+            recorder.notice(
+                "max_overhead:fixed",
+                f"max_overhead={budget:g} cannot be held: what is done on every step takes "
+                f"{estimate.fixed_secs / estimate.training_secs:.1%} of one.",
+            )
+        needed, current = estimate.stretch_for(budget), recorder.selection.stretch
+        # Shrunk only with room to spare, so that the intervals do not flap.
+        if needed > current or estimate.stretch_for(0.7 * budget) < current:
+            self._set_stretch(needed)
+
+    def _set_stretch(self, stretch: int) -> None:
+        recorder = self._recorder
+        if stretch != recorder.selection.stretch:
+            recorder.selection.stretch = stretch
+            budget = recorder.settings.max_overhead
+            recorder.note("budget", stretch=stretch, max_overhead=budget)
+            message = f"To hold max_overhead={budget}, some scheduled steps are not saved."
+            recorder.notice("max_overhead:stretched", message)
+
+    def _count_skipped(self, step: OpenStep) -> None:
+        selection = self._recorder.selection
+        if selection.stretch > 1:
+            unstretched = selection.due(step.mode, step.mode_step, stretch=1)
+            self._skipped.update(name for name in unstretched if name not in self._due)
+
+    def _announce(self, estimate: Estimate) -> None:
+        self._estimated = True
+        recorder, dearest = self._recorder, estimate.dearest
+        if recorder.scope is not Scope.ALL:
+            return
+        share, size = estimate.own_secs / estimate.training_secs, estimate.bytes_per_hour
+        recorder.note(
+            "estimate",
+            seconds_per_step=estimate.own_secs,
+            share=share,
+            bytes_per_hour=size,
+            dearest=dearest,
+        )
+        text = (
+            f"smhook{' dry run' * recorder.settings.dry_run}: recording takes about "
+            f"{estimate.own_secs * 1000:.2g} ms a step ({share:.1%}) and {human_bytes(size)} an hour"
+            + (f"; the dearest collection is {dearest!r}." if dearest else ".")
+        )
+        advice = self._advice(estimate)
+        if advice:
+            log.warning("%s That is heavy: %s", text, advice)
+        else:
+            log.info("%s", text)
+
+    def _advice(self, estimate: Estimate) -> str | None:
+        recorder, name = self._recorder, estimate.dearest
+        if name is None or recorder.settings.max_overhead is not None:
+            return None
+        has_own_schedule = recorder.catalog.collections[name].save_config is not None
+        is_slow = estimate.secs[name] > _HEAVY_SHARE * estimate.training_secs
+        is_chosen = has_own_schedule or name not in (HEALTH, recorder.selection.always)
+        if not is_chosen or not (is_slow or estimate.bytes_per_hour > _HEAVY_BYTES_PER_HOUR):
+            return None
+        owner = f"the {name!r} collection's" if has_own_schedule else "the hook's"
+        fewer = "select less than save_all, " if name == "all" else ""
+        return (
+            f"raise save_interval in {owner} save_config, {fewer}store statistics with "
+            "reduction_config, or set max_overhead=0.02."
+        )

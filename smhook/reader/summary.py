@@ -1,0 +1,97 @@
+"""What a run holds, in brief."""
+
+import itertools
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from smhook._messages import log
+from smhook.exceptions import DamagedData
+from smhook.format import dtypes
+from smhook.model.info import Spec
+from smhook.model.mode import Mode
+from smhook.reader import query
+from smhook.reader.timeline import Timeline
+from smhook.reader.trial import Trial
+
+
+def summarize(trial: Trial) -> dict[str, Any]:
+    """JSON data: status, attempts, steps, tensors, sizes, notices, gaps and damage."""
+    files = trial._run.store.sizes("")
+    by_mode = {mode.name: trial.steps(mode) for mode in (Mode.GLOBAL, *trial.modes())}
+    return {
+        "path": trial.path,
+        "status": trial.status,
+        "running": trial.status == "running",
+        "attempts": [asdict(attempt) for attempt in trial.attempts()],
+        "workers": trial.workers(),
+        "steps": {
+            mode: {"count": len(steps), "first": steps[0], "last": steps[-1]}
+            for mode, steps in by_mode.items()
+            if steps
+        },
+        "incomplete_steps": len(trial.steps(show_incomplete_steps=True)) - len(by_mode["GLOBAL"]),
+        "files": len(files),
+        "bytes": sum(files.values()),
+        "tensors": _tensors(trial),
+        "notices": list(dict.fromkeys(str(x.data.get("message")) for x in trial.notes("notice"))),
+        "gaps": [dict(note.data) for note in trial.notes("gap")],
+        "damage": trial.damage,
+    }
+
+
+def _tensors(trial: Trial) -> list[dict[str, Any]]:
+    timeline = trial._timeline
+    uses = _uses(timeline)
+    last_steps = np.unique([use["last"] for use in uses.values()]).astype(np.int64)
+    specs: dict[str, Spec] = {}
+    try:
+        for step in query.steps(timeline, last_steps, None):
+            specs |= step.specs
+    except DamagedData as error:
+        log.warning("smhook: %s", error)
+    tensors = []
+    for info in trial.infos():
+        use, spec = uses[info.name], specs.get(info.name)
+        whole_bytes = use["whole"] * dtypes.size_in_bytes(spec) if spec else 0
+        tensors.append(
+            {
+                "name": info.name,
+                "kind": info.kind.value,
+                "layer": info.layer,
+                "dtype": spec and spec.dtype,
+                "shape": spec and list(spec.shape),
+                "stored": [form for form in _FORMS if use[form]],
+                "steps": use["steps"],
+                "bytes": whole_bytes + 8 * use["numbers"],
+            }
+        )
+    return tensors
+
+
+_FORMS = ("scalar", "whole", "statistics", "shape")
+
+
+def _uses(timeline: Timeline) -> dict[str, Counter[str]]:
+    """For each tensor, at how many steps it has each form, by the worker with most of them."""
+    by_worker: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for view in timeline.views:
+        uses, newest_first = by_worker[view.journal.worker], view.rows["layout"][::-1]
+        found = np.unique(newest_first, return_index=True, return_counts=True)
+        for number, from_end, count in zip(*(part.tolist() for part in found), strict=True):
+            layout = view.journal.layouts[number]
+            for name in layout.scalars:
+                uses[name].update(scalar=count, numbers=count)
+            for name in layout.whole:
+                uses[name].update(whole=count)
+            for names, columns in layout.blocks:
+                form = "statistics" if columns else "shape"
+                for name in names:
+                    uses[name].update({form: count, "numbers": count * len(columns)})
+            for name in {*layout.scalars, *layout.shaped}:
+                uses[name]["steps"] += count
+                uses[name]["last"] = max(uses[name]["last"], int(view.global_steps[-1 - from_end]))
+    every = itertools.chain.from_iterable(uses.items() for uses in by_worker.values())
+    return dict(sorted(every, key=lambda pair: pair[1]["steps"]))

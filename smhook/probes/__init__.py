@@ -1,0 +1,15 @@
+"""What `health` derives for the rules beyond statistics. docs/health.md is the adapter's guide."""
+
+from smhook.probes.names import ACTIVATIONS, Origin
+from smhook.probes.probes import LayerMode, Probes
+from smhook.probes.samples import sample_batch, sample_rows, sample_units
+
+__all__ = [
+    "ACTIVATIONS",
+    "LayerMode",
+    "Origin",
+    "Probes",
+    "sample_batch",
+    "sample_rows",
+    "sample_units",
+]

@@ -1,0 +1,38 @@
+"""The names under which adapters store what the rules read."""
+
+from typing import Literal
+
+# Numbers on every step.
+LOSS = "loss"
+LEARNING_RATE = "learning_rate"
+GRADIENT_NORM = "gradient_norm"
+LOSS_SCALE = "loss_scale"
+UPDATE_SKIPPED = "update_skipped"
+
+# Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
+DEAD = "probe/dead/"
+SATURATED = "probe/saturated/"
+FINGERPRINT = "probe/batch/fingerprint"
+BATCH_ROWS = "probe/batch/rows"
+BATCHES = "probe/batch/batches"
+STALE_GRADIENTS = "probe/stale_gradients"
+TREE_DEPTH = "probe/trees/depth"
+TREE_DEPTH_LIMIT = "probe/trees/depth_limit"
+TREE_LEAVES = "probe/trees/leaves"
+TREE_ROWS = "probe/trees/rows"
+
+# Kinds of note.
+CLASSES = "classes"
+PARAMETERS = "parameters"
+LAYER_MODES = "layer_modes"
+SQUASHED_LOGITS = "squashed_logits"
+REPLICAS = "replicas"
+IMPORTANCE = "importance"
+NON_FINITE = "non_finite"
+FINDING = "finding"
+
+#: The activation functions that have a flat region.
+ACTIVATIONS = ("relu", "relu6", "tanh", "sigmoid")
+
+#: Where a non-finite value first arose.
+Origin = Literal["forward", "backward", "batch", "loss", "weights", "other_rank", "unknown"]

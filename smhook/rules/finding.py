@@ -1,0 +1,63 @@
+"""What rules report."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from smhook.model.mode import Mode
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause. `step` counts within `mode`; `consequences` are the findings that it explains."""
+
+    rule: str
+    severity: Severity
+    mode: Mode
+    step: int
+    global_step: int
+    worker: str
+    layer: str | None
+    tensor: str | None
+    message: str
+    advice: str
+    consequences: list["Finding"] = field(default_factory=list, hash=False)
+
+    def to_json(self) -> dict[str, Any]:
+        consequences = [each.to_json() for each in self.consequences]
+        return vars(self) | {"mode": self.mode.name, "consequences": consequences}
+
+    def __str__(self) -> str:
+        where = f" in {self.layer}" if self.layer else ""
+        return f"{self.rule}{where} at {self.mode.name} step {self.step}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A rule that could give no verdict."""
+
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The verdicts on a run: findings by severity, then by step."""
+
+    findings: list[Finding]
+    passed: list[str]
+    skipped: list[Skipped]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error and no warning."""
+        return all(finding.severity == "info" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "findings": [finding.to_json() for finding in self.findings],
+            "passed": list(self.passed),
+            "skipped": [dict(vars(each)) for each in self.skipped],
+        }

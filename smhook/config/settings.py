@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from smhook.config import checks
@@ -42,9 +42,10 @@ class Settings:
     on_finding: str | Callable[[Any], object] = "warn"
     incidents: str = "summary"
     profile: Any = False
-    #: Collections as a configuration file sets them, and that file.
+    #: Collections as a configuration file sets them, that file, and all that it says.
     collections: tuple[Collection, ...] = ()
     config_file: str | None = None
+    in_file: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -63,6 +64,11 @@ class Settings:
     def stall_secs(self) -> float:
         """How long a store may make no progress before data is dropped and waits end."""
         return max(3 * self.flush_secs, 10.0)
+
+
+def check_setting(name: str, argument: str, value: Any) -> Any:
+    """The value as the field `name` holds it. An error calls it `argument`."""
+    return _CHECKS[name](argument, value) if name in _CHECKS else value
 
 
 def _location(argument: str, value: Any) -> str:
@@ -90,7 +96,7 @@ def _on_finding(argument: str, value: Any) -> Any:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("out_dir", "tensorboard_dir", "spool_dir"), _location),
+    **dict.fromkeys(("out_dir", "tensorboard_dir", "spool_dir", "config_file"), _location),
     **dict.fromkeys(
         ("export_tensorboard", "dry_run", "save_all", "save_all_workers", "strict", "overwrite"),
         checks.flag,

@@ -1,0 +1,49 @@
+"""This process's part of a DTensor. Nothing here runs a collective."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from smhook.adapter import Shard
+from smhook.exceptions import UnsupportedTensor
+
+PLAIN = (Tensor, nn.Parameter)
+
+
+def is_distributed(tensor: object) -> bool:
+    if type(tensor) in PLAIN:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """The values that this process holds."""
+    if not is_distributed(tensor):
+        return tensor  # type: ignore[no-any-return]
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise UnsupportedTensor("its value is a sum over ranks that has not been taken")
+    with torch.no_grad():
+        return tensor.to_local()  # type: ignore[no-any-return]
+
+
+def shard_of(tensor: Any) -> Shard | None:
+    """Where the local values lie in the whole, or None if they are the whole."""
+    if not is_distributed(tensor) or all(each.is_replicate() for each in tensor.placements):
+        return None
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offset = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    return Shard(tuple(map(int, offset)), tuple(tensor.shape))
+
+
+def is_first_replica(tensor: Any) -> bool:
+    """Whether this rank is the one that counts these values in a sum over all ranks."""
+    if not is_distributed(tensor):
+        return bool(torch.distributed.get_rank() == 0)
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return all(index == 0 for placement, index in places if placement.is_replicate())

@@ -209,8 +209,8 @@ class CostMeter(Listener):
         )
         text = (
             f"smhook{' dry run' * recorder.settings.dry_run}: recording takes about "
-            f"{estimate.own_secs * 1000:.2g} ms a step ({share:.1%}) and {human_bytes(size)} an hour"
-            + (f"; the dearest collection is {dearest!r}." if dearest else ".")
+            f"{estimate.own_secs * 1000:.2f} ms a step ({share:.1%}) and {human_bytes(size)} "
+            + (f"an hour; the dearest collection is {dearest!r}." if dearest else "an hour.")
         )
         advice = self._advice(estimate)
         if advice:

@@ -1,8 +1,6 @@
 """Which collections are saved, and on which steps."""
 
 import difflib
-import re
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -118,24 +116,6 @@ class Selection:
                 "save_config": schedules,
             }
         return described
-
-    def mismatches(self) -> Iterator[str]:
-        """What the user asked for that no tensor answered."""
-        infos, selected = self._catalog.infos, self.names()
-        for name, collection in self._catalog.collections.items():
-            if name not in selected:
-                if collection.has_members or collection.save_config or collection.reduction_config:
-                    yield f"Collection {name!r} is set up but not in include_collections."
-                continue
-            for pattern in collection.include_regex:
-                if not any(re.search(pattern, tensor) for tensor in infos):
-                    yield f"The pattern {pattern!r} matched no tensor. {nearest(pattern, infos)}"
-            for tensor in sorted(collection.tensor_names - infos.keys()):
-                yield f"No tensor is named {tensor!r}. {nearest(tensor, infos)}"
-            is_empty = not any(name in info.collections for info in infos.values())
-            is_explained = collection.include_regex or collection.tensor_names
-            if is_empty and not is_explained and name in self._settings.include_collections:
-                yield f"Collection {name!r} got no tensor."
 
     def _reductions(self, name: str) -> ReductionConfig | None:
         own = self._catalog.collections[name].reduction_config

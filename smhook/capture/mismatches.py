@@ -1,0 +1,54 @@
+"""Telling the user of a selection that no tensor answered."""
+
+import re
+
+from smhook._messages import nearest
+from smhook.capture.listener import Listener
+from smhook.capture.open_step import OpenStep
+from smhook.capture.recorder import Recorder
+from smhook.config.collection import Collection
+
+#: A long job should not learn of a mistyped pattern only at its end.
+_EARLY_STEPS = 100
+
+
+class Mismatches(Listener):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._steps = 0
+        self._were_due: set[str] = set()
+
+    def step_began(self, step: OpenStep) -> None:
+        self._steps += 1
+        if self._steps <= _EARLY_STEPS:
+            self._were_due |= step.plan.collections
+        elif self._steps == _EARLY_STEPS + 1:
+            for name in self._were_due:
+                collection = self._recorder.catalog.collections[name]
+                self._report_unmatched(collection, f" in the first {_EARLY_STEPS} steps")
+
+    def attempt_ending(self) -> None:
+        recorder = self._recorder
+        if not self._steps:
+            return
+        selected = recorder.selection.names()
+        filled = {name for info in recorder.catalog.infos.values() for name in info.collections}
+        for name, collection in recorder.catalog.collections.items():
+            if name not in selected:
+                if collection.has_members or collection.save_config or collection.reduction_config:
+                    message = f"Collection {name!r} is set up but not in include_collections."
+                    recorder.notice(f"unselected:{name}", message)
+            elif collection.include_regex or collection.tensor_names:
+                self._report_unmatched(collection, "")
+            elif name not in filled and name in recorder.settings.include_collections:
+                recorder.notice(f"empty:{name}", f"Collection {name!r} got no tensor.")
+
+    def _report_unmatched(self, collection: Collection, when: str) -> None:
+        names = self._recorder.catalog.infos
+        for pattern in collection.include_regex:
+            if not any(re.search(pattern, name) for name in names):
+                message = f"The pattern {pattern!r} matched no tensor{when}."
+                self._recorder.notice(f"pattern:{pattern}", f"{message} {nearest(pattern, names)}")
+        for name in sorted(collection.tensor_names - names.keys()):
+            message = f"No tensor was named {name!r}{when}. {nearest(name, names)}"
+            self._recorder.notice(f"name:{name}", message)

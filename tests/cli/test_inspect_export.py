@@ -1,0 +1,55 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+
+import smhook
+from tests.helpers import record, run_cli, saving_all
+
+HOSTILE = "=cmd()[bold]\x1b[31m"
+
+
+@pytest.fixture
+def run(out_dir):
+    config = smhook.ReductionConfig(["max"], save_raw_tensor=True)
+    with saving_all(out_dir, reduction_config=config, include_regex=["absent"]) as hook:
+        for step in range(3):
+            record(
+                hook, {HOSTILE: np.full((2, 5), step, np.float32), "loss": [1, 0.5, np.nan][step]}
+            )
+    return out_dir
+
+
+def test_inspect_as_text(run):
+    result = run_cli("inspect", run)
+    assert result.returncode == 0
+    for expected in ("finished", "TRAIN steps: 3 saved, 0 to 2", "2x5", "'absent' matched no"):
+        assert expected in result.stdout
+    assert "=cmd()[bold]\\x1b[31m" in result.stdout and "\x1b" not in result.stdout
+
+
+def test_inspect_as_json_tells_a_running_job(out_dir):
+    with saving_all(out_dir) as hook:
+        record(hook, {"w": np.zeros(4, np.int8)})
+        hook.flush()
+        summary = json.loads(run_cli("inspect", out_dir, "--json").stdout)
+    assert summary["running"] is True
+    (tensor,) = summary["tensors"]
+    assert (tensor["dtype"], tensor["shape"], tensor["bytes"]) == ("int8", [4], 4)
+
+
+@pytest.mark.parametrize("arguments", [("inspect", "nowhere"), ("export", "nowhere")])
+def test_bad_input_is_one_line_and_status_2(tmp_path, arguments):
+    result = run_cli(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+
+
+def test_csv_holds_every_number_and_no_formula(run, tmp_path):
+    assert run_cli("export", run, "--csv", tmp_path / "a.csv").returncode == 0
+    with open(tmp_path / "a.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["value"] for row in rows if row["tensor"] == "loss"] == ["1.0", "0.5", "nan"]
+    maxima = [row for row in rows if row["statistic"] == "max"]
+    assert [row["value"] for row in maxima] == ["0.0", "1.0", "2.0"]
+    assert maxima[0]["tensor"] == "'=cmd()[bold]\\x1b[31m"

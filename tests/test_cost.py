@@ -1,0 +1,57 @@
+"""The cost meter, on a clock that the test moves, so that no real timing is asserted."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import smhook
+from tests.helpers import notices, record, saving_all
+
+TRAINING, FIXED, SAVING = 0.010, 0.00001, 0.005
+
+
+def train(hook, steps):
+    clock = {"wall": 0.0, "own": 0.0}
+    hook.recorder.clocks = lambda: (clock["wall"], clock["own"])
+    with hook:
+        for _ in range(steps):
+            record(hook, {"w": np.zeros(1000, np.float32)})
+            own = FIXED + SAVING * ("all" in hook.recorder.step.plan.collections)
+            clock["own"] += own
+            clock["wall"] += own + TRAINING
+    return smhook.create_trial(hook.out_dir), clock
+
+
+def estimates(caplog):
+    return [entry for entry in caplog.records if "recording takes" in entry.getMessage()]
+
+
+def test_one_estimate_of_time_size_and_the_dearest_collection(out_dir, caplog):
+    trial, _ = train(saving_all(out_dir, every=10), 50)
+    (estimate,) = [note.data for note in trial.notes("estimate")]
+    assert estimate["seconds_per_step"] == pytest.approx(FIXED + SAVING / 10)
+    assert estimate["bytes_per_hour"] == pytest.approx(4100 / 10 * 3600 / 0.01051, rel=0.01)
+    assert estimate["dearest"] == "all"
+    assert [entry.levelno for entry in estimates(caplog)] == [logging.INFO]
+
+
+def test_saving_everything_on_every_step_gets_a_warning(out_dir, caplog):
+    train(saving_all(out_dir), 30)
+    (warning,) = estimates(caplog)
+    assert warning.levelno == logging.WARNING
+    assert "save_interval" in warning.getMessage()
+
+
+def test_a_budget_is_held_by_a_power_of_two_and_the_skips_are_recorded(out_dir):
+    trial, clock = train(saving_all(out_dir, max_overhead=0.02), 1000)
+    saved = trial.tensor("w").steps()
+    assert clock["own"] / (clock["wall"] - clock["own"]) < 0.02
+    assert saved[-3:] == [928, 960, 992]
+    assert trial.notes("budget")[-1].data["stretch"] == 32
+    assert trial.notes("cost")[0].data["skipped"]["all"] == 1000 - len(saved)
+
+
+def test_a_budget_that_cannot_be_held_is_reported(out_dir):
+    trial, _ = train(saving_all(out_dir, every=2, max_overhead=0.0001), 30)
+    assert any("cannot be held" in text for text in notices(trial))

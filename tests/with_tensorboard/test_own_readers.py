@@ -1,0 +1,87 @@
+"""TensorBoard's own code reads the event files and the export."""
+
+import pathlib
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub.errors import OutOfRangeError
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
+from tensorboard.util.tensor_util import make_ndarray
+
+import smhook
+from tests.helpers import record, run_cli, saving_all
+
+AWKWARD = {
+    "nans": np.full(4, np.nan),
+    "some_infinite": np.array([1.0, np.inf, 2.0, -np.inf]),
+    "empty": np.empty(0),
+    "constant": np.full(5, 7, np.int8),
+    "single": np.array([1.5]),
+    "vast": np.array([-1.7e308, 1.7e308]),
+}
+
+
+def train(hook):
+    with hook:
+        for step in range(3):
+            record(
+                hook,
+                {
+                    "w": np.arange(6, dtype=np.float32).reshape(2, 3) + step,
+                    "loss": step / 2,
+                    **AWKWARD,
+                },
+            )
+
+
+def events_in(path):
+    reader = PyRecordReader_New(str(path))
+    while True:
+        try:
+            reader.GetNext()
+        except OutOfRangeError:
+            return
+        yield Event.FromString(reader.record())
+
+
+def test_its_record_reader_reads_every_event_file(out_dir):
+    train(saving_all(out_dir))
+    values = {
+        (value.tag, event.step): make_ndarray(value.tensor)
+        for path in pathlib.Path(out_dir).rglob("*.tfrecord")
+        for event in events_in(path)
+        for value in event.summary.value
+    }
+    assert values["w", 2].tolist() == [[2, 3, 4], [5, 6, 7]]
+    assert ("smhook/step", 2) in values
+
+
+@pytest.mark.parametrize("how", ["live", "live, elsewhere", "afterwards"])
+def test_its_loader_reads_the_export(out_dir, tmp_path, how):
+    board = pathlib.Path(out_dir, "tensorboard") if how == "live" else tmp_path / "board"
+    elsewhere = board if how == "live, elsewhere" else None
+    train(
+        saving_all(
+            out_dir, export_tensorboard=how != "afterwards", tensorboard_dir=elsewhere, strict=True
+        )
+    )
+    if how == "afterwards":
+        assert run_cli("export", out_dir, "--tensorboard", board).returncode == 0
+    loaded = EventAccumulator(str(board / "TRAIN"), size_guidance={"histograms": 0}).Reload()
+    assert [(event.step, event.value) for event in loaded.Scalars("loss")] == [
+        (0, 0),
+        (1, 0.5),
+        (2, 1),
+    ]
+    histograms = {
+        tag: loaded.Histograms(tag)[-1].histogram_value for tag in loaded.Tags()["histograms"]
+    }
+    counts = {tag: sum(histogram.bucket) for tag, histogram in histograms.items()}
+    assert counts == {"w": 6, "some_infinite": 2, "constant": 5, "single": 1, "vast": 2}
+    assert (histograms["w"].min, histograms["w"].max, histograms["w"].sum) == (2, 7, 27)
+    assert loaded.Scalars("nans/non_finite")[0].value == 4
+    np.testing.assert_array_equal(
+        smhook.create_trial(out_dir).tensor("nans").value(0), AWKWARD["nans"]
+    )

@@ -70,7 +70,8 @@ class CostMeter(Listener):
         self._mode_counts: Counter[Mode] = Counter()
         self._training: deque[float] = deque(maxlen=50)
         self._quiet: deque[float] = deque(maxlen=25)
-        self._secs: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=5))
+        #: The own time of steps that saved a collection, and its share of their work.
+        self._secs: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=5))
         #: From the last step that saved each collection; under "", from the last quiet step.
         self._size: dict[str, float] = {}
         self._work: Counter[str] = Counter()
@@ -124,7 +125,8 @@ class CostMeter(Listener):
         for name, samples in self._secs.items():
             schedule = selection.schedule(name, mode)
             if name in selection.names() and next_step < (schedule.end_step or math.inf):
-                secs[name] = median(samples) / schedule.save_interval
+                extra = median(max(own - fixed, 0.0) * share for own, share in samples)
+                secs[name] = extra / schedule.save_interval
                 size[name] = self._size[name] / schedule.save_interval
         # The first step may hold tracing or compiling, which says nothing of the others.
         training = fmean(list(self._training)[self._steps <= 51 :] or self._training)
@@ -144,9 +146,8 @@ class CostMeter(Listener):
         work, self._work = self._work, Counter()
         del work[""]
         if work:
-            extra = max(own - (median(self._quiet) if self._quiet else 0.0), 0.0)
             for name, amount in work.items():
-                self._secs[name].append(extra * amount / work.total())
+                self._secs[name].append((own, amount / work.total()))
         else:
             self._quiet.append(own)
         if self._steps <= _FEWEST_STEPS:

@@ -23,7 +23,7 @@ from smhook.config import checks, switches
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
 from smhook.config.schedule import SaveConfig
-from smhook.config.sources import resolve_settings
+from smhook.config.sources import naming_the_file, resolve_settings
 from smhook.exceptions import ConfigError, StopTraining
 from smhook.listeners import build_listeners
 from smhook.model.info import Kind, Spec
@@ -83,7 +83,8 @@ class BaseHook:
         given = {k: value for k, value in locals().items() if k != "self" and value is not None}
         settings = resolve_settings(given)
         catalog = Catalog(self.built_in_collections)
-        selection = Selection(catalog, settings, self.always_saved, self.default_interval)
+        with naming_the_file(settings):
+            selection = Selection(catalog, settings, self.always_saved, self.default_interval)
         self.recorder = Recorder(settings, catalog, selection, self._backend(), self._start)
         self._attempt: Attempt | None = None
         self._resume_at: Position | None = None
@@ -97,7 +98,8 @@ class BaseHook:
             self.recorder.active = False
         else:
             Attempt.check_destination(settings)
-            self.recorder.add_listeners(build_listeners(self.recorder, given))
+            with naming_the_file(settings):
+                self.recorder.add_listeners(build_listeners(self.recorder, given))
             lifecycle.register(self)
         self._setup()
 
@@ -156,9 +158,14 @@ class BaseHook:
 
     # Values from the user
 
-    def save_scalar(self, name: str, value: Any, sm_metric: bool = False) -> None:
-        """Store one number as `scalar/<name>`, whatever the schedule. `sm_metric` is ignored."""
-        self._save(f"scalar/{name}", Kind.SCALAR, value, ())
+    def save_scalar(
+        self, name: str, value: Any, sm_metric: bool = False, timestamp: object = None
+    ) -> None:
+        """Store one number as `scalar/<name>`, whatever the schedule, with the step's time.
+
+        `sm_metric` puts it in the `sm_metrics` collection. smdebug's `timestamp` is ignored.
+        """
+        self._save(f"scalar/{name}", Kind.SCALAR, value, ["sm_metrics"] if sm_metric else [])
 
     def save_tensor(
         self,
@@ -267,7 +274,8 @@ class BaseHook:
 
     def _start(self) -> None:
         recorder = self.recorder
-        recorder.selection.validate()
+        with naming_the_file(recorder.settings):
+            recorder.selection.validate()
         worker = resolve_worker(recorder.settings, self._framework_worker())
         lifecycle.close_earlier_hooks(self)
         framework = {"name": self.framework, "version": self._framework_version()}

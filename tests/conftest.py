@@ -6,10 +6,8 @@ from smhook import lifecycle
 
 # Set on import, so that every process that a test starts has them too.
 for name in list(os.environ):
-    if name.startswith(("AWS_", "SMDEBUG_", "USE_SM")) or name in (
-        "SMHOOK_CONFIG",
-        "SMHOOK_PROFILE",
-    ):
+    is_ours = name.startswith("SMHOOK_") and not name.startswith("SMHOOK_TEST_")
+    if is_ours or name.startswith(("AWS_", "SMDEBUG_", "SMPROFILER_", "TENSORBOARD_", "USE_SM")):
         del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

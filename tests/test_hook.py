@@ -207,7 +207,8 @@ def test_a_failing_callback_is_reported_once_or_raised(out_dir, caplog, strict):
     with BaseHook(out_dir, strict=strict) as hook, hook.step():
         callback = hook.recorder.guard("dividing", lambda: 1 / 0)
         if strict:
-            pytest.raises(ZeroDivisionError, callback)
+            with pytest.raises(ZeroDivisionError):
+                callback()
         else:
             assert (callback(), callback()) == (None, None)
     assert caplog.text.count("dividing failed") == 1

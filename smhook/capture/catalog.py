@@ -54,6 +54,7 @@ class Catalog:
             "all": frozenset(Kind) - _DERIVED_KINDS,
             "default": frozenset(),
             "scalars": frozenset({Kind.SCALAR}),
+            "sm_metrics": frozenset(),
             HEALTH: frozenset(),
             **built_in,
         }

@@ -20,8 +20,14 @@ class Listener:
     def attempt_began(self) -> None:
         """The recorder now knows its worker and attempt."""
 
+    def between_steps(self) -> None:
+        """The next step is about to be planned."""
+
     def step_began(self, step: "OpenStep") -> None:
         """Nothing is captured yet."""
+
+    def step_finished(self, step: "OpenStep") -> None:
+        """The update, or the batch, is done. With several optimizers this comes more than once."""
 
     def step_ending(self, step: "OpenStep") -> None:
         """The last chance to add values."""

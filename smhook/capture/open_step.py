@@ -107,6 +107,29 @@ class OpenStep:
                 items = [(entries[row], None, specs[row]) for row in rows]
                 self._block_maker(items, tuple(measured), columns)(np.asarray(values)[rows])
 
+    def on_host(
+        self, tensors: Sequence[Any], use: Callable[..., None], backend: Backend | None = None
+    ) -> None:
+        """Copy the tensors now, and call `use(*arrays)` once the step's values have arrived.
+
+        They travel with the step's one transfer. `use` may add to the step.
+        """
+        backend = backend or self._recorder.backend
+        arrays: list[Array] = []
+
+        def deliver(array: Array) -> None:
+            arrays.append(array)
+            if len(arrays) == len(copies):
+                try:
+                    use(*arrays)
+                except Exception as error:
+                    self._recorder.failed_in_background("deriving a value", error)
+
+        with self._recorder.lock:
+            self._open_data()
+            copies = backend.snapshot(tensors, lambda size: np.empty(size, np.uint8))
+            self._pending.setdefault(backend, []).extend((copy, deliver) for copy in copies)
+
     def note(self, kind: str, /, **data: Any) -> None:
         """Add a note that is committed with this step, and that rules see with it."""
         with self._recorder.lock:
@@ -122,13 +145,17 @@ class OpenStep:
         if data is None:
             return None
         try:
-            for backend, waiting in self._pending.items():
+            while self._pending:  # a delivery may capture more
+                backend = next(iter(self._pending))
+                waiting = self._pending.pop(backend)
                 arrays = backend.fetch([pending for pending, _ in waiting])
                 for (_, deliver), array in zip(waiting, arrays, strict=True):
                     deliver(array)
         finally:
             self._data = None
             self._pending = {}
+        if not (data.specs or data.notes):
+            return None
         data.mode, data.mode_step, data.wall_time = self.mode, self.mode_step, time.time()
         return data, self._buffers
 

@@ -64,6 +64,8 @@ class Recorder:
         self.stop_reason: str | None = None
         #: Time spent in guarded callbacks that have returned.
         self.own_seconds = 0.0
+        #: The `perf_counter` at which the guarded callback now running began, or 0.
+        self.own_since = 0.0
         #: Held while a step changes: another thread commits a finished step that is left open.
         self.lock = threading.RLock()
         self._on_start = on_start
@@ -78,7 +80,6 @@ class Recorder:
         self._noticed: set[str] = set()
         self._skips = 0
         self._described: tuple[int, object] = (-1, None)
-        self._guarded_since: float | None = None
         self._to_raise: BaseException | None = None
 
     # Attempts
@@ -148,6 +149,7 @@ class Recorder:
         if self.step is not None:
             self.end_step()
         self.ensure_started()
+        self._tell("between_steps")
         mode = self.fixed_mode or mode
         mode_step = self._counts[mode]
         plan = self.selection.plan(mode, mode_step)
@@ -165,12 +167,17 @@ class Recorder:
         if step is not None and self.fixed_mode is None and step.mode is not mode:
             with self.lock:
                 step.mode, step.mode_step = mode, self._counts[mode]
-                step.plan = self.selection.plan(mode, step.mode_step)
+                self.plan_again(step)
+
+    def plan_again(self, step: OpenStep) -> None:
+        """Let a change of mode or selection apply to the rest of a step."""
+        step.plan = self.selection.plan(step.mode, step.mode_step)
 
     def finish_step(self) -> None:
         """Mark the step as done but leave it open for late values. `flush` may commit it."""
         if self.step is not None:
             self.step.finished_at = time.monotonic()
+            self._tell("step_finished", self.step)
 
     def end_step(self) -> None:
         """Commit the open step, if any, and tell the listeners."""
@@ -323,8 +330,8 @@ class Recorder:
             if not self.active:
                 return None
             began = None
-            if self._guarded_since is None:
-                began = self._guarded_since = time.perf_counter()
+            if not self.own_since:
+                began = self.own_since = time.perf_counter()
             try:
                 return callback(*args, **kwargs)
             except (ConfigError, StopTraining):
@@ -335,14 +342,14 @@ class Recorder:
             finally:
                 if began is not None:
                     self.own_seconds += time.perf_counter() - began
-                    self._guarded_since = None
+                    self.own_since = 0.0
 
         return guarded
 
     def clocks(self) -> tuple[float, float]:
         """`perf_counter`, and the hook's own seconds up to that moment, even inside a callback."""
-        now, since = time.perf_counter(), self._guarded_since
-        return now, self.own_seconds + (0.0 if since is None else now - since)
+        now, since = time.perf_counter(), self.own_since
+        return now, self.own_seconds + (now - since if since else 0.0)
 
     # Listeners
 

@@ -1,5 +1,6 @@
 """Which collections are saved, and on which steps."""
 
+import copy
 import difflib
 from dataclasses import asdict
 from typing import Any
@@ -31,6 +32,8 @@ class Selection:
         self._default = SaveConfig(save_interval=default_interval)
         self._scope = Scope.ALL
         self._added: list[str] = []
+        #: The collections as the settings alone give them.
+        self._stated: dict[str, Collection] = {}
         self._schedules: dict[Mode, list[tuple[str, Schedule]]] = {}
         self._plans: dict[tuple[object, ...], Plan] = {}
         self.configure(settings)
@@ -39,13 +42,13 @@ class Selection:
     def configure(self, settings: Settings) -> None:
         """Take new settings, from the next step on."""
         self._settings = settings
-        for collection in settings.collections:
-            self._catalog.collections[collection.name] = collection
-        for name in settings.include_collections:
-            self._catalog.collection(name)
-        if settings.include_regex:
-            self._catalog.collection("default").include_regex = list(settings.include_regex)
-        self.version = -1
+        stated = {each.name: copy.copy(each) for each in settings.collections}
+        stated.setdefault("default", Collection("default")).include(settings.include_regex)
+        for name in dict.fromkeys([*self._stated, *stated, *settings.include_collections]):
+            blank = Collection(name)
+            before, after = self._stated.get(name, blank), stated.get(name, blank)
+            self._catalog.collection(name).restate(before, after)
+        self._stated, self.version = stated, -1
 
     def add(self, collection: Collection) -> None:
         self._catalog.collections[collection.name] = collection

@@ -40,6 +40,8 @@ def save_value(
         return
 
     def save(step: OpenStep) -> None:
+        if entry.named_collections:  # which may have been selected just now
+            recorder.plan_again(step)
         if step.has(entry):
             message = f"{name} was saved twice in one step; the last value is kept."
             recorder.notice(f"repeated:{name}", message)

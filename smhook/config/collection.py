@@ -1,5 +1,6 @@
 """A named group of tensors that share a schedule and reductions."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -67,6 +68,15 @@ class Collection:
 
     add_block_tensors = add_module_tensors
     add_keras_layer = add_module_tensors
+
+    def restate(self, before: "Collection", after: "Collection") -> None:
+        """Follow a change in the settings, keeping what the script itself set."""
+        own = [pattern for pattern in self.include_regex if pattern not in before.include_regex]
+        self.include_regex = list(dict.fromkeys([*after.include_regex, *own]))
+        self.tensor_names = self.tensor_names - before.tensor_names | after.tensor_names
+        for attribute in ("reduction_config", "save_config", "save_histogram"):
+            if getattr(self, attribute) == getattr(before, attribute):
+                setattr(self, attribute, copy.deepcopy(getattr(after, attribute)))
 
     @property
     def has_members(self) -> bool:

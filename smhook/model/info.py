@@ -40,6 +40,10 @@ NUMBER_KINDS = frozenset(
 )
 
 
+#: The shape of a tensor that smdebug stored only reductions of.
+UNKNOWN_SHAPE = (-1,)
+
+
 class Spec(NamedTuple):
     """The dtype, by its NumPy or ml_dtypes name or "string", and shape of one stored value."""
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smhook.model import statistics
-from smhook.model.info import Kind, Spec, TensorInfo
+from smhook.model.info import UNKNOWN_SHAPE, Kind, Spec, TensorInfo
 from smhook.model.mode import Mode
 from smhook.model.statistics import Array, Floats
 
@@ -91,7 +91,9 @@ class Step:
     def _rows_of(self, block: Block, columns: Collection[str]) -> dict[str, list[float]]:
         known = dict(zip(block.columns, block.values.T, strict=True))
         if not known.keys() >= set(columns):
-            known["size"] = np.array([math.prod(self.specs[name].shape) for name in block.names])
+            shapes = [self.specs[name].shape for name in block.names]
+            if UNKNOWN_SHAPE not in shapes:
+                known["size"] = np.array([math.prod(shape) for shape in shapes])
         derived = [statistics.derive(column, known) for column in columns]
         if any(values is None for values in derived):
             return {}

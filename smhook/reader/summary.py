@@ -10,7 +10,7 @@ import numpy as np
 from smhook._messages import log
 from smhook.exceptions import DamagedData
 from smhook.format import dtypes
-from smhook.model.info import Spec
+from smhook.model.info import UNKNOWN_SHAPE, Spec
 from smhook.model.mode import Mode
 from smhook.reader import query
 from smhook.reader.timeline import Timeline
@@ -62,7 +62,7 @@ def _tensors(trial: Trial) -> list[dict[str, Any]]:
                 "kind": info.kind.value,
                 "layer": info.layer,
                 "dtype": spec and spec.dtype,
-                "shape": spec and list(spec.shape),
+                "shape": list(spec.shape) if spec and spec.shape != UNKNOWN_SHAPE else None,
                 "stored": [form for form in _FORMS if use[form]],
                 "steps": use["steps"],
                 "bytes": whole_bytes + 8 * use["numbers"],

@@ -7,7 +7,7 @@ import numpy as np
 from smhook._messages import nearest
 from smhook.exceptions import ShapeUnavailableForStep, TensorUnavailableForStep
 from smhook.model import statistics
-from smhook.model.info import TensorInfo
+from smhook.model.info import UNKNOWN_SHAPE, TensorInfo
 from smhook.model.mode import Mode, as_mode
 from smhook.model.statistics import Array, Floats
 from smhook.model.step import Step
@@ -88,9 +88,12 @@ class Tensor:
         self, step_num: int, mode: Mode = Mode.GLOBAL, worker: str | None = None
     ) -> tuple[int, ...]:
         try:
-            return self._step(step_num, mode, worker).specs[self.name].shape
+            shape = self._step(step_num, mode, worker).specs[self.name].shape
         except TensorUnavailableForStep as error:
             raise ShapeUnavailableForStep(str(error)) from None
+        if shape == UNKNOWN_SHAPE:
+            raise ShapeUnavailableForStep(f"Step {step_num} has no shape for {self.name}.")
+        return shape
 
     def dtype(self, step_num: int, mode: Mode = Mode.GLOBAL, worker: str | None = None) -> str:
         """The dtype that the tensor had in training, also where only statistics were kept."""

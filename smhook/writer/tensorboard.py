@@ -11,7 +11,7 @@ import numpy as np
 from smhook.exceptions import TensorUnavailableForStep
 from smhook.format import frames
 from smhook.model import statistics
-from smhook.model.info import TensorInfo
+from smhook.model.info import Kind, TensorInfo
 from smhook.model.statistics import Array
 from smhook.model.step import Step
 from smhook.writer.destination import Destination, Stream
@@ -57,14 +57,16 @@ class TensorBoardExport:
 
     def _values(self, step: Step) -> Iterator[dict[str, Any]]:
         for name, value in step.scalars.items():
-            yield _scalar(name, value)
+            if name != "profile/start":  # a time of day, not a duration
+                yield _scalar(name, value)
         for block in step.blocks:
             for name, row in zip(block.names, block.values.tolist(), strict=True):
                 for column, value in zip(block.columns, row, strict=True):
                     yield _scalar(f"{name}/{column}", value)
         for name in step.tensors:
             is_numeric = statistics.has_statistics(step.specs[name].dtype)
-            if is_numeric and self._wants_histogram(step.infos[name]):
+            info = step.infos[name]
+            if is_numeric and info.kind is not Kind.TIMING and self._wants_histogram(info):
                 with contextlib.suppress(TensorUnavailableForStep):  # evicted under max_bytes
                     yield from _histogram(name, step.tensors[name])
 

@@ -52,15 +52,15 @@ def test_a_wrong_config_is_named(make, said):
 
 def test_unwritable_and_unknown_places(tmp_path):
     (tmp_path / "file").write_text("")
-    with pytest.raises(ConfigError, match="out_dir.*file.*not a folder"):
+    with pytest.raises(ConfigError, match=r"out_dir.*file.*not a folder"):
         BaseHook(tmp_path / "file" / "run")
-    with pytest.raises(ConfigError, match="out_dir.*s4://bucket/run"):
+    with pytest.raises(ConfigError, match=r"out_dir.*s4://bucket/run"):
         BaseHook("s4://bucket/run")
 
 
 def test_an_unknown_collection_without_patterns_stops_the_first_step(out_dir):
     hook = BaseHook(out_dir, include_collections=["attention"])
-    with pytest.raises(ConfigError, match="'attention'.*no patterns"), hook.step():
+    with pytest.raises(ConfigError, match=r"'attention'.*no patterns"), hook.step():
         pass
     hook.get_collection("attention").include("att")
     record(hook, {"att": [1.0]})

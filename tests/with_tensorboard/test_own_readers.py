@@ -58,6 +58,7 @@ def test_its_record_reader_reads_every_event_file(out_dir):
     assert ("smhook/step", 2) in values
 
 
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tensorboard")
 @pytest.mark.parametrize("how", ["live", "live, elsewhere", "afterwards"])
 def test_its_loader_reads_the_export(out_dir, tmp_path, how):
     board = pathlib.Path(out_dir, "tensorboard") if how == "live" else tmp_path / "board"

@@ -10,15 +10,16 @@ from smhook._messages import log
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.claim import Claim
+from smhook.cluster.launchers import SAGEMAKER
 from smhook.cluster.process import this_process
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
-from smhook.exceptions import ConfigError, RunNotFound, SMHookError
+from smhook.exceptions import ConfigError, SMHookError
 from smhook.format import paths, run_file
+from smhook.joining import Joining
 from smhook.model.info import TensorInfo
 from smhook.model.mode import Position
 from smhook.model.step import Note, Step
-from smhook.reader.run import Run
 from smhook.storage import LocalStore, open_store
 from smhook.writer.background import BackgroundWriter, Export
 from smhook.writer.destination import Destination
@@ -46,7 +47,8 @@ class Attempt:
         self._number = 0
         self._start = resume_at or Position()
         self._resume_at = resume_at
-        self._overwrite = settings.overwrite and not is_repeat
+        self._overwrite = settings.overwrite and not (is_repeat or worker.launch.is_restart)
+        self._joining: Joining | None = None
         self._claim: Claim | None = None
         self._dry_run = DryRun() if settings.dry_run else None
         self._writer: BackgroundWriter | None = None
@@ -100,6 +102,8 @@ class Attempt:
         if writer is not None and not writer.close({"outcome": outcome, "detail": detail}):
             lost = str(writer.gaps) or "the last steps could not be written"
             log.warning("smhook: %s is incomplete: %s.", self._store.url, lost)
+        if self._joining is not None:
+            self._joining.leave(self._recorder.position)
         if self._claim is not None:
             self._claim.release()
 
@@ -128,8 +132,9 @@ class Attempt:
         return self._writer or self._dry_run
 
     def _join_run(self) -> None:
-        store = self._store
-        if self._worker.source is None and isinstance(store, LocalStore):
+        store, worker = self._store, self._worker
+        # SageMaker names hosts, and a host may run several processes.
+        if self._is_chief and worker.source in (None, SAGEMAKER) and isinstance(store, LocalStore):
             self._claim = Claim(store.url)
             if not self._claim.is_first:
                 log.warning(
@@ -139,28 +144,25 @@ class Attempt:
                 )
                 self._scope = Scope.NOTHING
                 return
-        if self._overwrite and self._is_chief:
-            for folder in (paths.STEPS, paths.TENSORS):
-                store.delete(filter(paths.parse_segment, store.sizes(folder)))
-        try:
-            timeline = Run(store).timeline
-        except RunNotFound:
-            if self._is_chief:
-                store.put(paths.RUN_FILE, run_file.encode())
-        else:
-            self._number = max(timeline.attempts, default=-1) + 1
-            self._start = self._resume_at or timeline.position
-            if self._is_chief and self._number:
-                log.warning(
-                    "smhook: continuing the run in %s from step %d, as attempt %d.",
-                    *(store.url, self._start.global_step, self._number),
-                )
+        joining = Joining(store, self._settings, worker, self._resume_at, self._overwrite)
+        joining.look()
+        if self._scope is Scope.ALL:
+            joining.sit(is_committed=False)
+        self._joining = joining
+        self._number, self._start = joining.ticket.attempt.number, joining.start
+        if self._is_chief and self._number:
+            log.warning(
+                "smhook: continuing the run in %s from step %d, as attempt %d.",
+                *(store.url, self._start.global_step, self._number),
+            )
         if self._scope is Scope.ALL:
             self._sink()
 
     def _open_writer(self) -> BackgroundWriter:
         settings, worker = self._settings, self._worker
-        assert isinstance(self._store, LocalStore)
+        assert isinstance(self._store, LocalStore) and self._joining
+        if self._scope is not Scope.ALL:
+            self._joining.sit(is_committed=True)
         destination = Destination(self._store)
         header: dict[str, Any] = {
             "world_size": worker.world_size,
@@ -171,7 +173,7 @@ class Attempt:
             "process": this_process(),
             "wall_time": time.time(),
         }
-        name = paths.writer_name(self._number, worker.name, secrets.token_hex(6))
+        name = paths.writer_name(self._joining.ticket.attempt, worker.name, secrets.token_hex(6))
         exports: list[Export] = []
         if settings.export_tensorboard and self._scope is Scope.ALL:
             elsewhere = settings.tensorboard_dir

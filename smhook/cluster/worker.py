@@ -1,6 +1,18 @@
 """This process's place in its job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """What can be told, without a collective, of one start of a job's processes."""
+
+    #: The launcher's names for it. All its ranks see the same; another launch may too.
+    names: tuple[str, ...] = ()
+    #: Whether the launcher is starting the job again after a failure or a preemption.
+    is_restart: bool = False
+    #: Whether the ranks have formed a group, so that each was alive before any took a step.
+    has_met: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +22,7 @@ class Worker:
     world_size: int = 1
     #: What told the rank, such as "torch.distributed"; None for a process in no known group.
     source: str | None = None
+    launch: Launch = field(default=Launch(), compare=False)
 
     @property
     def name(self) -> str:

@@ -5,27 +5,54 @@ from typing import NamedTuple
 
 RUN_FILE = "run.json"
 CLAIM_FILE = "claim.lock"
-ATTEMPTS, STEPS, TENSORS, FILES = "attempts", "steps", "tensors", "files"
+ATTEMPTS, SEATS, STEPS, TENSORS, FILES = "attempts", "seats", "steps", "tensors", "files"
 TENSORBOARD = "tensorboard"
+FOLDERS = (STEPS, TENSORS, FILES, TENSORBOARD, SEATS, ATTEMPTS)
 
-_WRITER = r"(?P<attempt>\d{6,})-(?P<worker>worker_\d+)-[0-9a-f]+"
+_ATTEMPT = r"(?P<generation>[0-9]{3,18})-(?P<attempt>[0-9]{6,18})"
+_WRITER = rf"{_ATTEMPT}-(?P<worker>worker_[0-9]{{1,18}})-[0-9a-f]+"
 _SEGMENT = re.compile(
-    rf"(?P<stream>{STEPS}|{TENSORS})/(?P<writer>{_WRITER})/(?P<start>\d{{16}})"
+    rf"(?P<stream>{STEPS}|{TENSORS})/(?P<writer>{_WRITER})/(?P<start>[0-9]{{16}})"
     r"\.(?P<extension>tfrecord|index)"
 )
+_ATTEMPT_FILE = re.compile(rf"{ATTEMPTS}/{_ATTEMPT}\.json")
+_OTHER_FILES = (
+    re.compile(rf"{SEATS}/{_ATTEMPT}/[0-9]+"),
+    re.compile(rf"{FILES}/{_WRITER}/.+"),
+    re.compile(rf"{TENSORBOARD}/(.+/)?events\.out\.tfevents\.[0-9]+\.smhook-[^/]+"),
+)
+_DRAFT = re.compile(r"\.[0-9a-f]{8}\.tmp$")
+
+
+class AttemptId(NamedTuple):
+    #: Each `overwrite` begins a generation. Only the newest one is part of the run.
+    generation: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.generation:03}-{self.number:06}"
 
 
 class SegmentName(NamedTuple):
     stream: str
     writer: str
-    attempt: int
+    attempt: AttemptId
     worker: str
     start: int
     is_index: bool
 
 
-def writer_name(attempt: int, worker: str, token: str) -> str:
-    return f"{attempt:06}-{worker}-{token}"
+def attempt_file(attempt: AttemptId) -> str:
+    return f"{ATTEMPTS}/{attempt}.json"
+
+
+def seat(attempt: AttemptId, rank: int) -> str:
+    """An empty file which says that this rank has joined the attempt."""
+    return f"{SEATS}/{attempt}/{rank}"
+
+
+def writer_name(attempt: AttemptId, worker: str, token: str) -> str:
+    return f"{attempt}-{worker}-{token}"
 
 
 def segment(stream: str, writer: str, start: int) -> str:
@@ -48,6 +75,21 @@ def parse_segment(path: str) -> SegmentName | None:
     if match is None:
         return None
     return SegmentName(
-        *(match["stream"], match["writer"], int(match["attempt"]), match["worker"]),
+        *(match["stream"], match["writer"], _attempt_in(match), match["worker"]),
         *(int(match["start"]), match["extension"] == "index"),
     )
+
+
+def parse_attempt_file(path: str) -> AttemptId | None:
+    match = _ATTEMPT_FILE.fullmatch(path)
+    return None if match is None else _attempt_in(match)
+
+
+def is_own(path: str) -> bool:
+    """Whether an attempt wrote this file, or was killed while it did."""
+    path = _DRAFT.sub("", path)
+    return any(pattern.fullmatch(path) for pattern in (_SEGMENT, _ATTEMPT_FILE, *_OTHER_FILES))
+
+
+def _attempt_in(match: re.Match[str]) -> AttemptId:
+    return AttemptId(int(match["generation"]), int(match["attempt"]))

@@ -18,6 +18,7 @@ from smhook.model.step import Note
 from smhook.reader.journal import Ending, Header, Integers, Journal
 from smhook.reader.stream import StepStream
 from smhook.storage import Store
+from smhook.storage.store import Span
 
 _SCAN_BYTES = 16 << 20
 _NO_DETAIL = Detail([], ())
@@ -30,14 +31,28 @@ class NativeJournal(Journal):
         self._stream = StepStream(store, name)
         self._read_to = 0
         self._seen_end = 0
+        self._unread_indexes: dict[int, Span] = {}
         self._locations: Integers = np.empty((0, 3), np.int64)
         self._location_starts: Integers = np.empty(0, np.int64)
 
-    def refresh(self, segments: dict[int, int], indexes: dict[int, bytes]) -> bool:
-        """Take in what is new, given segment sizes and unread index files by their start."""
+    def plan(self, segments: dict[int, int], indexes: dict[int, int]) -> list[Span]:
+        """What `catch_up` will need, given the sizes of segments and indexes by their start."""
         self._stream.set_segments(segments)
         if self._stream.end == self._seen_end:
-            return False
+            return []
+        self._unread_indexes = {
+            start: (paths.index(self.name, start), 0, size)
+            for start, size in indexes.items()
+            if start >= self._read_to
+        }
+        if self._unread_indexes:
+            return list(self._unread_indexes.values())
+        return list(self._stream.pieces(self._read_to, self._read_to + _SCAN_BYTES))
+
+    def catch_up(self, fetched: dict[Span, bytes | None]) -> bool:
+        """Take in what is new, and return whether there was any."""
+        indexes = {start: fetched.pop(span) or b"" for start, span in self._unread_indexes.items()}
+        self._stream.read_ahead = fetched
         self._seen_end = self._stream.end
         loaded: list[Index] = []
         while self._read_to < self._stream.end:
@@ -48,9 +63,6 @@ class NativeJournal(Journal):
             self._read_to = index.end
         self._take(loaded)
         return bool(loaded)
-
-    def wants_index(self, start: int) -> bool:
-        return start >= self._read_to
 
     def details(self, rows: Sequence[int]) -> Iterator[Detail]:
         layouts = [self.layouts[number] for number in self.rows["layout"][rows].tolist()]

@@ -1,13 +1,12 @@
 """A run's journals, kept up to date with its files."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
 from smhook.exceptions import RunNotFound
 from smhook.format import paths, run_file
 from smhook.reader.journal import Journal
-from smhook.reader.native import NativeJournal
+from smhook.reader.native_source import NativeSource
 from smhook.reader.timeline import Timeline, Window
 from smhook.storage import Store
 
@@ -20,46 +19,6 @@ class Source(Protocol):
 
     def refresh(self) -> bool:
         """Look at the store again, and return whether anything is new."""
-
-
-class NativeSource:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._journals: dict[str, NativeJournal] = {}
-        self._fetched: set[str] = set()
-
-    @property
-    def journals(self) -> Sequence[Journal]:
-        return list(self._journals.values())
-
-    def refresh(self) -> bool:
-        segments: dict[str, dict[int, int]] = defaultdict(dict)
-        wanted = []
-        for path, size in sorted(self._store.sizes(paths.STEPS).items()):
-            name = paths.parse_segment(path)
-            if name is None:
-                continue
-            if name.writer not in self._journals:
-                journal = NativeJournal(self._store, name.writer, name.attempt, name.worker)
-                self._journals[name.writer] = journal
-            if not name.is_index:
-                segments[name.writer][name.start] = size
-            elif path not in self._fetched and self._journals[name.writer].wants_index(name.start):
-                wanted.append((name, (path, 0, size)))
-        indexes: dict[str, dict[int, bytes]] = defaultdict(dict)
-        fetched = self._store.read_many([span for _, span in wanted])
-        for (name, (path, _, _)), data in zip(wanted, fetched, strict=True):
-            indexes[name.writer][name.start] = data
-            self._fetched.add(path)
-        del fetched
-        removed = self._journals.keys() - segments.keys()
-        for writer in removed:
-            del self._journals[writer]
-        changed = [
-            journal.refresh(segments[writer], indexes.pop(writer, {}))
-            for writer, journal in self._journals.items()
-        ]
-        return bool(removed) or any(changed)
 
 
 class Run:

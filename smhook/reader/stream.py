@@ -19,6 +19,7 @@ class StepStream:
         self._writer = writer
         self._starts: list[int] = []
         self._ends: list[int] = []
+        self.read_ahead: dict[Span, bytes | None] = {}
 
     @property
     def end(self) -> int:
@@ -66,7 +67,7 @@ class StepStream:
 
     def _read_all(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         for tries_left in (2, 1, 0):
-            pieces = [list(self._pieces(*span)) for span in spans]
+            pieces = [list(self.pieces(*span)) for span in spans]
             try:
                 data = iter(self._store.read_many([span for each in pieces for span in each]))
                 break
@@ -76,7 +77,7 @@ class StepStream:
                 self._list_again()
         return [b"".join([next(data) for _ in each]) for each in pieces]
 
-    def _pieces(self, start: int, end: int) -> Iterator[Span]:
+    def pieces(self, start: int, end: int) -> Iterator[Span]:
         while start < end:
             place = bisect.bisect_right(self._starts, start) - 1
             following = self._starts[place + 1] if place + 1 < len(self._starts) else end

@@ -159,6 +159,13 @@ class Timeline:
         all_began = len(_awaited(self.latest)) >= _expected_count(self.latest)
         return all_began and all(x.ending or _is_alive(x) is False for x in self.latest)
 
+    def has_failed(self) -> bool:
+        """Whether some worker of the latest attempt shown is known to have been cut short."""
+        return any(
+            x.ending.outcome != "finished" if x.ending else _is_alive(x) is False
+            for x in self.latest
+        )
+
     def describe(self, number: int) -> AttemptInfo:
         group = self.attempts[number]
         header, last_written = _header(group), max(x.last_written for x in group)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from smhook.exceptions import StorageError
 from smhook.storage.store import Store
@@ -51,13 +51,28 @@ class LocalStore(Store):
             return file.read(max(0, (size if end is None else min(end, size)) - start))
 
     def put(self, path: str, data: bytes) -> None:
+        with self._drafted(path, data) as (draft, place):
+            os.replace(draft, place)
+
+    def put_new(self, path: str, data: bytes) -> bool:
+        with self._drafted(path, data) as (draft, place):
+            try:
+                os.link(draft, place)
+            except FileExistsError:
+                return os.path.samefile(draft, place)  # NFS may have repeated the request
+            except OSError:  # a file system without hard links
+                return super().put_new(path, data)
+        return True
+
+    @contextlib.contextmanager
+    def _drafted(self, path: str, data: bytes) -> Iterator[tuple[str, str]]:
         place = self.locate(path)
         os.makedirs(os.path.dirname(place), exist_ok=True)
         draft = f"{place}.{secrets.token_hex(4)}.tmp"
         try:
             with open(draft, "wb") as file:
                 file.write(data)
-            os.replace(draft, place)
+            yield draft, place
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(draft)

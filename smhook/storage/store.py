@@ -24,7 +24,33 @@ class Store(ABC):
         """Raises FileNotFoundError. A span that passes the file's end comes back short."""
 
     def read_many(self, spans: Sequence[Span]) -> list[bytes]:
-        return [self.read(*span) for span in spans]
+        """Raises FileNotFoundError."""
+        found = []
+        for (path, _, _), data in zip(spans, self.read_present(spans), strict=True):
+            if data is None:
+                raise FileNotFoundError(f"{self.url_of(path)} does not exist.")
+            found.append(data)
+        return found
+
+    def read_present(self, spans: Sequence[Span]) -> list[bytes | None]:
+        """None for a file that is gone. A store that gains by it reads them all at once."""
+        found: list[bytes | None] = []
+        for span in spans:
+            try:
+                found.append(self.read(*span))
+            except FileNotFoundError:
+                found.append(None)
+        return found
+
+    def exists(self, path: str) -> bool:
+        return self.read_present([(path, 0, 1)]) != [None]
+
+    def put_new(self, path: str, data: bytes) -> bool:
+        """As `put`, unless the file exists; then False. Atomic where the store allows."""
+        if self.exists(path):
+            return False
+        self.put(path, data)
+        return True
 
     @abstractmethod
     def put(self, path: str, data: bytes) -> None:

@@ -1,0 +1,77 @@
+"""The journals of a run in smhook's own format, kept up to date with its files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from smhook.format import paths
+from smhook.format.paths import AttemptId
+from smhook.reader.journal import Journal
+from smhook.reader.native import NativeJournal
+from smhook.storage import Store
+
+_BATCH_BYTES = 64 << 20
+
+
+@dataclass
+class WriterFiles:
+    """The files of one step stream: their sizes, by the offset at which each starts."""
+
+    attempt: AttemptId
+    worker: str
+    segments: dict[int, int] = field(default_factory=dict)
+    indexes: dict[int, int] = field(default_factory=dict)
+
+
+def list_writers(store: Store) -> dict[str, WriterFiles]:
+    """The run's writers by name. What an `overwrite` has not yet removed is left out."""
+    writers: dict[str, WriterFiles] = {}
+    for path, size in store.sizes(paths.STEPS).items():
+        if name := paths.parse_segment(path):
+            files = writers.setdefault(name.writer, WriterFiles(name.attempt, name.worker))
+            (files.indexes if name.is_index else files.segments)[name.start] = size
+    newest = max((files.attempt.generation for files in writers.values()), default=0)
+    return {name: x for name, x in sorted(writers.items()) if x.attempt.generation == newest}
+
+
+class NativeSource:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._journals: dict[str, NativeJournal] = {}
+
+    @property
+    def journals(self) -> Sequence[Journal]:
+        return list(self._journals.values())
+
+    def refresh(self) -> bool:
+        """Look at the store again, and return whether anything is new."""
+        return self.load(list_writers(self._store))
+
+    def load(self, writers: Mapping[str, WriterFiles]) -> bool:
+        """Hold the journals of these writers, and return whether anything is new."""
+        changed = not self._journals.keys() <= writers.keys()
+        self._journals = {
+            name: self._journals.get(name)
+            or NativeJournal(self._store, name, files.attempt.number, files.worker)
+            for name, files in writers.items()
+        }
+        for batch in self._batches(writers):
+            # The requests of many workers go out together.
+            spans = [span for _, wanted in batch for span in wanted]
+            fetched = dict(zip(spans, self._store.read_present(spans), strict=True))
+            for journal, wanted in batch:
+                changed |= journal.catch_up({span: fetched.pop(span) for span in wanted})
+        return changed
+
+    def _batches(
+        self, writers: Mapping[str, WriterFiles]
+    ) -> Iterator[list[tuple[NativeJournal, list[tuple[str, int, int]]]]]:
+        batch, size = [], 0
+        for name, files in writers.items():
+            journal = self._journals[name]
+            if wanted := journal.plan(files.segments, files.indexes):
+                batch.append((journal, wanted))
+                size += sum(end - start for _, start, end in wanted)
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        yield batch

@@ -1,0 +1,87 @@
+"""A training job without a framework, as a real process whose every value can be checked."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import smhook
+from smhook.cluster.worker import Worker
+from tests.helpers import record
+
+ROOT = Path(__file__).parent.parent
+
+
+def expected(step, tag=0, rank=0, size=8):
+    return np.arange(size, dtype=np.float64) + step + 1e6 * rank + 1e9 * tag
+
+
+def train(hook, steps, tag=0, size=8):
+    """Each step has a tensor `w`, and a loss that is the job's `tag`."""
+    recorder = hook.recorder
+    recorder.ensure_started()
+    for _ in range(steps):
+        w = expected(recorder.position.global_step, tag, recorder.worker.rank or 0, size)
+        record(hook, {"w": w, "loss": np.float64(tag)})
+
+
+def tags(trial, worker=None):
+    return trial.tensor("loss").series(worker=worker).values.tolist()
+
+
+def starts(trial):
+    return [attempt.first_step for attempt in trial.attempts()]
+
+
+def start_job(out_dir, env=None, **job):
+    """Run `_main(out_dir, **job)` in a new process."""
+    command = [sys.executable, "-m", "tests.jobs", json.dumps({"out_dir": out_dir, **job})]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | (env or {}), text=True, **pipes)
+
+
+def finish(*jobs, status=0):
+    """For each job, the attempt and first step of each of its fits."""
+    said = []
+    for job in jobs:
+        output, errors = job.communicate(timeout=300)
+        assert job.returncode == status and "Traceback" not in errors, errors
+        said.append([tuple(json.loads(line)) for line in output.splitlines()])
+    return said
+
+
+def run_job(out_dir, status=0, **job):
+    return finish(start_job(out_dir, **job), status=status)[0]
+
+
+def _main(steps, tag=0, fits=1, resume_at=None, in_group=None, linger=0, end="close", **arguments):
+    class Hook(smhook.BaseHook):
+        def _framework_worker(self):
+            return in_group and Worker(*in_group, "a framework")
+
+    for _ in range(fits):
+        hook = Hook(save_all=True, save_config=smhook.SaveConfig(save_interval=1), **arguments)
+        if resume_at is not None:
+            hook.load_state_dict({"steps": {"global_step": resume_at, "TRAIN": resume_at}})
+        train(hook, steps, tag)
+        recorder = hook.recorder
+        print(json.dumps([recorder.attempt, recorder.position.global_step - steps]), flush=True)
+    time.sleep(linger)
+    if end == "wait":
+        sys.stdin.readline()
+    elif end == "SIGKILL":
+        assert hook.flush()
+        signal.raise_signal(signal.SIGKILL)
+    elif end == "raise":
+        raise RuntimeError("out of memory")
+    elif end == "close":
+        hook.close()
+
+
+if __name__ == "__main__":
+    _main(**json.loads(sys.argv[1]))

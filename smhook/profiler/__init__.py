@@ -1,0 +1,1 @@
+"""Where a step's time goes. docs/profiler.md describes it."""

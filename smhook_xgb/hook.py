@@ -1,0 +1,201 @@
+"""The XGBoost callback."""
+
+import inspect
+from functools import cached_property
+from typing import Any
+
+import xgboost
+from xgboost.callback import TrainingCallback
+
+from smhook import lifecycle, modes
+from smhook.adapter import BaseHook, Kind, Recorder, Worker
+from smhook.current import current_hook
+from smhook.hook import Location
+from smhook.model.mode import Position
+from smhook.probes import Probes
+from smhook_xgb.copies import Family, Recipe
+from smhook_xgb.fit import EvalsLog, Fit
+from smhook_xgb.given import Given
+from smhook_xgb.sources import SOURCES
+
+#: smdebug's XGBoost hook takes its own three arguments after the ten that all hooks take.
+_SHARED_POSITIONAL = 10
+_OWN_ARGUMENTS = ("hyperparameters", "train_data", "validation_data")
+
+
+class Hook(BaseHook, TrainingCallback):
+    """A callback for `xgboost.train`, `xgboost.cv` and the scikit-learn estimators.
+
+    It takes BaseHook's arguments, and three more. `train_data` is what SHAP values are computed
+    on; `validation_data` gives `predictions` and `labels`. Each is a DMatrix or `(X, y)`.
+    `hyperparameters` replaces the booster's own in the collection of that name.
+
+    A step is a boosting round, and has that round's number. Each fit is an attempt of its own,
+    and is complete in the store when the fit returns.
+    """
+
+    framework = "xgboost"
+    oldest_version = "2.0"
+    built_in_collections = {  # noqa: RUF012
+        **{source.collections[0]: frozenset() for source in SOURCES},
+        "metrics": frozenset({Kind.METRIC, Kind.LOSS}),
+        "losses": frozenset({Kind.LOSS}),
+        "health": frozenset({Kind.METRIC, Kind.LOSS, Kind.SIGNAL, Kind.PROBE}),
+    }
+    always_saved = "metrics"
+    default_interval = 10
+    how_to_attach = "pass the hook in `callbacks`, to xgboost.train or to the estimator"
+
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        bound = _SIGNATURE.bind(*positional, **keywords).arguments
+        given = Given.from_arguments(*(bound.pop(name, None) for name in _OWN_ARGUMENTS))
+        self._recipe = Recipe(dict(bound), given, Family())
+        self._is_copy = False
+        super().__init__(**bound)
+        if self.recorder.active:
+            try:
+                given.require_data_for(self.recorder.selection.names())
+            except Exception:
+                self._forget()
+                raise
+
+    # The callback
+
+    def before_training(self, model: Any) -> Any:
+        self.recorder.guard("beginning a fit", self._begin_fit)(model)
+        return model
+
+    def before_iteration(self, model: Any, epoch: int, evals_log: EvalsLog) -> bool:
+        # Stopping here, not after the round, hides nothing from other callbacks and suits `cv`.
+        return bool(self._guarded_begin(evals_log))
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: EvalsLog) -> bool:
+        self._guarded_end()
+        return False
+
+    def after_training(self, model: Any) -> Any:
+        self.recorder.guard("ending a fit", self._end_fit)()
+        if self._is_copy and self.recorder.active:
+            self._fall_asleep()
+        return model
+
+    def _begin_fit(self, model: Any) -> None:
+        recorder, given = self.recorder, self._recipe.given
+        if not self._is_copy:
+            given.require_data_for(recorder.selection.names())
+        if self._fit is not None:
+            self._fit = None
+            self._end_attempt("exception", "The fit raised before it ended.")
+        self._fit = Fit(recorder, self._probes, model, given)
+        if self._resume_at is None and not recorder.started:
+            first, mode = self._fit.first_round, recorder.fixed_mode or modes.TRAIN
+            self._resume_at = Position(first, dict.fromkeys(modes, 0) | {mode: first})
+        recorder.ensure_started()
+        self._recipe.family.has_started = True
+
+    def _begin_round(self, evals_log: EvalsLog) -> bool:
+        if self._fit is None:
+            return False
+        if self.recorder.stop_reason is not None:
+            return True
+        self._fit.begin_round(evals_log)
+        return False
+
+    def _end_round(self) -> None:
+        if self._fit is not None:
+            self._fit.end_round()
+
+    def _end_fit(self) -> None:
+        fit, self._fit = self._fit, None
+        try:
+            if fit is not None:
+                fit.finish()
+        finally:
+            self._end_attempt("finished")
+
+    # What BaseHook asks of a framework
+
+    def _setup(self) -> None:
+        self._fit: Fit | None = None
+        self._probes = Probes(self.recorder)
+        self._guarded_begin = self.recorder.guard("beginning a round", self._begin_round)
+        self._guarded_end = self.recorder.guard("ending a round", self._end_round)
+
+    def _detach(self) -> None:
+        self._fit = None
+
+    def _framework_version(self) -> str:
+        return xgboost.__version__
+
+    def _framework_worker(self) -> Worker | None:
+        group = xgboost.collective
+        if not group.is_distributed():
+            return None
+        return Worker(group.get_rank(), group.get_world_size(), "xgboost.collective")
+
+    def _close(self, outcome: str, detail: str | None = None, at_exit: bool = False) -> None:
+        if not self._is_awake:
+            return
+        if self._recipe.family.has_copies and not (self._has_started or self.recorder.has_steps):
+            self._forget()  # its copies do the recording, as in a grid search
+        super()._close(outcome, detail, at_exit)
+
+    def _forget(self) -> None:
+        self.recorder.active = False
+        lifecycle.unregister(self)
+
+    # Copies. One sleeps, as a mere recipe, except while it is in use: a grid search makes
+    # thousands, and a pickled model is loaded where `out_dir` may not exist.
+
+    @property
+    def _is_awake(self) -> bool:
+        return "recorder" in vars(self)
+
+    def _current_recipe(self) -> Recipe:
+        return self._recipe.with_choices_of(self) if self._is_awake else self._recipe
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
+        self._recipe.family.has_copies = True
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._current_recipe())
+        return twin
+
+    def __copy__(self) -> "Hook":
+        return self.__deepcopy__({})
+
+    def __getstate__(self) -> Recipe:
+        self._recipe.family.has_copies = True
+        return self._current_recipe().for_pickle()
+
+    def __setstate__(self, recipe: Recipe) -> None:
+        self._recipe, self._is_copy, self._attempt = recipe, True, None
+
+    def _fall_asleep(self) -> None:
+        recipe = self._current_recipe()
+        self.close()
+        vars(self).clear()
+        self.__setstate__(recipe)
+
+    @cached_property
+    def recorder(self) -> Recorder:  # type: ignore[override]
+        """Reached only by a sleeping copy, which wakes: BaseHook sets the attribute."""
+        BaseHook.__init__(self, **self._recipe.arguments_now())
+        self._recipe.apply_choices(self)
+        return self.recorder
+
+
+def get_hook(
+    json_config_path: Location | None = None, create_if_not_exists: bool = True
+) -> Hook | None:
+    """This process's hook; else one made from the configuration; None if there is neither."""
+    return current_hook(Hook, json_config_path, create_if_not_exists)
+
+
+def _signature() -> inspect.Signature:
+    shared = list(inspect.signature(BaseHook).parameters.values())
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    own = [inspect.Parameter(name, kind, default=None) for name in _OWN_ARGUMENTS]
+    return inspect.Signature([*shared[:_SHARED_POSITIONAL], *own, *shared[_SHARED_POSITIONAL:]])
+
+
+_SIGNATURE = Hook.__signature__ = _signature()  # type: ignore[attr-defined]

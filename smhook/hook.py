@@ -32,6 +32,9 @@ from smhook.model.mode import Mode, Position, as_mode
 H = TypeVar("H", bound="BaseHook")
 Location = str | os.PathLike[str]
 
+#: Told of every new hook. `smhook run` learns here that a script has made its own.
+creation_watchers: list[Callable[["BaseHook"], None]] = []
+
 
 class BaseHook:
     """Records a training job in `out_dir`. docs/hook.md describes the arguments.
@@ -102,6 +105,8 @@ class BaseHook:
                 self.recorder.add_listeners(build_listeners(self.recorder, given))
             lifecycle.register(self)
         self._setup()
+        for watcher in creation_watchers:
+            watcher(self)
 
     @classmethod
     def create_from_json_file(cls: type[H], json_file_path: Location | None = None) -> H:

@@ -1,0 +1,77 @@
+"""`smhook diff`."""
+
+from typing import Annotated
+
+import typer
+
+from smhook.cli.output import JsonOption, print_json, print_table, say, with_progress
+from smhook.difference import Comparison, diff
+
+_MOST_LISTED = 10
+
+
+def command(
+    a: Annotated[str, typer.Argument(metavar="A", help="A run's folder or s3:// URL.")],
+    b: Annotated[
+        str | None, typer.Argument(metavar="[B]", help="Another run. Leave out for two workers.")
+    ] = None,
+    worker_a: Annotated[str | None, typer.Option(help="The worker to take from A.")] = None,
+    worker_b: Annotated[str | None, typer.Option(help="The worker to take from B.")] = None,
+    rtol: Annotated[float, typer.Option(help="Relative tolerance of an element.")] = 0.0,
+    atol: Annotated[float, typer.Option(help="Absolute tolerance of an element.")] = 0.0,
+    mode: Annotated[str, typer.Option(help="train, eval, predict, or global for all.")] = "global",
+    regex: Annotated[
+        list[str] | None, typer.Option(help="Only names that match. May be repeated.")
+    ] = None,
+    kind: Annotated[
+        list[str] | None, typer.Option(help="Only this kind, such as weight. May be repeated.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the first step and tensor at which two runs, or two workers, part.
+
+    Tensors are compared whole where both sides have them, and else by their statistics. The
+    exit status is 1 if any differ.
+
+    Example: smhook diff runs/a runs/b --rtol 1e-5
+    """
+    result = diff(
+        *(a, b),
+        worker_a=worker_a,
+        worker_b=worker_b,
+        rtol=rtol,
+        atol=atol,
+        mode=mode,
+        regex=regex,
+        kinds=kind,
+        progress=lambda steps, count: with_progress(steps, "Comparing", count),
+    )
+    if as_json:
+        print_json(result.to_json())
+    else:
+        _print(result)
+    raise typer.Exit(0 if result.same else 1)
+
+
+def _print(result: Comparison) -> None:
+    first = result.first
+    if first is None:
+        counts = f"{result.tensors_compared} tensors over {result.steps_compared} steps"
+        say(f"No difference in {counts}.", "green")
+    else:
+        layer = f", layer {first.layer}" if first.layer else ""
+        say(f"First difference: {first.mode} step {first.step}, {first.tensor}{layer}", "bold red")
+        say(f"  {first.message}")
+        say(f"Earlier steps that agree: {result.steps_compared - 1}")
+    if later := result.differences[1:]:
+        say(f"Also different at that step, in execution order: {len(later)}")
+        print_table(("tensor", "difference"), ((x.tensor, x.message) for x in later[:_MOST_LISTED]))
+    for side, names, steps in (
+        ("A", result.only_in_a, result.steps_only_in_a),
+        ("B", result.only_in_b, result.steps_only_in_b),
+    ):
+        if names:
+            more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+            say(f"Tensors only in {side}: {', '.join(names[:_MOST_LISTED])}{more}")
+        if steps:
+            say(f"Steps only in {side}: {steps}")

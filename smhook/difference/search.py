@@ -1,0 +1,176 @@
+"""Walking two runs side by side, up to the first step at which they part."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from smhook.config import checks
+from smhook.difference.compare import Mismatch, Side, Tolerance, compare
+from smhook.difference.result import Comparison, Difference
+from smhook.exceptions import ConfigError, SMHookError
+from smhook.model.info import Kind, TensorInfo
+from smhook.model.mode import Mode, as_mode
+from smhook.model.step import Step
+from smhook.reader.trial import Trial, create_trial
+
+Location = Trial | str | os.PathLike[str]
+
+#: The order of things within a step. A step's weights are those that it began with.
+_PHASES = (
+    (Kind.WEIGHT, Kind.BIAS, Kind.BUFFER),
+    (Kind.BATCH, Kind.LABEL),
+    (Kind.INPUT, Kind.OUTPUT),
+    (Kind.PREDICTION,),
+    (Kind.LOSS,),
+    (Kind.GRADIENT,),
+    (Kind.SIGNAL,),
+    (Kind.UPDATE, Kind.OPTIMIZER),
+)
+_PHASE_OF = {kind: phase for phase, kinds in enumerate(_PHASES) for kind in kinds}
+#: What data-parallel workers have in common. The rest follows each worker's own batch.
+_REPLICATED = (Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER, Kind.CUSTOM)
+
+
+class NothingToCompare(SMHookError):
+    """The two sides saved no tensor in common at any step."""
+
+
+def diff(
+    a: Location,
+    b: Location | None = None,
+    *,
+    worker_a: str | None = None,
+    worker_b: str | None = None,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    mode: Mode | str = Mode.GLOBAL,
+    regex: str | Sequence[str] | None = None,
+    kinds: Iterable[Kind | str] | None = None,
+    progress: Callable[[Iterator[Step], int], Iterable[Step]] | None = None,
+) -> Comparison:
+    """The first step, and the tensors in execution order, at which two runs differ.
+
+    Without `b`, two workers of `a` are compared: the first two, unless they are named.
+    `mode`, `regex` and `kinds` narrow what is compared. `progress` may wrap the steps of `a`,
+    and is given their count. docs/diff.md has the details.
+    """
+    for argument, value in (("rtol", rtol), ("atol", atol)):
+        if not 0 <= value < math.inf:
+            raise ConfigError(f"{argument} must be a number from 0 up, not {value!r}.")
+    mode, first = as_mode(mode), _open(a)
+    second = first if b is None else _open(b)
+    if b is None:
+        worker_a, worker_b = _two_workers(first, worker_a, worker_b)
+    are_replicas = first.path == second.path and worker_a != worker_b
+    infos = [_select(trial, regex, kinds, are_replicas) for trial in (first, second)]
+    names = sorted(
+        (name for name in infos[0] if name in infos[1]), key=lambda x: _place(infos[0][x])
+    )
+    same_writer = bool(first.notes("smdebug")) == bool(second.notes("smdebug"))
+    tolerance = Tolerance(rtol, atol, compare_spreads=same_writer)
+    partner = _Partner(second, worker_b, first)
+    steps: Iterable[Step] = first.iter_steps(mode, worker_a)
+    if progress is not None:
+        steps = progress(iter(steps), len(first.steps(mode)))
+    differences: list[Difference] = []
+    compared: set[str] = set()
+    steps_compared = 0
+    for step in steps:
+        if (other := partner.of(step)) is None:
+            continue
+        sides = Side(step), Side(other)
+        shared = (name for name in names if name in step.specs and name in other.specs)
+        results = {name: x for name in shared if (x := compare(name, *sides, tolerance))}
+        compared.update(results)
+        steps_compared += bool(results)
+        differences = [
+            _difference(step, infos[0][name], result)
+            for name, result in results.items()
+            if isinstance(result, Mismatch)
+        ]
+        if differences:
+            break
+    if not compared:
+        lacking = "saved values of the same tensor at no step" if names else "share no tensor"
+        raise NothingToCompare(f"Nothing to compare: {first.path} and {second.path} {lacking}.")
+    saved = [partner.keys(trial, mode) for trial in (first, second)]
+    return Comparison(
+        *(differences, steps_compared, len(compared)),
+        *(sorted(infos[0].keys() - infos[1].keys()), sorted(infos[1].keys() - infos[0].keys())),
+        *(len(saved[0] - saved[1]), len(saved[1] - saved[0])),
+    )
+
+
+class _Partner:
+    """Finds the second run's step for each of the first's, which come in order.
+
+    Steps pair up within their mode, so that runs which evaluate at different times still match.
+    If either run has no modes, they pair up by their global number.
+    """
+
+    def __init__(self, trial: Trial, worker: str | None, other: Trial) -> None:
+        self._by_mode = bool(trial.modes() and other.modes())
+        modes = Mode if self._by_mode else [Mode.GLOBAL]
+        self._steps = {mode: trial.iter_steps(mode, worker) for mode in modes}
+        self._ahead: dict[Mode, Step | None] = {}
+
+    def of(self, step: Step) -> Step | None:
+        mode, number = key = self._key(step)
+        found = self._ahead.get(mode) or next(self._steps[mode], None)
+        while found and (self._key(found)[0] is not mode or self._key(found)[1] < number):
+            found = next(self._steps[mode], None)
+        self._ahead[mode] = found
+        return found if found and self._key(found) == key else None
+
+    def keys(self, trial: Trial, mode: Mode) -> set[tuple[Mode, int]]:
+        modes = trial.modes() if self._by_mode and mode is Mode.GLOBAL else [mode]
+        return {(each, number) for each in modes for number in trial.steps(each)}
+
+    def _key(self, step: Step) -> tuple[Mode, int]:
+        return (step.mode, step.mode_step) if self._by_mode else (Mode.GLOBAL, step.global_step)
+
+
+def _open(location: Location) -> Trial:
+    return location if isinstance(location, Trial) else create_trial(location)
+
+
+def _two_workers(trial: Trial, a: str | None, b: str | None) -> tuple[str, str]:
+    others = (worker for worker in trial.workers() if worker not in (a, b))
+    a, b = a or next(others, None), b or next(others, None)
+    if a is None or b is None or a == b:
+        raise ConfigError(
+            f"Give a second run, or two workers. {trial.path} has "
+            f"{', '.join(trial.workers()) or 'no steps'}; save_all_workers=True stores all."
+        )
+    return a, b
+
+
+def _select(
+    trial: Trial,
+    regex: str | Sequence[str] | None,
+    kinds: Iterable[Kind | str] | None,
+    are_replicas: bool,
+) -> dict[str, TensorInfo]:
+    valid = [kind.value for kind in Kind]
+    wanted = [checks.choice("kinds", kind, valid) for kind in checks.strings("kinds", kinds)]
+    patterns = checks.patterns("regex", regex)
+    infos = [x for x in trial.infos(*wanted) if wanted or x.kind is not Kind.TIMING]
+    infos = [x for x in infos if not patterns or any(re.search(each, x.name) for each in patterns)]
+    if are_replicas:
+        infos = [info for info in infos if info.shard is None]
+        if not wanted and not patterns:
+            infos = [info for info in infos if info.kind in _REPLICATED] or infos
+    return {info.name: info for info in infos}
+
+
+def _place(info: TensorInfo) -> tuple[int, bool, int, bool]:
+    order = info.order or 0
+    phase = _PHASE_OF.get(info.kind, len(_PHASES))
+    backwards = info.kind is Kind.GRADIENT
+    return phase, info.order is None, -order if backwards else order, info.kind is Kind.OUTPUT
+
+
+def _difference(step: Step, info: TensorInfo, mismatch: Mismatch) -> Difference:
+    where = step.mode.name, step.mode_step, step.global_step
+    return Difference(*where, info.name, info.kind.value, info.layer, *mismatch)

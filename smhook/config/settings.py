@@ -37,11 +37,11 @@ class Settings:
     spool_dir: str | None = None
     max_bytes: int | None = None
     max_overhead: float | None = None
-    #: None means the default set. The rules and the profiler check their own settings.
+    #: None means the default. The rules and the profiler check their own settings.
     rules: Any = None
     on_finding: str | Callable[[Any], object] = "warn"
     incidents: str = "summary"
-    profile: Any = False
+    profile: Any = None
     #: Collections as a configuration file sets them, that file, and all that it says.
     collections: tuple[Collection, ...] = ()
     config_file: str | None = None

@@ -75,7 +75,9 @@ def _collection_tables(document: Mapping[str, Any]) -> Iterator[tuple[str, str, 
         entry = values.as_table(place, item)
         _refuse_unknown(entry, f"{place}.", ("CollectionName", "CollectionParameters"))
         if entry:
-            name = values.as_text(f"{place}.CollectionName", entry.get("CollectionName"))
+            name = values.as_text(f"{place}.CollectionName", entry.get("CollectionName") or "")
+            if not name:
+                raise ConfigError(f"{place} has no CollectionName.")
             yield name, f"{place}.CollectionParameters.", entry.get("CollectionParameters")
 
 

@@ -85,18 +85,21 @@ class Sources:
             values.setdefault("export_tensorboard", True)
         if "out_dir" not in values:
             raise ConfigError(_no_out_dir(self.path))
-        return Settings(
-            **values, collections=keys.collections(in_file), config_file=self.path, in_file=in_file
-        )
+        values |= {"collections": keys.collections(in_file), "config_file": self.path}
+        with _naming(self.path if {"rank", "world_size"} & kept.keys() else None):
+            return Settings(**values, in_file=in_file)
+
+
+def naming_the_file(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    """For checks that only the hook can make, such as of a collection's or a rule's name."""
+    return _naming(settings.config_file)
 
 
 @contextlib.contextmanager
-def naming_the_file(settings: Settings) -> Iterator[None]:
-    """For checks that only the hook can make, such as of a collection's or a rule's name."""
+def _naming(path: str | None) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        path = settings.config_file
         if path is None or path in str(error):
             raise
         raise type(error)(f"{error} (The configuration file is {path}.)") from None

@@ -34,15 +34,14 @@ class Tolerance:
 
     rtol: float
     atol: float
-    #: False beside a run of smdebug's, whose stored spreads may be those of a sample.
-    compare_spreads: bool = True
 
 
 class Side:
     """One step, with its stored statistics by tensor."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, is_smdebugs: bool = False) -> None:
         self.step = step
+        self._is_smdebugs = is_smdebugs
         self.stored: dict[str, dict[str, float]] = {}
         for names, columns, values in step.blocks:
             for name, row in zip(names, values.tolist(), strict=True):
@@ -50,6 +49,10 @@ class Side:
 
     def is_whole(self, name: str) -> bool:
         return name in self.step.tensors or name in self.step.scalars
+
+    def may_have_sample_spread(self, name: str) -> bool:
+        """smdebug stored the `std` of a sample under PyTorch, where ours is the population's."""
+        return self._is_smdebugs and not self.is_whole(name)
 
     def known(self, name: str, wanted: list[str]) -> dict[str, float]:
         """Those of the wanted statistics that can be had."""
@@ -71,9 +74,19 @@ def compare(name: str, a: Side, b: Side, tolerance: Tolerance) -> Mismatch | boo
     # Frameworks disagree on whether a number has the shape () or (1,).
     if len(sizes) == 2 and shapes[0] != shapes[1] and sizes != [1, 1]:
         return Mismatch("shape", *shapes, f"its shape is {shapes[0]} against {shapes[1]}")
+    if name in a.step.scalars and a.step.scalars[name] == b.step.scalars.get(name):
+        return True
     if a.is_whole(name) and b.is_whole(name):
         first, second = np.asarray(a.step.value(name)), np.asarray(b.step.value(name))
         return _compare_values(first, second, tolerance) or True
+    if a.stored.get(name) and a.stored[name] == b.stored.get(name):
+        return True
+    return _compare_statistics(name, a, b, sizes, tolerance)
+
+
+def _compare_statistics(
+    name: str, a: Side, b: Side, sizes: list[int], tolerance: Tolerance
+) -> Mismatch | bool:
     stored = [list(side.stored.get(name, ())) for side in (a, b)]
     columns = [
         x for x in dict.fromkeys([*_COUNTS, *stored[0], *stored[1], "l2"]) if x in statistics.ALL
@@ -81,7 +94,7 @@ def compare(name: str, a: Side, b: Side, tolerance: Tolerance) -> Mismatch | boo
     first_known, second_known = a.known(name, columns), b.known(name, columns)
     is_like_for_like = stored[0] == stored[1] and a.is_whole(name) == b.is_whole(name)
     rtol = tolerance.rtol if is_like_for_like else max(tolerance.rtol, _ROUNDING)
-    left_out = () if tolerance.compare_spreads else _SPREADS
+    left_out = _SPREADS if a.may_have_sample_spread(name) != b.may_have_sample_spread(name) else ()
     shared = [x for x in first_known if x in second_known and x not in left_out]
     for column in shared:
         x, y = first_known[column], second_known[column]

@@ -67,8 +67,8 @@ def diff(
     names = sorted(
         (name for name in infos[0] if name in infos[1]), key=lambda x: _place(infos[0][x])
     )
-    same_writer = bool(first.notes("smdebug")) == bool(second.notes("smdebug"))
-    tolerance = Tolerance(rtol, atol, compare_spreads=same_writer)
+    by_smdebug = [{note.attempt for note in trial.notes("smdebug")} for trial in (first, second)]
+    tolerance = Tolerance(rtol, atol)
     partner = _Partner(second, worker_b, first)
     steps: Iterable[Step] = first.iter_steps(mode, worker_a)
     if progress is not None:
@@ -79,7 +79,10 @@ def diff(
     for step in steps:
         if (other := partner.of(step)) is None:
             continue
-        sides = Side(step), Side(other)
+        sides = (
+            Side(step, step.attempt in by_smdebug[0]),
+            Side(other, other.attempt in by_smdebug[1]),
+        )
         shared = (name for name in names if name in step.specs and name in other.specs)
         results = {name: x for name in shared if (x := compare(name, *sides, tolerance))}
         compared.update(results)

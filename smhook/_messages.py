@@ -3,9 +3,11 @@
 import contextlib
 import difflib
 import logging
+import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 log = logging.getLogger("smhook")
 
@@ -59,3 +61,12 @@ def human_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
+
+
+def strict_json(data: Any) -> Any:
+    """The data with each number that is not finite as "nan", "inf" or "-inf"."""
+    if isinstance(data, Mapping):
+        return {key: strict_json(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [strict_json(item) for item in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data

@@ -9,17 +9,8 @@ import typer
 from smhook._messages import human_bytes
 from smhook.cli.output import JsonOption, RunArgument, print_json, print_table, say
 from smhook.config import checks
-from smhook.reader.summary import summarize
+from smhook.reader.summary import status_text, summarize
 from smhook.reader.trial import create_trial
-
-_STATUS = {
-    "running": "still running",
-    "finished": "finished",
-    "exception": "ended by an exception",
-    "signal": "ended by a signal",
-    "stopped": "stopped by a rule",
-    "unknown": "not running; it left no record of its end",
-}
 
 
 def command(
@@ -47,13 +38,7 @@ def command(
         print_table(headings, map(_tensor_row, summary["tensors"]))
     else:
         say(f"No tensor matches {regex!r}." if regex else "No tensors are stored.")
-    gaps = [
-        f"{gap.get('count')} steps from {gap.get('first')} to {gap.get('last')} "
-        f"{'lost their whole tensors' if gap.get('lost') == 'tensors' else 'were lost'}: "
-        f"{gap.get('cause')}"
-        for gap in summary["gaps"]
-    ]
-    sections = {"Notices": summary["notices"], "Gaps": gaps, "Damage": summary["damage"]}
+    sections = {"Notices": summary["notices"], "Gaps": summary["gaps"], "Damage": summary["damage"]}
     for heading, lines in sections.items():
         if lines:
             say()
@@ -63,12 +48,12 @@ def command(
 
 
 def _print_job(summary: Mapping[str, Any]) -> None:
-    say(f"{summary['path']}: {_STATUS.get(summary['status'], summary['status'])}", "bold")
+    say(f"{summary['path']}: {summary['status_text']}", "bold")
     for attempt in summary["attempts"]:
         detail = f" ({attempt['detail']})" if attempt["detail"] else ""
         say(
             f"  attempt {attempt['number']}: {attempt['framework']}, from step "
-            f"{attempt['first_step']}, {_STATUS.get(attempt['status'], attempt['status'])}{detail}"
+            f"{attempt['first_step']}, {status_text(attempt['status'])}{detail}"
         )
     workers = summary["workers"]
     if workers:

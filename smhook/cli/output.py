@@ -1,9 +1,8 @@
 """What the commands share: arguments, tables, progress and JSON."""
 
 import json
-import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -12,7 +11,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from smhook._messages import printable
+from smhook._messages import printable, strict_json
 
 T = TypeVar("T")
 
@@ -40,16 +39,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 def print_json(data: Any) -> None:
-    """Strict JSON: a number that is not finite becomes "nan", "inf" or "-inf"."""
-    print(json.dumps(_finite(data), indent=2, default=str))
-
-
-def _finite(data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_finite(item) for item in data]
-    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+    print(json.dumps(strict_json(data), indent=2, default=str))
 
 
 def with_progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterator[T]:

@@ -47,11 +47,11 @@ def rows_with(view: View, names: set[str]) -> Integers:
     return np.flatnonzero(np.isin(view.rows["layout"], numbers))
 
 
-def steps_with(timeline: Timeline, name: str, worker: str | None = None) -> Array:
-    """A mask over the timeline's steps."""
+def steps_with(timeline: Timeline, names: set[str], worker: str | None = None) -> Array:
+    """A mask over the timeline's steps: those that hold any of the names."""
     mask = np.zeros(len(timeline.global_steps), bool)
     for view in views_of(timeline, worker):
-        mask[timeline.global_steps.searchsorted(view.global_steps[rows_with(view, {name})])] = True
+        mask[timeline.global_steps.searchsorted(view.global_steps[rows_with(view, names)])] = True
     return mask
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,19 @@ from smhook.reader import query
 from smhook.reader.timeline import Timeline
 from smhook.reader.trial import Trial
 
+_STATUS = {
+    "running": "still running",
+    "finished": "finished",
+    "exception": "ended by an exception",
+    "signal": "ended by a signal",
+    "stopped": "stopped by a rule",
+    "unknown": "not running; it left no record of its end",
+}
+
+
+def status_text(status: str) -> str:
+    return _STATUS.get(status, status)
+
 
 def summarize(trial: Trial) -> dict[str, Any]:
     """JSON data: status, attempts, steps, tensors, sizes, notices, gaps and damage."""
@@ -24,6 +38,7 @@ def summarize(trial: Trial) -> dict[str, Any]:
     return {
         "path": trial.path,
         "status": trial.status,
+        "status_text": status_text(trial.status),
         "running": trial.status == "running",
         "attempts": [asdict(attempt) for attempt in trial.attempts()],
         "workers": trial.workers(),
@@ -37,9 +52,15 @@ def summarize(trial: Trial) -> dict[str, Any]:
         "bytes": sum(files.values()),
         "tensors": _tensors(trial),
         "notices": list(dict.fromkeys(str(x.data.get("message")) for x in trial.notes("notice"))),
-        "gaps": [dict(note.data) for note in trial.notes("gap")],
+        "gaps": [_gap_text(note.data) for note in trial.notes("gap")],
         "damage": trial.damage,
     }
+
+
+def _gap_text(gap: Mapping[str, Any]) -> str:
+    lost = "lost their whole tensors" if gap.get("lost") == "tensors" else "were lost"
+    span = f"from {gap.get('first')} to {gap.get('last')}"
+    return f"{gap.get('count')} steps {span} {lost}: {gap.get('cause')}"
 
 
 def _tensors(trial: Trial) -> list[dict[str, Any]]:

@@ -43,7 +43,9 @@ class Tensor:
 
     def steps(self, mode: Mode = Mode.GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         timeline, mode = self._trial._current(), as_mode(mode)
-        mask = timeline.in_mode(mode, show_incomplete_steps) & query.steps_with(timeline, self.name)
+        mask = timeline.in_mode(mode, show_incomplete_steps) & query.steps_with(
+            timeline, {self.name}
+        )
         return list(timeline.numbers(mode)[mask].tolist())
 
     def prev_steps(self, step: int, n: int | None = None, mode: Mode = Mode.GLOBAL) -> list[int]:
@@ -72,7 +74,7 @@ class Tensor:
     def values(self, mode: Mode = Mode.GLOBAL, worker: str | None = None) -> dict[int, Array]:
         """The tensor at every step that has it whole."""
         timeline, mode = self._trial._current(), as_mode(mode)
-        mask = timeline.in_mode(mode) & query.steps_with(timeline, self.name, worker)
+        mask = timeline.in_mode(mode) & query.steps_with(timeline, {self.name}, worker)
         values = {}
         for step in query.steps(timeline, timeline.global_steps[mask], worker):
             if (value := step.value(self.name)) is not None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from smhook import notebook
 from smhook._messages import nearest
 from smhook.config import checks
 from smhook.config.collection import Collection
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     import pandas
 
 DEFAULT_WAIT_SECS = 600.0
+_MOST_ROWS_SHOWN = 30
 
 
 class StepState(Enum):
@@ -108,6 +110,17 @@ class Trial:
         timeline = self._timeline
         counts = f"{len(timeline.global_steps)} steps, {len(timeline.infos)} tensors"
         return f"Trial({self.path!r}, {counts})"
+
+    def _repr_html_(self) -> str:
+        infos = self.infos()
+        counts = [f"{len(self.steps(mode))} {mode.name}" for mode in self.modes() or [Mode.GLOBAL]]
+        caption = f"{self.path} ({self.status}): {', '.join(counts)} steps, {len(infos)} tensors"
+        rows: list[Sequence[object]] = [
+            (info.name, info.kind, info.layer, info.layer_type) for info in infos
+        ]
+        if len(rows) > _MOST_ROWS_SHOWN:
+            rows[_MOST_ROWS_SHOWN:] = [(f"{len(rows) - _MOST_ROWS_SHOWN} more", "", None, None)]
+        return notebook.table(caption, ("tensor", "kind", "layer", "layer type"), rows)
 
     @property
     def _timeline(self) -> Timeline:

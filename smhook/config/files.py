@@ -58,6 +58,8 @@ def parse_document(data: bytes, path: str) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it so.") from None
     text = text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
     is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
+    if is_json and not text.strip():
+        raise ConfigError(f"{path} is empty.")
     document = parse_json(text, path) if is_json else _parse_toml(text, path)
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold one object, {{...}}, of settings.")

@@ -29,7 +29,7 @@ _PHASES = (
 )
 _PHASE_OF = {kind: phase for phase, kinds in enumerate(_PHASES) for kind in kinds}
 #: What data-parallel workers have in common. The rest follows each worker's own batch.
-_REPLICATED = (Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER, Kind.CUSTOM)
+_REPLICATED = {Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER, Kind.CUSTOM}
 
 
 class NothingToCompare(SMHookError):
@@ -163,7 +163,9 @@ def _select(
     if are_replicas:
         infos = [info for info in infos if info.shard is None]
         if not wanted and not patterns:
-            infos = [info for info in infos if info.kind in _REPLICATED] or infos
+            # smdebug took each rank's gradients before the all-reduce.
+            shared = _REPLICATED - {Kind.GRADIENT} if trial.notes("smdebug") else _REPLICATED
+            infos = [info for info in infos if info.kind in shared] or infos
     return {info.name: info for info in infos}
 
 

@@ -6,9 +6,9 @@ import pytest
 from smhook.config import files, values
 from smhook.exceptions import ConfigError
 
-TABLE = {"out_dir": "läufe/α", "on": True, "off": False, "steps": [1, 2]}
+TABLE = {"out_dir": "läufe/ж", "on": True, "off": False, "steps": [1, 2]}
 JSON = json.dumps(TABLE, indent=1, ensure_ascii=False)
-TOML = 'out_dir = "läufe/α"\non = true\noff = false\nsteps = [1, 2]\n'
+TOML = 'out_dir = "läufe/ж"\non = true\noff = false\nsteps = [1, 2]\n'
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -24,7 +24,7 @@ def test_encodings_and_line_ends(name, text, encoding, newline):
         ("a.json", repr(TABLE)),
         (
             "a.json",
-            '// why\n{"out_dir": "läufe/α", "on": TRUE, /* x */ "off": False, "steps": [1,2,],}',
+            '// why\n{"out_dir": "läufe/ж", "on": TRUE, /* x */ "off": False, "steps": [1,2,],}',
         ),
         ("a.toml", TOML.replace("true", "True # it's on").replace("false", "FALSE")),
     ],
@@ -53,7 +53,7 @@ def test_strings_are_left_as_they_are():
         ("a.json", b'{"a": 1,\n "b": ', "line 2"),
         ("a.json", b'{"a": 1, "a": 2}', "'a' is given twice"),
         ("a.json", b"[]", "one object"),
-        ("a.json", b"", "not valid JSON"),
+        ("a.json", b"", "empty"),
         ("a.toml", b"a = ", "not valid TOML"),
         ("a.toml", b'a = "\xe4"', "UTF-8"),
     ],

@@ -79,8 +79,11 @@ def test_the_sample_saves_exactly_the_steps_that_it_describes(monkeypatch):
         "relu_output_0": [list(range(0, 2101, 50)), [0, 10, 20, 30]],
     }
     assert trial.tensor("relu_output_0").reduction_values(0) == {
-        **{("mean", False): -3, ("variance", False): 0, ("l2", False): 3},
-        **{("max", True): 3, ("l1", True): 3},
+        ("mean", False): -3,
+        ("variance", False): 0,
+        ("l2", False): 3,
+        ("max", True): 3,
+        ("l1", True): 3,
     }
     assert not trial.collection("gradients").save_histogram
 

@@ -133,6 +133,11 @@ def test_smdebugs_reductions_agree_with_its_whole_tensors():
     assert "scalar/lr" in result.only_in_a and result.steps_compared == 4
 
 
+def test_smdebugs_ranks_agree_but_for_their_own_gradients():
+    assert diff(sample("torch_killed")).same
+    assert diff(sample("torch_killed"), kinds="gradient").first.step == 0
+
+
 def test_nothing_in_common_is_an_error_and_not_agreement(tmp_path):
     with pytest.raises(NothingToCompare, match="share no tensor"):
         diff(train(tmp_path / "a"), holding(tmp_path / "b", 1))

@@ -174,16 +174,20 @@ def test_an_ended_job_does_not_wait_for_a_worker_that_never_wrote(out_dir):
     assert (trial.steps(), trial.workers()) == ([0], ["/replica:0/task:0/device:GPU:0"])
 
 
-def test_a_killed_job(tmp_path):
-    run = copy_of("torch_full", tmp_path)
-    (run / END).unlink()
-    put(run, "claim.smd")
-    for file in list(run.glob("*/*/000000000012_*")):
-        file.with_name(f"{file.name}.tmp").write_bytes(file.read_bytes()[:100])
-        file.unlink()
-    trial = smhook.create_trial(run)
-    assert (trial.steps(), trial.damage, trial.loaded_all_steps) == ([0, 2, 4, 6, 7, 9], [], False)
-    assert trial.has_passed_step(12) is smhook.StepState.NOT_YET_AVAILABLE
+def test_a_killed_job_of_two_workers():
+    trial = smhook.create_trial(sample("torch_killed"))
+    assert (trial.steps(), trial.damage, trial.loaded_all_steps) == ([0, 1], [], False)
+    assert trial.has_passed_step(2) is smhook.StepState.NOT_YET_AVAILABLE
+    assert trial.tensor("int8").value(1, worker="worker_1").tolist() == [-1, 2]
+    assert trial.tensor("int16").value(1).tolist() == [-300, 2]
+    assert (
+        len({trial.tensor("MSELoss_output_0").value(0, worker=x).item() for x in trial.workers()})
+        == 2
+    )
+    assert set(trial.tensor("module.relu_output_0").reduction_values(0)) == {
+        ("mean", False),
+        ("max", False),
+    }
 
 
 def test_an_index_waits_for_its_event_file(tmp_path):

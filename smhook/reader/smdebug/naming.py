@@ -12,6 +12,7 @@ _BY_NAME = {
     "labels": Kind.LABEL,
     "predictions": Kind.PREDICTION,
     "batch": Kind.SCALAR,  # Keras's batch counter, which smdebug filed under metrics
+    "inputs": Kind.BATCH,
     "model_input": Kind.BATCH,
 }
 _BY_COLLECTION = {
@@ -66,7 +67,7 @@ class _Namer:
             info = TensorInfo(name, Kind.TABLE)
         elif info is None:
             kinds = (kind for each, kind in _BY_COLLECTION.items() if each in collections)
-            kind = _BY_NAME.get(name) or next(kinds, None)
+            kind = _BY_NAME.get(re.sub(r"_\d+$", "", name)) or next(kinds, None)
             is_parameter = (
                 not {"weights", "biases"}.isdisjoint(collections)
                 or f"gradient/{name}" in self._names

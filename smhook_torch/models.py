@@ -85,7 +85,7 @@ class Model:
         self.name = name
         #: The model itself, and what it was wrapped in when it was registered, outermost first.
         self.module, self.wrappers = unwrap(registered)
-        self.root = Layer(self, "", self.module, is_loss)
+        self.root = Layer(self, "", self.module, is_loss or isinstance(self.module, _Loss))
         #: By path, the root included. A module with several paths has its first.
         self.layers = {"": self.root}
         self.parameters: list[Variable] = []

@@ -1,7 +1,7 @@
 """How diagnosis and profiling follow a PyTorch job, without hooks of their own."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,9 @@ class Observer:
     cannot be seen, as in a step compiled whole, a step begins at its backward pass or update.
     """
 
+    def model_registered(self, model: Model) -> None:
+        """A loss module is a model too, with `root.is_loss`."""
+
     def step_began(self, step: OpenStep) -> None:
         """Before the step's first forward pass. Its mode is a guess until it is updated."""
 
@@ -49,8 +52,8 @@ class Observer:
     def forward_ended(self, call: Call, output: Any) -> None:
         """Not called if the forward pass raised."""
 
-    def backward_began(self, loss: Tensor | None) -> None:
-        """`loss` is detached and unscaled, or None if what is backpropagated is no loss."""
+    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+        """`roots` still have their graph. `loss` is detached and unscaled; None if unknown."""
 
     def backward_ended(self) -> None:
         """Gradients are all-reduced, and still scaled and unclipped."""
@@ -95,6 +98,8 @@ class Job:
         #: Of the gradients that this process holds, unscaled and before clipping, as of the
         #: latest backward pass. Measured on every rank, but only if `health` is selected.
         self.gradient_norm: Number | None = None
+        #: The parts of that norm, still scaled, by the id of their parameter.
+        self.parameter_norms: dict[int, Number] | None = None
         #: The scaler that scaled the open step's loss, and the scale that it used.
         self.scaler: torch.amp.GradScaler | None = None
         self.loss_scale: Number | None = None

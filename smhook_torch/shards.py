@@ -19,11 +19,15 @@ def is_distributed(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_partial(tensor: Any) -> bool:
+    return is_distributed(tensor) and any(each.is_partial() for each in tensor.placements)
+
+
 def local(tensor: Any) -> Tensor:
     """The values that this process holds."""
     if not is_distributed(tensor):
         return tensor  # type: ignore[no-any-return]
-    if any(placement.is_partial() for placement in tensor.placements):
+    if is_partial(tensor):
         raise UnsupportedTensor("its value is a sum over ranks that has not been taken")
     with torch.no_grad():
         return tensor.to_local()  # type: ignore[no-any-return]

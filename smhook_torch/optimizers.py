@@ -1,0 +1,120 @@
+"""Which optimizers train the registered models, and which of them make up one step."""
+
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from torch.optim import Optimizer
+
+from smhook_torch.discovery import live_instances
+from smhook_torch.models import Variable
+from smhook_torch.observer import Job
+from smhook_torch.variables import Variables
+
+#: An optimizer that has been idle for this many steps is no longer waited for.
+_PATIENCE = 16
+
+
+@dataclass(eq=False, slots=True)
+class Known:
+    """An optimizer that holds registered parameters."""
+
+    optimizer: weakref.ref[Optimizer]
+    sizes: list[int] = field(default_factory=list)
+    identities: frozenset[int] = frozenset()
+    #: Its first group's number among all learning rates.
+    first_rate: int | None = None
+
+
+class Optimizers:
+    def __init__(self, job: Job, variables: Variables) -> None:
+        self._job = job
+        self._variables = variables
+        self._seen: dict[int, Known] = {}
+        #: The optimizers that a step waits for, with the last step in which each was used.
+        self._expected: dict[Known, int] = {}
+        self._has_searched = False
+        self._next_rate = 0
+        self._steps = 0
+
+    @property
+    def any_is_used(self) -> bool:
+        return bool(self._job.optimizers)
+
+    def forget_parameters(self) -> None:
+        for known in self._seen.values():
+            known.sizes = []
+
+    def know(self, optimizer: Optimizer) -> Known | None:
+        """None for an optimizer of other models."""
+        known = self._seen.get(id(optimizer))
+        if known is None or known.optimizer() is not optimizer:
+            self._seen = {key: x for key, x in self._seen.items() if x.optimizer() is not None}
+            known = self._seen[id(optimizer)] = Known(weakref.ref(optimizer))
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        if sizes != known.sizes:
+            self._variables.refresh()
+            held = (id(each) for group in optimizer.param_groups for each in group["params"])
+            known.sizes, known.identities = sizes, self._variables.identities.intersection(held)
+        return known if known.identities else None
+
+    def by_identity(self, identity: int) -> Optimizer | None:
+        """The optimizer that a GradScaler's records mean."""
+        known = self._seen.get(identity)
+        if known is not None and (optimizer := known.optimizer()) is not None:
+            return optimizer
+        return next((each for each in live_instances(Optimizer) if id(each) == identity), None)
+
+    def used(self, known: Known) -> None:
+        if known not in self._expected or known.first_rate is None:
+            self._introduce(known)
+        self._expected[known] = self._steps
+
+    def _introduce(self, known: Known) -> None:
+        for other in [x for x in self._expected if x is not known]:
+            if other.identities == known.identities and self._expected[other] < self._steps:
+                del self._expected[other]  # replaced, as when SGD takes over from Adam
+                known.first_rate = other.first_rate
+        if known.first_rate is None:
+            known.first_rate = self._next_rate
+        self._next_rate = max(self._next_rate, known.first_rate + len(known.sizes))
+        self._expected[known] = self._steps
+        trainable = (x.tensor for x in self._variables.parameters if x.tensor.requires_grad)
+        if not self._has_searched and not known.identities.issuperset(map(id, trainable)):
+            # The rest may have an optimizer whose turn is still to come in this step.
+            self._has_searched = True
+            for optimizer in live_instances(Optimizer):
+                other = self.know(optimizer) if hasattr(optimizer, "param_groups") else None
+                if other is not None and not other.identities <= known.identities:
+                    self._expected.setdefault(other, self._steps)
+        self._publish()
+
+    def step_ended(self) -> None:
+        self._steps += 1
+        if len(self._expected) > 1:
+            oldest = min(self._steps - _PATIENCE, max(self._expected.values()))
+            self._expected = {x: last for x, last in self._expected.items() if last >= oldest}
+            self._publish()
+
+    def _publish(self) -> None:
+        alive = (known.optimizer() for known in self._expected)
+        self._job.optimizers = [optimizer for optimizer in alive if optimizer is not None]
+
+    def awaits_more_than(self, used: Collection[Known | None]) -> bool:
+        return len(self._expected) > 1 and any(known not in used for known in self._expected)
+
+    def variables_of(self, known: Known) -> list[Variable]:
+        return [x for x in self._variables.parameters if id(x.tensor) in known.identities]
+
+    def strays_beside(self, known: Known) -> list[Variable]:
+        """The parameters of this optimizer's models that have a gradient and no optimizer."""
+        parameters = self._variables.parameters
+        if len(known.identities) == len(parameters):
+            return []
+        models = {variable.layer.model for variable in self.variables_of(known)}
+        owned = known.identities.union(*(other.identities for other in self._expected))
+        return [
+            x
+            for x in parameters
+            if x.layer.model in models and id(x.tensor) not in owned and x.tensor.grad is not None
+        ]

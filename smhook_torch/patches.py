@@ -1,0 +1,133 @@
+"""What every hook in the process shares: two wrappers and the global optimizer hooks.
+
+They are in place from the first registered model until the last hook closes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo.eval_frame import skip_code
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Follower(Protocol):
+    #: Set by the wrapper: the last scaler used, with the loss and what it made of it.
+    scaled: tuple[GradScaler, Any, Any] | None
+    #: Returns whether `after_backward` should follow.
+    before_backward: Callable[[Any, Any], bool | None]
+    after_backward: Callable[[], None]
+    before_step: Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], Arguments | None]
+    after_step: Callable[[Optimizer], None]
+
+
+_followers: list[Follower] = []
+_undo: list[Callable[[], None]] = []
+
+
+def follow(follower: Follower) -> None:
+    if not _followers:
+        _replace(torch.autograd, "backward", _wrap_backward)
+        _replace(GradScaler, "scale", _wrap_scale)
+        _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
+        _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
+    if follower not in _followers:
+        _followers.append(follower)
+
+
+def unfollow(follower: Follower) -> None:
+    if follower in _followers:
+        _followers.remove(follower)
+    while _undo and not _followers:
+        _undo.pop()()
+
+
+def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(wrap(original))
+    setattr(owner, name, wrapper)
+
+    def restore() -> None:
+        # If someone has wrapped the wrapper since, theirs stays, and ours does nothing.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    _undo.append(restore)
+
+
+def untraced(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without its cost outside compiled code."""
+    disabled = torch.compiler.disable(callback)
+
+    def call(*args: Any) -> Any:
+        if is_dynamo_compiling():
+            return disabled(*args)
+        compiling = set_eval_frame(None)
+        try:
+            return callback(*args)
+        finally:
+            set_eval_frame(compiling)
+
+    skip_code(call.__code__)
+    return call
+
+
+def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
+    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+        global _in_backward
+        if is_dynamo_compiling() or _in_backward or torch._C._current_graph_task_id() != -1:
+            return original(tensors, grad_tensors, *args, **kwargs)
+        compiling = set_eval_frame(None)
+        try:
+            concerned = [x for x in _followers if x.before_backward(tensors, grad_tensors)]
+            _in_backward = True
+            set_eval_frame(compiling)
+            try:
+                original(tensors, grad_tensors, *args, **kwargs)
+            finally:
+                set_eval_frame(None)
+                _in_backward = False
+            for follower in concerned:
+                follower.after_backward()
+        finally:
+            set_eval_frame(compiling)
+
+    skip_code(backward.__code__)
+    return backward
+
+
+#: A pass can reach the wrapper twice: through __torch_function__, or under another's wrapper.
+_in_backward = False
+
+
+def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = original(self, outputs)
+        if self.is_enabled():
+            for follower in _followers:
+                follower.scaled = (self, outputs, scaled)  # plain enough for Dynamo to trace
+        return scaled
+
+    return scale
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    changed = None
+    for follower in _followers:
+        changed = follower.before_step(optimizer, *(changed or (args, kwargs))) or changed
+    return changed
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for follower in _followers:
+        follower.after_step(optimizer)

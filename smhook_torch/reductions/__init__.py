@@ -1,0 +1,1 @@
+"""Statistics and norms of tensors, computed where the tensors live."""

@@ -1,0 +1,215 @@
+"""Statistics of tensors in the CPU's memory.
+
+Small tensors are joined and reduced together in float64. Large ones are read once from memory,
+in pieces that stay in cache. What those short cuts cannot get right, such as non-finite values
+or a spread far below the mean, goes to the float64 reference.
+"""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from smhook.model import statistics
+from smhook.model.statistics import Array, Floats
+from smhook_torch.tensors import borrow, flat_view
+
+_SMALL = 1 << 14
+_BATCH = 1 << 17
+_PIECE = 1 << 16
+#: float32 sums are exact enough over this many values; float64 adds up the rows.
+_ROW = 1 << 10
+_FAST_COLUMNS = frozenset(statistics.HEALTH)
+_FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+#: Between these, squares and their sums neither overflow nor vanish in float32.
+_SAFE_LOW, _SAFE_HIGH = 1e-15, 1e16
+_ONES = np.ones(_ROW, np.float32)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.piece = np.empty(_PIECE, np.float32)
+        self.work = np.empty(_PIECE, np.float32)
+        self.wide = np.empty(_BATCH + _SMALL, np.float64)
+
+
+_scratch = _Scratch()
+
+
+def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
+    """A row for each plain tensor."""
+    rows = np.empty((len(tensors), len(columns)))
+    is_fast = _FAST_COLUMNS.issuperset(columns)
+    small: dict[torch.dtype, list[int]] = {}
+    hard = []
+    with np.errstate(all="ignore"):
+        for index, tensor in enumerate(tensors):
+            size = tensor.numel()
+            if not is_fast or not size or tensor.dtype not in _FAST_DTYPES:
+                hard.append(index)
+            elif size <= _SMALL:
+                small.setdefault(tensor.dtype, []).append(index)
+            elif (known := _measure_large(tensor, columns)) is not None:
+                rows[index] = [known[column] for column in columns]
+            else:
+                hard.append(index)
+        for indices in small.values():
+            for batch, sizes in _batches(tensors, indices):
+                table, is_right = _measure_small([tensors[x] for x in batch], sizes, columns)
+                rows[batch] = table
+                if not is_right.all():
+                    hard += np.array(batch)[~is_right].tolist()
+    for index in hard:
+        rows[index] = _measure_exactly(tensors[index], columns)
+    return rows
+
+
+def norms(tensors: Sequence[Tensor]) -> Floats:
+    """The l2 norms of plain tensors of one dtype, none of them empty."""
+    squares = np.empty(len(tensors))
+    if tensors[0].dtype not in _FAST_DTYPES:
+        return np.array([_measure_exactly(tensor, ("l2",))[0] for tensor in tensors])
+    small = []
+    with np.errstate(all="ignore"):
+        for index, tensor in enumerate(tensors):
+            if tensor.numel() <= _SMALL:
+                small.append(index)
+                continue
+            flat = flat_view(tensor)
+            pieces = [borrow(flat)] if flat.dtype is torch.float32 else _pieces(flat)
+            total = sum(_sum_of_squares(piece) for piece in pieces)
+            if not _SAFE_LOW**2 * flat.numel() < total < math.inf and flat.any():
+                total = _measure_exactly(tensor, ("l2",))[0] ** 2
+            squares[index] = total
+        for batch, sizes in _batches(tensors, small):
+            wide = _widened(_joined([tensors[index] for index in batch]))
+            squares[batch] = np.add.reduceat(np.square(wide, out=wide), _starts(sizes))
+        return np.sqrt(squares)
+
+
+def _batches(tensors: Sequence[Tensor], indices: list[int]) -> Iterator[tuple[list[int], Array]]:
+    batch, sizes, total = [], [], 0
+    for index in indices:
+        batch.append(index)
+        sizes.append(tensors[index].numel())
+        total += sizes[-1]
+        if total >= _BATCH or index == indices[-1]:
+            yield batch, np.array(sizes)
+            batch, sizes, total = [], [], 0
+
+
+def _starts(sizes: Array) -> Array:
+    return sizes.cumsum() - sizes  # type: ignore[no-any-return]
+
+
+def _joined(tensors: list[Tensor]) -> Array:
+    return borrow(torch._C._nn.flatten_dense_tensors(tensors).float())
+
+
+def _widened(values: Array) -> Floats:
+    wide = _scratch.wide[: values.size]
+    np.copyto(wide, values)
+    return wide
+
+
+def _measure_small(
+    tensors: list[Tensor], sizes: Array, columns: tuple[str, ...]
+) -> tuple[Floats, Array]:
+    """The rows, and which of them can be trusted."""
+    values, starts = _joined(tensors), _starts(sizes)
+    wide = _widened(values)
+    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    mean = np.add.reduceat(wide, starts) / sizes
+    known = {"min": low, "max": high, "mean": mean, "nans": 0.0, "infs": 0.0}
+    if "abs_mean" in columns:
+        known["abs_mean"] = np.add.reduceat(np.abs(wide, out=wide), starts) / sizes
+    if "zeros" in columns:
+        known["zeros"] = np.add.reduceat(values == 0, starts, dtype=np.int32)
+    squares = np.add.reduceat(np.square(wide, out=wide), starts)
+    variance = np.where(low == high, 0.0, squares / sizes - mean * mean)
+    known["l2"], known["std"] = np.sqrt(squares), np.sqrt(variance)
+    table = np.empty((len(tensors), len(columns)))
+    for index, column in enumerate(columns):
+        table[:, index] = known[column]
+    return table, np.isfinite(squares) & ((low == high) | (variance > 1e-6 * mean * mean))
+
+
+def _pieces(flat: Tensor) -> Iterator[Array]:
+    """As float32. Each is good until the next is taken."""
+    if flat.dtype is torch.float32:
+        values = borrow(flat)
+        for start in range(0, values.size, _PIECE):
+            yield values[start : start + _PIECE]
+    else:
+        buffer = torch.from_numpy(_scratch.piece)
+        for part in flat.split(_PIECE):
+            buffer[: part.numel()].copy_(part)
+            yield _scratch.piece[: part.numel()]
+
+
+def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float] | None:
+    """None if float32 is not enough."""
+    parts = []
+    zeros, magnitude = 0, 0.0
+    for piece in _pieces(flat_view(tensor)):
+        low, high = float(np.minimum.reduce(piece)), float(np.maximum.reduce(piece))
+        largest, size = max(-low, high), piece.size
+        if not (_SAFE_LOW < largest < _SAFE_HIGH or largest == 0):
+            return None
+        mean = _sum(piece) / size
+        spread = _sum_of_squares(piece) - size * mean * mean
+        if spread < size * mean * mean:
+            # The subtraction lost digits, so measure again around the mean.
+            centre = np.float32(low if low == high else mean)
+            centred = np.subtract(piece, centre, out=_scratch.work[:size])
+            rest = _sum(centred) / size
+            mean, spread = float(centre) + rest, _sum_of_squares(centred) - size * rest * rest
+        if "abs_mean" in columns:
+            has_both_signs = low < 0 < high
+            work = _scratch.work[:size]
+            magnitude += _sum(np.abs(piece, out=work)) if has_both_signs else abs(mean) * size
+        if "zeros" in columns and low <= 0 <= high:
+            zeros += np.count_nonzero(piece == 0)
+        parts.append((size, low, high, mean, spread))
+    sizes, lows, highs, means, spreads = zip(*parts, strict=True)
+    size = sum(sizes)
+    mean = math.fsum(n * x for n, x in zip(sizes, means, strict=True)) / size
+    between = sum(n * (x - mean) ** 2 for n, x in zip(sizes, means, strict=True))
+    variance = max(sum(spreads) + between, 0.0) / size
+    return {
+        "min": min(lows),
+        "max": max(highs),
+        "mean": mean,
+        "std": math.sqrt(variance),
+        "l2": math.sqrt(size * (variance + mean * mean)),
+        "abs_mean": magnitude / size,
+        "zeros": zeros,
+        "nans": 0,
+        "infs": 0,
+    }
+
+
+def _sum(values: Array) -> float:
+    whole = values.size - values.size % _ROW
+    rows = values[:whole].reshape(-1, 1, _ROW)
+    total = float(np.add.reduce(rows @ _ONES[:, None], None, np.float64))
+    return total if whole == values.size else total + float(values[whole:].sum(dtype=np.float64))
+
+
+def _sum_of_squares(values: Array) -> float:
+    whole = values.size - values.size % _ROW
+    rows = values[:whole].reshape(-1, 1, _ROW)
+    total = float(np.add.reduce(rows @ rows.swapaxes(1, 2), None, np.float64))
+    return total if whole == values.size else total + float(values[whole:] @ values[whole:])
+
+
+def _measure_exactly(tensor: Tensor, columns: tuple[str, ...]) -> list[float]:
+    flat = flat_view(tensor).resolve_conj()
+    if flat.is_floating_point() and flat.element_size() < 4:
+        flat = flat.float()
+    elif flat.dtype is torch.bool:
+        flat = flat.view(torch.uint8)
+    return statistics.measure(borrow(flat) if flat.numel() else np.empty(0), columns)

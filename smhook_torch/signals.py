@@ -1,0 +1,219 @@
+"""The numbers of a step: its loss, gradient norm, learning rates and loss scale."""
+
+from collections.abc import Collection, Iterable, Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smhook.adapter import Entry, Kind, OpenStep, Shard, Spec
+from smhook.model.mode import Mode
+from smhook_torch import shards
+from smhook_torch.devices import is_on_host
+from smhook_torch.models import Variable
+from smhook_torch.observer import Job, Number
+from smhook_torch.reductions.norms import norm_of_norms, norms
+
+_SINGLE, _DOUBLE = Spec("float32", ()), Spec("float64", ())
+
+
+class Source(IntEnum):
+    """Where a loss came from. A higher one is believed first."""
+
+    MODULE = 1  # a loss module's output
+    RETURNED = 2  # the `loss` in a model's output
+    BACKWARD = 3
+    RECORDED = 4
+
+
+#: The sum so far from each source.
+Losses = dict[Source, Number]
+
+
+def as_number(value: Any) -> Number:
+    if not isinstance(value, Tensor):
+        return float(value)
+    value = shards.local(value)
+    if is_on_host(value):
+        return float(value.item())
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    return value.detach().reshape(()).to(dtype, copy=True)
+
+
+class Signals:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recorder = job.recorder
+        self._entries: dict[str, Entry] = {}
+        self._losses: Losses = {}
+        #: The losses from before the last update, while it is unsure where the later belong.
+        self._settled: Losses | None = None
+        self._loss_spec = _SINGLE
+        self._module_calls = 0
+        self._is_stored = True
+        self._sees_backward = False
+        self._scale: Number | None = None
+        #: The norms of what each of the step's optimizers got.
+        self._parts: list[Number] = []
+        #: Parameters whose gradients another rank counts.
+        self._replicas: Collection[int] = ()
+
+    def reset(self) -> None:
+        job = self._job
+        job.loss = job.gradient_norm = job.scaler = job.loss_scale = None
+        self._losses, self._parts, self._module_calls = {}, [], 0
+        self._settled = self._job.parameter_norms = None
+
+    # The loss
+
+    @property
+    def needs_a_loss(self) -> bool:
+        """Whether no backward pass can be counted on to show it."""
+        step = self._recorder.step
+        if step is None or (self._sees_backward and step.mode is Mode.TRAIN):
+            return False
+        return step.plan.health or Kind.LOSS in step.plan.kinds
+
+    def offer_loss(self, source: Source, value: object) -> None:
+        if not isinstance(value, Tensor) or value.numel() != 1 or value.is_complex():
+            return
+        self._module_calls += source is Source.MODULE
+        if source is Source.MODULE and self._module_calls > 1:
+            # How the loop weighs several losses is unknown.
+            self._losses.pop(source, None)
+            self._total_up()
+        else:
+            self.add_loss(source, value)
+
+    def add_loss(self, source: Source, value: Any) -> None:
+        number, earlier = as_number(value), self._losses.get(source)
+        self._losses[source] = number if earlier is None else _add(earlier, number)
+        self._sees_backward |= source is Source.BACKWARD
+        is_single = isinstance(value, Tensor) and value.dtype is not torch.float64
+        self._loss_spec = _SINGLE if is_single else _DOUBLE
+        self._total_up()
+
+    def _total_up(self) -> None:
+        losses = _merged(self._settled, self._losses) if self._settled else self._losses
+        self._job.loss = losses[max(losses)] if losses else None
+        self._is_stored = False
+
+    def store_loss(self, step: OpenStep) -> None:
+        if not self._is_stored and self._job.loss is not None and Kind.LOSS in step.plan.kinds:
+            self._store(step, self._entry("loss", Kind.LOSS), self._job.loss, self._loss_spec)
+            self._is_stored = True
+
+    def explain_missing_loss(self, step: OpenStep, was_updated: bool) -> None:
+        if self._job.loss is not None or Kind.LOSS not in step.plan.kinds:
+            return
+        if was_updated:
+            self._recorder.notice(
+                "no loss",
+                f"Step {step.global_step} has no `loss`, because none was seen to be "
+                "backpropagated. Call hook.record_loss(loss) to store it.",
+            )
+        elif step.mode is Mode.EVAL:
+            message = (
+                "Evaluation steps have no `loss` unless the model returns it, its module is "
+                "given to hook.register_loss, or you call hook.record_loss(loss)."
+            )
+            self._recorder.notice("no evaluation loss", message, quiet=True)
+
+    def set_aside(self) -> None:
+        """What follows may belong to the next step."""
+        self._settled, self._losses = _merged(self._settled or {}, self._losses), {}
+
+    def take_unsettled(self) -> tuple[Any, ...]:
+        """Remove what came after `set_aside`, for `restore` to put in the next step."""
+        job = self._job
+        taken = (
+            self._losses,
+            self._job.parameter_norms,
+            job.gradient_norm,
+            job.scaler,
+            job.loss_scale,
+        )
+        self._losses, self._job.parameter_norms = {}, None
+        self._total_up()
+        return taken
+
+    def restore(self, taken: tuple[Any, ...]) -> None:
+        job = self._job
+        self._losses, self._job.parameter_norms, job.gradient_norm, job.scaler, job.loss_scale = (
+            taken
+        )
+        self._total_up()
+
+    # The gradient norm
+
+    def measure_gradients(self, variables: Sequence[Variable], scale: Number | None) -> None:
+        found = {id(x.tensor): grad for x in variables if (grad := x.tensor.grad) is not None}
+        if any(model.is_sharded for model in self._job.models):
+            # A gradient that is still a partial sum belongs to an unfinished accumulation.
+            found = {key: x for key, x in found.items() if not shards.is_partial(x)}
+            self._replicas = {key for key, x in found.items() if not shards.is_first_replica(x)}
+        self._job.parameter_norms = dict(zip(found, norms(list(found.values())), strict=True))
+        self._scale = scale
+        self._job.gradient_norm = self._norm_of(found) if found else None
+
+    def has_measured(self) -> bool:
+        return self._job.parameter_norms is not None
+
+    def count_gradients(self, step: OpenStep, identities: Collection[int] | None) -> None:
+        """Add to the step's norm the gradients of these parameters, or of all."""
+        latest, whole = self._job.parameter_norms, self._job.gradient_norm
+        if not latest or whole is None or Kind.SIGNAL not in step.plan.kinds:
+            return
+        keys = [
+            key
+            for key in latest
+            if (identities is None or key in identities) and key not in self._replicas
+        ]
+        self._parts.append(whole if len(keys) == len(latest) else self._norm_of(keys))
+        entry = self._entry("gradient_norm", Kind.SIGNAL)
+        if entry.info.shard is None and any(model.is_sharded for model in self._job.models):
+            rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+            self._recorder.catalog.amend(entry, shard=Shard((rank,), (size,), is_norm=True))
+        self._store(step, entry, norm_of_norms(self._parts))
+
+    def _norm_of(self, keys: Iterable[int]) -> Number:
+        latest = self._job.parameter_norms or {}
+        norm = norm_of_norms([latest[key] for key in keys])
+        return norm if self._scale is None else norm / self._scale
+
+    # The optimizer's and the scaler's
+
+    def store_learning_rates(self, step: OpenStep, groups: Sequence[Any], first: int) -> None:
+        for index, group in enumerate(groups, first):
+            if (rate := group.get("lr")) is not None:
+                name = f"learning_rate/{index}" if index else "learning_rate"
+                self._store(step, self._entry(name, Kind.SIGNAL), as_number(rate))
+
+    def store_scaling(self, step: OpenStep, was_skipped: bool) -> None:
+        if self._job.loss_scale is not None:
+            self._store(step, self._entry("loss_scale", Kind.SIGNAL), self._job.loss_scale)
+            self._store(step, self._entry("update_skipped", Kind.SIGNAL), float(was_skipped))
+
+    def _entry(self, name: str, kind: Kind) -> Entry:
+        entry = self._entries.get(name)
+        if entry is None:
+            entry = self._entries[name] = self._recorder.declare(name, kind)
+        return entry
+
+    def _store(self, step: OpenStep, entry: Entry, number: Number, spec: Spec = _DOUBLE) -> None:
+        if isinstance(number, float):
+            step.scalar(entry, number, spec)
+        else:
+            step.capture([entry], [number])
+
+
+def _add(first: Number, second: Number) -> Number:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first + second.to(first.device)
+    return first + second
+
+
+def _merged(first: Losses, second: Losses) -> Losses:
+    both = {source: _add(first[source], second[source]) for source in first.keys() & second.keys()}
+    return first | second | both

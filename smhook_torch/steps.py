@@ -1,0 +1,271 @@
+"""Where steps begin and end, and their modes. docs/pytorch.md gives the rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from smhook.adapter import OpenStep
+from smhook.capture.listener import Listener
+from smhook.exceptions import StopTraining
+from smhook.model.mode import Mode
+from smhook_torch.activations import Activations
+from smhook_torch.models import Layer
+from smhook_torch.observer import Job
+from smhook_torch.optimizers import Known, Optimizers
+from smhook_torch.signals import Signals
+from smhook_torch.variables import Variables
+
+#: What was called, whether with gradients, and whether in training mode.
+_Opening = tuple[Layer, bool, bool]
+
+_NOT_TRAINING = (Mode.EVAL, Mode.PREDICT)
+_SUSPICIOUSLY_MANY_PASSES = 5000
+
+
+@dataclass(slots=True)
+class Progress:
+    """What has happened in the open step."""
+
+    opening: _Opening | None = None
+    called: set[Layer] = field(default_factory=set)
+    forwards: int = 0
+    backwards: int = 0
+    #: Whether a forward pass has built a graph to train on.
+    is_training: bool = False
+    #: Who has updated, or was skipped by a scaler; None stands for the loop's own code.
+    updated: list[Known | None] = field(default_factory=list)
+    was_skipped: bool = False
+    #: Whether passes have followed an update, for an optimizer that is expected to come.
+    is_resumed: bool = False
+    is_manual: bool = False
+
+
+class Steps(Listener):
+    def __init__(
+        self,
+        job: Job,
+        variables: Variables,
+        optimizers: Optimizers,
+        activations: Activations,
+        signals: Signals,
+    ) -> None:
+        self._job = job
+        self._recorder = job.recorder
+        self._variables = variables
+        self._optimizers = optimizers
+        self._activations = activations
+        self._signals = signals
+        self.progress = Progress()
+        #: Looks for an update that could not be seen as it happened.
+        self.catch_up: Callable[[OpenStep], None] = lambda step: None
+        self.on_ending: Callable[[OpenStep, set[Layer]], None] = lambda step, called: None
+        #: Whether the last step that opened in each way went on to train.
+        self._led_to_training: dict[_Opening | None, bool] = {}
+        self._has_raised_stop = False
+        self._is_ending = False
+
+    @property
+    def is_under_way(self) -> bool:
+        step = self._recorder.step
+        return step is not None and step.finished_at is None
+
+    @property
+    def has_trained_unseen(self) -> bool:
+        return not self.progress.called and bool(self.progress.backwards or self.progress.updated)
+
+    def begin(self, mode: Mode, is_manual: bool = False) -> OpenStep:
+        recorder = self._recorder
+        recorder.end_step()
+        if recorder.stop_reason is not None and (mode is Mode.TRAIN or not self._has_raised_stop):
+            self.stop_if_agreed()
+        step = recorder.begin_step(mode)
+        self.progress.is_manual = is_manual
+        self._variables.take_weights(step)
+        return step
+
+    def bring_up_to_date(self) -> None:
+        """Make the open step ready to be committed, if it is over."""
+        if self._recorder.step is not None and not self._job.is_suspended:
+            self.catch_up(self._recorder.step)
+        step = self._recorder.step
+        if step is not None and step.finished_at is not None:
+            self._signals.store_loss(step)
+
+    def stop_if_agreed(self) -> None:
+        reason = self._recorder.stop_reason
+        if reason is not None and all(may_stop() for may_stop in self._job.calls["may_stop"]):
+            self._has_raised_stop = True
+            raise StopTraining(reason)
+
+    # Forward passes
+
+    def forward_begins(self, layer: Layer) -> OpenStep:
+        step = self._recorder.step
+        has_grad, training = torch.is_grad_enabled(), layer.module.training
+        opening = (layer, has_grad, training)
+        if step is not None:
+            self.catch_up(step)
+            step = self._recorder.step
+        if step is None or not (self._recorder.manual or self._continues(step, opening)):
+            step = self.begin(Mode.TRAIN if self._expects_training(opening) else Mode.EVAL)
+        progress = self.progress
+        if progress.opening is None and not progress.backwards:
+            progress.opening = opening
+        progress.called.add(layer)
+        progress.forwards += 1
+        step.finished_at = None
+        if has_grad and (training or self._led_to_training.get(opening)):
+            progress.is_training = True
+            if step.mode is Mode.EVAL:
+                self._file_as_training(step)
+        if progress.forwards == _SUSPICIOUSLY_MANY_PASSES and not self._recorder.manual:
+            self._recorder.notice(
+                "endless step",
+                f"Step {step.global_step} has had {progress.forwards} forward passes and no "
+                "update. If the loop's steps are not detected, use `with hook.step():`.",
+            )
+        return step
+
+    def forward_ends(self) -> None:
+        recorder, step = self._recorder, self._recorder.step
+        if step is None:
+            return
+        if self._variables.are_incomplete:
+            self._variables.take_weights(step, lazy_only=True)
+        if step.mode is not Mode.TRAIN and not self.progress.is_training and not recorder.manual:
+            recorder.finish_step()
+
+    def _continues(self, step: OpenStep, opening: _Opening) -> bool:
+        progress, fixed = self.progress, self._recorder.fixed_mode
+        layer, has_grad, training = opening
+        if fixed is not None and fixed is not step.mode:
+            return False
+        if progress.updated and not progress.is_resumed:
+            is_evaluation = not has_grad and not training and not self._others_train(layer)
+            return not is_evaluation and self._resume(step)
+        if fixed in _NOT_TRAINING:
+            return layer not in progress.called
+        if progress.is_training or fixed is Mode.TRAIN:
+            return True
+        if progress.backwards:
+            # Gradients were taken in evaluation mode: for a saliency map, or to accumulate.
+            return not (training and progress.opening == (layer, True, False))
+        if layer in progress.called or not progress.called:
+            return False
+        return step.mode is Mode.TRAIN or not (has_grad and training)
+
+    def _resume(self, step: OpenStep) -> bool:
+        """After an update: keep the step open if another optimizer's turn may be coming."""
+        if not self._optimizers.awaits_more_than(self.progress.updated):
+            return False
+        self.progress.is_resumed = True
+        step.finished_at = None
+        self._signals.set_aside()
+        self._activations.hold(step)
+        return True
+
+    def _expects_training(self, opening: _Opening) -> bool:
+        layer, has_grad, training = opening
+        if has_grad and training:
+            return True
+        if not has_grad and len(self._job.models) > 1:
+            # A teacher or a generator that runs ahead of the model that is being trained.
+            if not self._others_train(layer):
+                return False
+            return self.progress.opening != opening or bool(self.progress.updated)
+        return self._led_to_training.get(opening, False)
+
+    def _others_train(self, layer: Layer) -> bool:
+        return any(
+            model is not layer.model and model.module.training and model.parameters
+            for model in self._job.models
+        )
+
+    # Backward passes and updates
+
+    def backward_begins(self) -> OpenStep:
+        step = self._recorder.step
+        if step is not None:
+            self.catch_up(step)
+            step = self._recorder.step
+        if step is None or not (self._recorder.manual or self._takes_gradients(step)):
+            step = self.begin(Mode.TRAIN)
+        elif step.mode is Mode.EVAL:
+            self._file_as_training(step)
+        self.progress.backwards += 1
+        step.finished_at = None
+        return step
+
+    def _takes_gradients(self, step: OpenStep) -> bool:
+        progress = self.progress
+        if self._recorder.fixed_mode not in (None, step.mode):
+            return False
+        if progress.updated and not progress.is_resumed:
+            return self._resume(step)
+        # After a batch without gradients, these must come from a forward pass that went unseen.
+        is_inference = progress.opening is not None and not progress.opening[1]
+        return progress.is_training or not is_inference or self._may_be_checkpointed()
+
+    def _may_be_checkpointed(self) -> bool:
+        """Reentrant checkpointing runs a model that it trains without gradients at first."""
+        opening = self.progress.opening
+        return opening is not None and opening[2] and self._led_to_training.get(None) is None
+
+    def update_begins(self, known: Known | None) -> OpenStep:
+        step, progress = self._recorder.step, self.progress
+        if step is None:
+            return self.begin(Mode.TRAIN)
+        if progress.is_manual:
+            return step
+        held = self._activations.take_held()
+        if known in progress.updated and not self._is_ending:
+            # Nobody else's turn came, so what followed the last update was a new step.
+            signals = self._signals.take_unsettled() if progress.is_resumed else None
+            called = progress.called if progress.is_resumed else set()
+            progress.is_resumed = False
+            step = self.begin(Mode.TRAIN)
+            self.progress.called = called
+            if signals is not None:
+                self._signals.restore(signals)
+        elif step.mode is Mode.EVAL:
+            self._file_as_training(step)
+        self._activations.store_held(step, held)
+        self.progress.is_resumed = False
+        return step
+
+    def _file_as_training(self, step: OpenStep) -> None:
+        if not self.progress.is_manual:
+            self._recorder.correct_mode(Mode.TRAIN)
+            self._variables.take_weights(step)
+
+    # Whoever begins or ends a step, these follow.
+
+    def step_began(self, step: OpenStep) -> None:
+        self.progress = Progress()
+        self._signals.reset()
+        self._activations.reset()
+        self._variables.step_began()
+        if self._job.calls["step_began"]:
+            self._job.tell("step_began", step)
+
+    def step_ending(self, step: OpenStep) -> None:
+        self._is_ending = True
+        try:
+            self.catch_up(step)
+        finally:
+            self._is_ending = False
+        progress = self.progress
+        if progress.is_resumed:
+            self._activations.store_held(step, self._activations.take_held())
+        was_updated = bool(progress.updated)
+        self._led_to_training[progress.opening] = was_updated
+        if was_updated:
+            self._optimizers.step_ended()
+        elif progress.opening and not progress.is_training and not progress.is_manual:
+            self._recorder.correct_mode(Mode.EVAL)
+        self._signals.store_loss(step)
+        self._signals.explain_missing_loss(step, was_updated)
+        self.on_ending(step, progress.called)
+        if self._job.calls["step_ending"]:
+            self._job.tell("step_ending", step)

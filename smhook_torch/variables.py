@@ -1,0 +1,146 @@
+"""Weights, buffers, gradients, updates and optimizer state."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
+
+from smhook.adapter import Entry, Kind, OpenStep, Plan
+from smhook_torch import shards
+from smhook_torch.devices import has_room_for
+from smhook_torch.entries import declare, is_selected
+from smhook_torch.models import Variable
+from smhook_torch.observer import Job
+
+_VALUES = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
+_KINDS = _VALUES | {Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER}
+_PREFIXES = {Kind.GRADIENT: "gradient/", Kind.UPDATE: "update/", Kind.OPTIMIZER: "optimizer/"}
+
+
+class Variables:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recorder = job.recorder
+        #: The parameters that can be stored, and every parameter's id.
+        self.parameters: list[Variable] = []
+        self.identities: frozenset[int] = frozenset()
+        #: Whether some lazy parameter was still without values when the weights were taken.
+        self.are_incomplete = False
+        self._buffers: list[Variable] = []
+        self._taken_for: Plan | None = None
+        self._before_update: list[tuple[Entry, Variable, Tensor]] = []
+
+    def refresh(self) -> None:
+        for model in self._job.models:
+            model.refresh()
+        models = self._job.models
+        self.identities = frozenset(id(x.tensor) for model in models for x in model.parameters)
+        self.parameters = [
+            x for model in models if not model.is_flattened for x in model.parameters
+        ]
+        self._buffers = [x for model in models for x in model.buffers]
+
+    def step_began(self) -> None:
+        self._taken_for = None
+        self._before_update = []
+
+    def take_weights(self, step: OpenStep, lazy_only: bool = False) -> None:
+        """Once a step, and again if the step turns out to have another mode's plan."""
+        plan = step.plan
+        if self._taken_for is plan and not lazy_only:
+            return
+        is_repeat, self._taken_for = self._taken_for is not None, plan
+        self.are_incomplete = False
+        if not plan.health_due and _KINDS.isdisjoint(plan.kinds) and Kind.OUTPUT not in plan.kinds:
+            return
+        self.refresh()
+        if _VALUES.isdisjoint(plan.kinds):
+            return
+        pairs = [(self._entry(x, _kind_of(x)), x.tensor) for x in self.parameters]
+        if Kind.BUFFER in plan.kinds:
+            pairs += [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
+        ready = [pair for pair in pairs if not isinstance(pair[1], UninitializedTensorMixin)]
+        self.are_incomplete = len(ready) < len(pairs)
+        _capture(step, [pair for pair in ready if not step.has(pair[0])] if is_repeat else ready)
+
+    def take_gradients(
+        self, step: OpenStep, variables: Iterable[Variable], scale: Tensor | None = None
+    ) -> None:
+        pairs = []
+        for variable in variables:
+            gradient = variable.tensor.grad
+            if gradient is None and not variable.tensor.requires_grad:
+                continue
+            entry = self._entry(variable, Kind.GRADIENT)
+            if gradient is None:
+                if is_selected(step.plan, entry):
+                    self._recorder.skipped(entry, f"step {step.global_step} gave it no value")
+            elif scale is None:
+                pairs.append((entry, gradient))
+            elif step.plan.request(entry):
+                # One at a time, so that there is never a second copy of them all.
+                _capture(step, [(entry, shards.local(gradient) / scale.to(gradient.device))])
+        _capture(step, pairs)
+
+    def remember(self, step: OpenStep, variables: Iterable[Variable]) -> None:
+        """Copy the parameters whose update is wanted."""
+        wanted = [
+            (entry, variable, shards.local(variable.tensor).detach())
+            for variable in variables
+            if variable.tensor.requires_grad
+            and step.plan.request(entry := self._entry(variable, Kind.UPDATE))
+        ]
+        self._before_update = []
+        if has_room_for([tensor for _, _, tensor in wanted]):
+            self._before_update = [(entry, x, tensor.clone()) for entry, x, tensor in wanted]
+        else:
+            self._recorder.notice(
+                "no room for updates",
+                "Updates are not stored: the device has no room for a copy of the weights.",
+            )
+
+    def take_updates(self, step: OpenStep) -> None:
+        remembered, self._before_update = self._before_update, []
+        pairs = [
+            (entry, torch.sub(shards.local(variable.tensor).detach(), before, out=before))
+            for entry, variable, before in remembered
+        ]
+        _capture(step, pairs)
+
+    def take_state(
+        self, step: OpenStep, variables: Iterable[Variable], state: Mapping[Tensor, Any]
+    ) -> None:
+        pairs = [
+            (self._entry(variable, Kind.OPTIMIZER, f"/{key}", value), value)
+            for variable in variables
+            if isinstance(own := state.get(variable.tensor), Mapping)
+            for key, value in own.items()
+            if isinstance(value, Tensor)
+        ]
+        _capture(step, pairs)
+
+    def _entry(
+        self, variable: Variable, kind: Kind, suffix: str = "", like: Tensor | None = None
+    ) -> Entry:
+        key = (kind, variable.key, suffix)
+        entry = variable.layer.entries.get(key)
+        if entry is None:
+            name = _PREFIXES.get(kind, "") + variable.name + suffix
+            source = variable.name if kind in _PREFIXES else None
+            entry = declare(self._recorder, variable.layer, key, name, kind, source=source)
+        if variable.layer.model.is_sharded and entry.info.shard is None:
+            shard = shards.shard_of(variable.tensor if like is None else like)
+            if shard is not None:
+                self._recorder.catalog.amend(entry, shard=shard)
+        return entry
+
+
+def _kind_of(variable: Variable) -> Kind:
+    return Kind.BIAS if "bias" in variable.key else Kind.WEIGHT
+
+
+def _capture(step: OpenStep, pairs: Sequence[tuple[Entry, Tensor]]) -> None:
+    if pairs:
+        step.capture(*zip(*pairs, strict=True))

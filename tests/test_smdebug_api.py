@@ -21,7 +21,8 @@ SIGNATURES = {
     smhook.SaveConfig: f"mode_save_configs {SCHEDULE}",
     smhook.SaveConfigMode: SCHEDULE,
     smhook.ReductionConfig: "reductions abs_reductions norms abs_norms save_raw_tensor save_shape",
-    smhook.Collection: "name include_regex tensor_names reduction_config save_config save_histogram",
+    smhook.Collection: "name include_regex tensor_names reduction_config save_config "
+    "save_histogram",
     create_trial: "path name",
     Trial.tensor_names: "show_prefixed_tensors step mode regex collection",
     Trial.steps: "mode show_incomplete_steps",

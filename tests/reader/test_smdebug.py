@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -251,3 +253,14 @@ def test_a_shape_is_read_without_its_tensor(out_dir, monkeypatch):
     monkeypatch.setattr(LocalStore, "read", counted)
     assert smhook.create_trial(out_dir).tensor("a").shape(0) == (500, 1000)
     assert 0 < sum(sizes) < 5000
+
+
+def test_a_long_run_is_not_listed_at_every_query(out_dir, monkeypatch):
+    for step in range(501):
+        write_step(out_dir, step, {"loss": 1.0})
+    clock = itertools.count()
+    monkeypatch.setattr(smdebug.source, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    trial = smhook.create_trial(out_dir)
+    write_step(out_dir, 501, {"loss": 1.0})
+    counts = [len(trial.steps()) for _ in range(12)]
+    assert (counts[0], counts[-1]) == (501, 502)

@@ -1,6 +1,5 @@
 """One worker's saved steps as a journal."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -29,8 +28,6 @@ class SmdebugJournal(Journal):
         super().__init__(f"smdebug-{worker}", 0, worker)
         self._store = store
         self._steps = [steps[number] for number in sorted(steps)]
-        # Reading a step's tensors one by one asks for the same row again and again.
-        self._details_of = functools.lru_cache(maxsize=8)(self._read_details)
         numbers: dict[Layout, int] = {}
         self.rows = np.zeros(len(steps), ROW)
         self.rows["global_step"] = sorted(steps)
@@ -46,7 +43,7 @@ class SmdebugJournal(Journal):
 
     def details(self, rows: Sequence[int]) -> Iterator[Detail]:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            yield from self._details_of(tuple(rows[start : start + _ROWS_AT_ONCE]))
+            yield from self._read_details(rows[start : start + _ROWS_AT_ONCE])
 
     def tensor(self, row: int, name: str) -> Array:
         place = self._steps[row].whole[name]
@@ -58,12 +55,15 @@ class SmdebugJournal(Journal):
         except MALFORMED as error:
             raise self._damaged(name, place, error) from None
 
-    def _read_details(self, rows: tuple[int, ...]) -> list[Detail]:
-        steps = [self._steps[row] for row in rows]
-        wanted = [_head(name, place) for step in steps for name, place in step.whole.items()]
-        wanted += [x for step in steps for each in step.reductions.values() for x in each.values()]
+    def _read_details(self, rows: Sequence[int]) -> Iterator[Detail]:
+        unread = [step for row in rows if (step := self._steps[row]).detail is None]
+        wanted = [_head(name, place) for step in unread for name, place in step.whole.items()]
+        wanted += [x for step in unread for each in step.reductions.values() for x in each.values()]
         data = records.read_places(self._store, wanted)
-        return [self._detail(self._steps[row], self.layout(row), data) for row in rows]
+        for row in rows:
+            step = self._steps[row]
+            step.detail = step.detail or self._detail(step, self.layout(row), data)
+            yield step.detail
 
     def _detail(self, step: SavedStep, layout: Layout, data: Mapping[Place, memoryview]) -> Detail:
         specs = {

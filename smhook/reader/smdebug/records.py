@@ -120,7 +120,7 @@ def read_places(store: Store, places: Iterable[Place]) -> dict[Place, memoryview
         else:
             spans.append(place)
         span_of[place] = len(spans) - 1
-    data = [memoryview(each) for each in store.read_many(spans)]
+    data = [memoryview(each) for each in (store.read_many(spans) if spans else ())]
     return {
         place: data[n][place.start - spans[n].start : place.end - spans[n].start]
         for place, n in span_of.items()

@@ -1,6 +1,7 @@
 """A folder that smdebug wrote, or is writing."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 
 from smhook._messages import log
@@ -22,6 +23,9 @@ from smhook.storage import Store
 
 _STEPS_AT_ONCE = 256
 _LARGEST_JSON = 256 << 20
+#: Listing two files for each step is slow, and a run with no end marker is listed at every query.
+#: Beyond this many steps, a listing is trusted for ten times as long as it took.
+_MANY_STEPS = 500
 
 
 def is_present(store: Store) -> bool:
@@ -76,16 +80,29 @@ class SmdebugSource:
         self._damage: dict[str, str] = {}
         self._reported: set[str] = set()
         self._ended = False
+        self._fresh_until = 0.0
 
     def refresh(self) -> bool:
+        began = time.monotonic()
+        if began < self._fresh_until:
+            return False
         # Asked first, so that the listing has all that a job which has ended wrote.
         was_ended, self._ended = self._ended, self._has_end_marker()
         has_new_collections = self._read_collections()
         indexes, event_files = _list(self._store, INDEX), _list(self._store, EVENTS)
         found = {key: (indexes.get(key), event_files.get(key)) for key in indexes | event_files}
+        listing_secs = time.monotonic() - began
+        changed = found != self._read_from or has_new_collections or self._ended != was_ended
+        if changed:
+            self._take(found)
+        if len(found) > _MANY_STEPS:
+            self._fresh_until = time.monotonic() + 10 * listing_secs
+        return changed
+
+    def _take(self, found: dict[StepKey, tuple[File | None, File | None]]) -> None:
         new = sorted(key for key, files in found.items() if self._read_from.get(key) != files)
-        if not (new or has_new_collections or self._ended != was_ended):
-            return False
+        for key in (*new, *(self._steps.keys() - found.keys())):
+            self._steps.pop(key, None)
         self._read_from = found
         batches = [new[at : at + _STEPS_AT_ONCE] for at in range(0, len(new), _STEPS_AT_ONCE)]
         for batch in batches:
@@ -95,7 +112,6 @@ class SmdebugSource:
         for batch in batches:
             self._read_numbers([self._steps[key] for key in batch if key in self._steps])
         self.journals = self._make_journals()
-        return True
 
     def _has_end_marker(self) -> bool:
         with contextlib.suppress(FileNotFoundError):

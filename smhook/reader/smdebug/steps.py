@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, field
 
 from smhook.format import events, frames
+from smhook.format.records import Detail
 from smhook.model.info import Spec
 from smhook.model.mode import Mode
 from smhook.reader.smdebug import records
@@ -27,6 +28,8 @@ class SavedStep:
     #: Losses and the like, which a journal holds in memory. They are no longer in `whole`.
     numbers: dict[str, tuple[float, Spec]] = field(default_factory=dict)
     damage: list[tuple[Place, str]] = field(default_factory=list)
+    #: Kept once read: each statistic is a record of its own, and so slow to fetch.
+    detail: Detail | None = None
 
     def add(self, tag: str, place: Place) -> None:
         """A tag that comes twice keeps its later record, as in smdebug's reader."""

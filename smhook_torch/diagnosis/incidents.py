@@ -1,6 +1,8 @@
 """The first NaN: watches each step's loss and gradient norm, and investigates a bad one."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,10 +37,11 @@ class Incidents(Observer):
         self._reported = 0
         #: True from an incident until a finite step: what follows from a NaN is no news.
         self._is_in_spell = False
-        self._has_seen_optimizer = False
         self._was_updated = False
-        self._judged_passes = -1
-        self._bad_gradient: Variable | None = None
+        #: Whether the latest backward pass has been checked, and whether it was replayed in vain.
+        self._is_checked = self._was_harmless = False
+        #: An incident waits for the update, which alone may show the step that it belongs to.
+        self._write_note: Callable[[OpenStep], None] | None = None
         self._replays_left = float(_SPARE_REPLAYS)
         self._refilled_at = 0
 
@@ -50,7 +53,10 @@ class Incidents(Observer):
         self._was_updated = False
 
     def forward_began(self, call: Call) -> None:
-        if self._is_taping and not self._is_evaluating():
+        step = self._recorder.step
+        if self._is_taping and step and (step.mode is Mode.TRAIN or torch.is_grad_enabled()):
+            if self._is_checked:
+                self._tape.drop_finished()
             self._tape.begin_call(call)
 
     def forward_ended(self, call: Call, output: Any) -> None:
@@ -60,65 +66,70 @@ class Incidents(Observer):
     def backward_ended(self) -> None:
         if not self._is_on:
             return
+        job = self._job
         self._tape.backward_passes += 1
-        norm = self._job.gradient_norm
-        if isinstance(norm, float) and not math.isfinite(norm) and self._bad_gradient is None:
-            self._bad_gradient = self._first_bad_gradient()  # before clipping spreads it
-        if not self._has_seen_optimizer:  # an update by hand would come without warning
+        self._is_checked = False
+        # An accelerator is waited for at the update, unless that may never be seen in time:
+        # a scaler skips it in silence, and a loop may do it by hand.
+        must_wait = isinstance(job.loss, Tensor) or isinstance(job.gradient_norm, Tensor)
+        if not must_wait or job.scaler is not None or not job.optimizers:
             self._check()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._has_seen_optimizer = True
-        self._check()
+        self._conclude()
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         self._was_updated = True
         self._forget(carry=True)
 
     def update_skipped(self, optimizer: Optimizer | None) -> None:
-        self._check(was_skipped=True)
+        self._conclude()
         self.after_update(optimizer)
 
     def step_ending(self, step: OpenStep) -> None:
         if not self._was_updated:
             if self._tape.backward_passes:
-                self._check()
+                self._conclude()
             self._forget(carry=False)
 
     def detach(self) -> None:
         self._forget(carry=False)
 
-    def _is_evaluating(self) -> bool:
-        step = self._recorder.step
-        return step is None or (step.mode is not Mode.TRAIN and not torch.is_grad_enabled())
+    def _conclude(self) -> None:
+        if self._is_on and not self._is_checked:
+            self._check()
+        if self._write_note is not None:
+            write, self._write_note = self._write_note, None
+            self._recorder.on_current_step(write)
 
     def _forget(self, carry: bool) -> None:
+        if self._write_note is not None:
+            self._conclude()
         self._tape.clear(carry)
-        self._bad_gradient, self._judged_passes = None, -1
+        self._is_checked = self._was_harmless = False
 
-    def _check(self, was_skipped: bool = False) -> None:
+    def _check(self) -> None:
         job, step = self._job, self._recorder.step
-        if not self._is_on or step is None:
-            return
+        self._is_checked = True
         loss, norm = _on_host(job.loss), _on_host(job.gradient_norm)
         loss_is_bad = loss is not None and not math.isfinite(loss)
-        if not (loss_is_bad or was_skipped or (norm is not None and not math.isfinite(norm))):
+        if not loss_is_bad and (norm is None or math.isfinite(norm)):
             self._is_in_spell = False
             return
-        if self._is_in_spell or self._judged_passes == self._tape.backward_passes:
+        if self._is_in_spell or step is None or self._reported == MOST_INCIDENTS:
             return
-        self._judged_passes = self._tape.backward_passes
         scale = _on_host(job.loss_scale)
         if scale is not None and scale <= 1:  # nothing is left for the scaler to cure
             scale = None
-        gradient = self._bad_gradient or self._first_bad_gradient()
+        gradient = self._first_bad_gradient()
         # Finite gradients can have a norm that overflows.
-        may_be_harmless = not loss_is_bad and (scale is not None or not (gradient or was_skipped))
-        if may_be_harmless and not self._take_spare_replay(step):
+        may_be_harmless = not loss_is_bad and (scale is not None or gradient is None)
+        if may_be_harmless and not (self._was_harmless or self._take_spare_replay(step)):
             return
-        verdict = self._investigate(loss, scale)
-        if not (may_be_harmless and verdict.cause.origin == "unknown"):
-            self._report(step, verdict, gradient, loss, norm, scale)
+        verdict = self._investigate(loss, scale, may_be_harmless)
+        self._was_harmless = may_be_harmless and verdict.cause.origin == "unknown"
+        if not self._was_harmless:
+            self._report(verdict, gradient, loss, norm, scale)
 
     def _take_spare_replay(self, step: OpenStep) -> bool:
         earned = max(step.global_step - self._refilled_at, 0) / _STEPS_PER_REPLAY
@@ -129,7 +140,9 @@ class Incidents(Observer):
         self._replays_left -= 1
         return True
 
-    def _investigate(self, loss: float | None, scale: float | None) -> Verdict:
+    def _investigate(
+        self, loss: float | None, scale: float | None, may_be_harmless: bool
+    ) -> Verdict:
         tape = self._tape
         if not self._is_taping:
             return not_replayed('incidents="off" is set')
@@ -142,7 +155,7 @@ class Incidents(Observer):
             verdict = judge(calls, loss, scale)
         if tape.is_partial and (verdict.is_clean or verdict.cause == Cause("loss")):
             return not_replayed("its first micro-batches were too large to keep")
-        if verdict.is_clean and self._recorder.worker.world_size > 1:
+        if verdict.is_clean and not may_be_harmless and self._recorder.worker.world_size > 1:
             verdict.cause = Cause("other_rank")
             verdict.detail = "This rank's own forward and backward passes are finite on replay."
         return verdict
@@ -151,14 +164,18 @@ class Incidents(Observer):
         """The one nearest to the loss, which the backward pass reached first."""
         variables = [each for model in self._job.models for each in model.parameters]
         variables.sort(key=lambda each: each.layer.order or 0)
+        norms = self._job.parameter_norms or {}
         for each in reversed(variables):
-            if each.tensor.grad is not None and worst_value(each.tensor.grad):
+            # Clipping may have spread a NaN since the norms were taken.
+            norm, gradient = float(norms.get(id(each.tensor), 0)), each.tensor.grad
+            if math.isnan(norm) or (
+                math.isinf(norm) and gradient is not None and worst_value(gradient)
+            ):
                 return each
         return None
 
     def _report(
         self,
-        step: OpenStep,
         verdict: Verdict,
         gradient: Variable | None,
         loss: float | None,
@@ -167,7 +184,6 @@ class Incidents(Observer):
     ) -> None:
         self._reported += 1
         self._is_in_spell = True
-        self._is_on = self._reported < MOST_INCIDENTS
         cause, call, layer, detail = verdict.cause, verdict.call, verdict.layer, verdict.detail
         tensor = cause.holder if cause.origin == "weights" else None
         first_bad = f"gradient/{gradient.name}" if gradient else None
@@ -188,13 +204,13 @@ class Incidents(Observer):
             "layers": _around_the_fault(verdict.layers),
         }
         if self._tape.thorough and call and verdict.was_replayed and cause.origin != "other_rank":
-            name = f"incident-{step.global_step}-{self._reported}.npz"
+            name = f"incident-{self._reported}.npz"
             what = "storing an incident's batch and weights"
             keep = self._recorder.guard(what, archive.store)
             incident["attachment"] = keep(self._recorder, name, call, loss, scale)
-        Probes.non_finite(
-            step,
-            cause.origin,
+        self._write_note = functools.partial(
+            Probes.non_finite,
+            origin=cause.origin,
             layer=name_of(layer),
             layer_type=layer.type if layer else None,
             tensor=tensor,

@@ -101,6 +101,7 @@ class Tape:
         self.backward_passes = 0
         #: Whether calls were forgotten to stay within the bounds.
         self.is_partial = False
+        self._settled_at = 0
         self._input_bytes = 0
         self._output_bytes = 0
         self._carried: list[TapedCall] = []
@@ -172,6 +173,14 @@ class Tape:
         """Whether the script has overwritten inputs of which the tape has no copy."""
         return not (self._copies_inputs or self.thorough) and _were_changed(call)
 
+    def drop_finished(self) -> None:
+        """Forget the calls that are known to be sound."""
+        if self._settled_at != self.backward_passes:
+            self._settled_at = self.backward_passes
+            self._inputs_change = self._inputs_change or any(map(_were_changed, self.calls))
+            self.calls = [each for each in self.calls if each.awaits_backward]
+            self._input_bytes = self._output_bytes = 0
+
     def clear(self, carry: bool = False) -> None:
         """`carry` keeps, once, the calls that await a backward pass, as a GAN's generator does."""
         if calls := self.calls:
@@ -181,7 +190,7 @@ class Tape:
             if carry and len(calls) > 1:
                 self.calls = [x for x in calls if x.awaits_backward and x not in self._carried]
             self._carried = self.calls[:]
-        self.backward_passes = self._input_bytes = self._output_bytes = 0
+        self.backward_passes = self._settled_at = self._input_bytes = self._output_bytes = 0
         self.is_partial = False
 
     def _make_room(self, call: TapedCall) -> None:

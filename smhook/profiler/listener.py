@@ -14,7 +14,6 @@ from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.config.settings import Settings
-from smhook.model.info import Kind
 from smhook.profiler import stored
 from smhook.profiler.config import ProfileConfig, parse_profile
 from smhook.profiler.phases import PHASE_NAMES, DeviceClock, Phase
@@ -39,7 +38,7 @@ class Profiler(Listener):
         self.detailed: Tool | None = None
         #: The framework's folder in smdebug's layout: "pytorch", "tensorflow".
         self.framework = "other"
-        #: Where `load_batch` events come from. Each is asked about once a second.
+        #: Where `load_batch` events come from. Each is asked every few seconds.
         self.sources: list[EventSource] = []
         self._recorder = recorder
         self._timer: StepTimer | None = None
@@ -79,6 +78,11 @@ class Profiler(Listener):
         if self._timer is not None:
             self._timer.note(stored.LOADER_NOTE, settings)
 
+    def loader_starts_workers(self) -> None:
+        """Mark the coming wait for data as that of an epoch's start."""
+        if self._timer is not None:
+            self._timer.workers_started_at = time.perf_counter()
+
     def when_switched(self, callback: Callable[[bool], object]) -> None:
         """Call `callback(on)` at each change, and now if profiling is on."""
         self._switches.append(callback)
@@ -108,10 +112,10 @@ class Profiler(Listener):
             return
         ended = self._timer.store_step(step)
         if job_began is not None and ended is not None:
-            self._store(step, stored.INITIALIZATION, max(ended - job_began, 0.0))
+            self._timer.store(step, stored.INITIALIZATION, max(ended - job_began, 0.0))
         if self._windows.pending:
             if self._windows.are_slowing_steps:
-                self._store(step, stored.IN_WINDOW, 1.0)
+                self._timer.store(step, stored.IN_WINDOW, 1.0)
             self._windows.step_ending(step)
 
     def settings_changed(self, settings: Settings) -> None:
@@ -172,9 +176,6 @@ class Profiler(Listener):
             process = {"host": socket.gethostname(), "pid": os.getpid()}
             details = {"cores": len(usable_cores()), "not_measured": self._untold}
             self._timer.note(stored.PROCESS_NOTE, process | details)
-
-    def _store(self, step: OpenStep, name: str, value: float) -> None:
-        step.scalar(self._recorder.declare(name, Kind.TIMING), value)
 
     @classmethod
     def _beginning_of_job(cls) -> float:

@@ -22,6 +22,7 @@ class Phase(IntEnum):
 
 
 PHASE_NAMES = tuple(phase.name.lower() for phase in Phase)
+_OPTIMIZER, _OTHER = Phase.OPTIMIZER, Phase.OTHER  # an enum's attributes are slow to look up
 _COMPUTING = frozenset({Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER})
 
 
@@ -37,11 +38,11 @@ class DeviceClock(Protocol):
         """The time between two stamps that have passed."""
 
     def allocated_bytes(self) -> float:
-        """The memory that tensors hold on the device. Called from another thread."""
+        """The memory that tensors hold on the device."""
 
 
 #: Phase, start, seconds, the hook's own seconds among them, and the device's stamps at both ends.
-Span = tuple[int, float, float, float, Any, Any]
+Span = tuple[Phase, float, float, float, Any, Any]
 
 
 class PhaseClock:
@@ -92,6 +93,10 @@ class PhaseClock:
         self._spans, self._cut = spans[cut:], None
         return spans[:cut]
 
+    def give_up_device(self, error: Exception) -> None:
+        self.device = None
+        self._recorder.failed_in_background("timing the accelerator", error)
+
     def _close_span(self) -> None:
         now, own = self._recorder.clocks()
         spans = self._spans
@@ -109,8 +114,7 @@ class PhaseClock:
         try:
             return device.stamp()
         except Exception as error:
-            self.device = None
-            self._recorder.failed_in_background("timing the accelerator", error)
+            self.give_up_device(error)
             return None
 
     def _compact(self) -> None:
@@ -147,6 +151,16 @@ def totals(spans: Sequence[Span]) -> list[float]:
     return seconds
 
 
+def before_update(spans: Sequence[Span]) -> float:
+    """The `other` seconds that lead up to the first update: clipping, an all-reduce by hand."""
+    seconds = 0.0
+    for phase, _, length, own, _, _ in spans:
+        if phase is _OPTIMIZER:
+            return max(seconds, 0.0)
+        seconds = seconds + length - own if phase is _OTHER else 0.0
+    return 0.0
+
+
 def on_device(spans: Sequence[Span], device: DeviceClock) -> list[Span]:
     """The spans with the lengths that they had on the device."""
     return [
@@ -158,7 +172,7 @@ def on_device(spans: Sequence[Span], device: DeviceClock) -> list[Span]:
 def _one_per_phase(spans: Sequence[Span]) -> list[Span]:
     joined: list[Span] = []
     start = spans[0][1] if spans else 0.0
-    for phase, seconds in enumerate(totals(spans)):
+    for phase, seconds in zip(Phase, totals(spans), strict=True):
         if seconds:
             joined.append((phase, start, seconds, 0.0, None, None))
             start += seconds

@@ -2,24 +2,34 @@
 
 from smhook.profiler.phases import PHASE_NAMES
 
-#: Numbers on every profiled step: its start since the epoch, its length, and each phase's.
+#: Numbers on every profiled step: its start since the epoch, its length, each phase's length,
+#: and the part of `other` that lies between the backward pass and the update.
 START, STEP = "profile/start", "profile/step"
-PHASES = tuple(f"profile/{name}" for name in PHASE_NAMES)
-#: Numbers on some steps: the process's resident bytes; the time from the job's start to its first
-#: step's end; and 1 where a window's profiler slowed the step.
-MEMORY, INITIALIZATION, IN_WINDOW = "profile/memory", "profile/initialization", "profile/in_window"
+TIMES = tuple(f"profile/{name}" for name in (*PHASE_NAMES, "before_update"))
+
+#: An accelerator's times are known only once it has caught up. A step that has ON_DEVICE gets
+#: them with a later one, which names it in DEVICE_STEP.
+ON_DEVICE, DEVICE_STEP = "profile/on_device", "profile/device/global_step"
+DEVICE_TIMES = tuple(f"profile/device/{name}" for name in (*PHASE_NAMES, "before_update"))
+
+#: Bytes on some steps: resident in the process, and held by tensors on the accelerator.
+MEMORY, DEVICE_MEMORY = "profile/memory", "profile/device/memory"
+#: From the job's start to the end of its first step.
+INITIALIZATION = "profile/initialization"
+#: 1 where a window's profiler slowed the step, and where it waited for loader workers to start.
+IN_WINDOW, WORKERS_STARTED = "profile/in_window", "profile/workers_started"
 
 #: Matrices with the rows gathered since the last one was stored, and their columns.
-EVENTS, DEVICE, SYSTEM, GPUS = "profile/events", "profile/device", "profile/system", "profile/gpus"
+#: BATCH is 1 on the steps that hold them.
+BATCH = "profile/batch"
+EVENTS, SYSTEM, GPUS = "profile/events", "profile/system", "profile/gpus"
 COLUMNS = {
     # `kind` is a Phase, with the global step as `index` and the hook's own time as `part`; or
     # LOAD_BATCH, with the loader worker's number (-1 for none) and the time in collate.
     EVENTS: ("kind", "start", "seconds", "pid", "index", "part"),
-    # An accelerator's phases are known only when it has caught up, so they come with a later step.
-    DEVICE: ("global_step", *PHASE_NAMES),
     SYSTEM: (
         *("time", "cpu_percent", "iowait_percent", "process_cpu_percent"),
-        *("memory_used_bytes", "memory_total_bytes", "process_bytes", "device_allocated_bytes"),
+        *("memory_used_bytes", "memory_total_bytes", "process_bytes"),
         *("read_bytes_per_sec", "write_bytes_per_sec"),
     ),
     GPUS: ("time", "index", "utilization_percent", "memory_used_bytes", "memory_total_bytes"),

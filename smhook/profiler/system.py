@@ -22,12 +22,10 @@ class Sampler:
         self,
         period: float,
         add_row: AddRow,
-        device_bytes: Callable[[], float],
         failed: Callable[[str, BaseException], None],
     ) -> None:
         self.period = period
         self._add_row = add_row
-        self._device_bytes = device_bytes
         self._failed = failed
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="smhook-sampler", daemon=True)
@@ -46,7 +44,7 @@ class Sampler:
                 while not is_last:
                     is_last = self._stopped.wait(self.period)
                     now = time.time()
-                    self._add_row(stored.SYSTEM, (now, *host.sample(self._device_bytes())))
+                    self._add_row(stored.SYSTEM, (now, *host.sample()))
                     for row in gpus.sample():
                         self._add_row(stored.GPUS, (now, *row))
         except Exception as error:
@@ -89,7 +87,7 @@ class _Host:
         self._process = psutil.Process()
         self._before = self._counters()
 
-    def sample(self, device_bytes: float) -> tuple[float, ...]:
+    def sample(self) -> tuple[float, ...]:
         """A row of `stored.SYSTEM`, less its time. What this system cannot give is NaN."""
         before, self._before = self._before, self._counters()
         wall, ticks, idle, iowait, own_cpu, read, written = (
@@ -100,7 +98,7 @@ class _Host:
         return (
             *(100 * (ticks - idle - iowait) / ticks, 100 * iowait / ticks, 100 * own_cpu / wall),
             *(memory.total - memory.available, memory.total, self._process.memory_info().rss),
-            *(device_bytes, read / wall, written / wall),
+            *(read / wall, written / wall),
         )
 
     def _counters(self) -> tuple[float, ...]:

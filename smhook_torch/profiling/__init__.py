@@ -1,0 +1,19 @@
+"""PyTorch's side of the profiler: phases, loader events and torch.profiler windows."""
+
+from collections.abc import Iterable
+
+from smhook.profiler.listener import Profiler
+from smhook_torch.observer import Job, Observer
+from smhook_torch.profiling.detailed import TorchProfiler
+from smhook_torch.profiling.phases import PhaseMarker
+
+__all__ = ["observers"]
+
+
+def observers(job: Job) -> Iterable[Observer]:
+    """None to begin with: the job gets its observer when profiling is first turned on."""
+    profiler = job.recorder.listener(Profiler)
+    if profiler is not None:
+        profiler.framework, profiler.detailed = "pytorch", TorchProfiler()
+        profiler.when_switched(PhaseMarker(job, profiler).switch)
+    return ()

@@ -1,0 +1,151 @@
+"""Follows DataLoaders, and DDP's wait for buffers, for as long as profiling is on."""
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.eval_frame import skip_code
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, dataloader
+
+from smhook.adapter import Recorder
+from smhook.profiler import stored
+from smhook.profiler.listener import Profiler
+from smhook.profiler.phases import Phase
+from smhook_torch.patches import untraced
+from smhook_torch.profiling import batches
+
+#: Bounds the events that wait in memory while a loader is read and no step ends.
+_MOST_EVENTS = 100_000
+_DATA_WAIT = Phase.DATA_WAIT
+
+Method = Callable[..., Any]
+
+#: Patches that are off but lie beneath a later one, and what each replaced.
+_retired: dict[Method, Method] = {}
+
+
+class Watch:
+    """The `_around` methods replace PyTorch's, and are handed the original first."""
+
+    def __init__(self, profiler: Profiler, recorder: Recorder) -> None:
+        #: Only this thread's waits hold training up.
+        self.training_thread = threading.get_ident()
+        self._profiler = profiler
+        self._recorder = recorder
+        self._pid = os.getpid()
+        self._undo: list[Callable[[], None]] = []
+        self._events: deque[batches.Row] = deque(maxlen=_MOST_EVENTS)
+        self._rings: list[tuple[weakref.ref[Any], batches.Rings]] = []
+        self._reading = threading.Lock()
+        self._batches = 0
+        self._loader: tuple[Any, ...] | None = None
+        self._described: set[tuple[Any, ...] | None] = {None}
+        profiler.sources.append(self._take_events)
+
+    def start(self) -> None:
+        self._described = {None}
+        self._patch(DataLoader, "__iter__", self._around_iter)
+        self._patch(dataloader._BaseDataLoaderIter, "__next__", self._around_next)
+        self._patch(dataloader._MultiProcessingDataLoaderIter, "__init__", self._around_start)
+        self._patch(DistributedDataParallel, "_sync_buffers", self._around_buffer_sync)
+        for fetcher in batches.FETCHERS:
+            self._patch(fetcher, "fetch", functools.partial(batches.timed_fetch, self._loaded))
+
+    def stop(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def describe_training_loader(self) -> None:
+        """Called at an update, when the loader that was read last is surely the training one."""
+        loader = self._loader
+        if loader not in self._described and loader is not None:
+            self._described.add(loader)
+            names = ("num_workers", "persistent_workers", "prefetch_factor")
+            self._profiler.describe_loader(**dict(zip(names, loader, strict=True)))
+
+    def _patch(self, owner: type, name: str, around: Method) -> None:
+        original, pid = getattr(owner, name), self._pid
+        call = untraced(lambda args, kwargs: around(original, *args, **kwargs))
+        is_on = True
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if is_on and os.getpid() == pid:  # a forked process inherits the patch
+                return call(args, kwargs)
+            return original(*args, **kwargs)
+
+        def undo() -> None:
+            nonlocal is_on
+            is_on = False
+            _retired[patched] = original
+            while (current := getattr(owner, name)) in _retired:
+                setattr(owner, name, _retired.pop(current))
+
+        skip_code(patched.__code__)
+        setattr(owner, name, patched)
+        self._undo.append(undo)
+
+    def _timed(self, phase: Phase, original: Method, instance: Any) -> Any:
+        if threading.get_ident() != self.training_thread:
+            return original(instance)
+        enter = self._profiler.enter
+        previous = enter(phase)
+        try:
+            return original(instance)
+        finally:
+            enter(previous)
+
+    def _around_iter(self, original: Method, loader: DataLoader[Any]) -> Any:
+        if loader.num_workers:
+            self._profiler.loader_starts_workers()
+        return self._timed(_DATA_WAIT, original, loader)
+
+    def _around_next(self, original: Method, iterator: Any) -> Any:
+        self._batches += 1
+        if not self._batches % batches.BATCHES_BETWEEN_READS:
+            self._read_rings()
+        self._loader = (
+            getattr(iterator, "_num_workers", 0),
+            getattr(iterator, "_persistent_workers", False),
+            getattr(iterator, "_prefetch_factor", None),
+        )
+        return self._timed(_DATA_WAIT, original, iterator)
+
+    def _around_buffer_sync(self, original: Method, model: DistributedDataParallel) -> Any:
+        """Here a rank waits for the others. As `other`, it would look like the slow one."""
+        return self._timed(Phase.FORWARD, original, model)
+
+    def _around_start(self, original: Method, iterator: Any, loader: DataLoader[Any]) -> None:
+        own_function = loader.worker_init_fn
+        try:
+            rings = batches.Rings(loader.num_workers, loader.prefetch_factor or 0)
+        except OSError as error:
+            self._recorder.failed("timing loader workers", error)
+        else:
+            with self._reading:
+                self._rings.append((weakref.ref(iterator), rings))
+            loader.worker_init_fn = functools.partial(batches.start_worker, rings, own_function)
+        try:
+            original(iterator, loader)
+        finally:
+            loader.worker_init_fn = own_function
+
+    def _loaded(self, start: float, seconds: float, collating: float) -> None:
+        self._events.append((stored.LOAD_BATCH, start, seconds, self._pid, -1, collating))
+
+    def _read_rings(self) -> None:
+        with self._reading:
+            # Asked first: the workers of an iterator that is gone have written all they will.
+            alive = [(iterator, rings) for iterator, rings in self._rings if iterator() is not None]
+            for _, rings in self._rings:
+                self._events.extend(rings.read())
+            self._rings = alive
+
+    def _take_events(self) -> list[batches.Row]:
+        self._read_rings()
+        return [self._events.popleft() for _ in range(len(self._events))]

@@ -84,6 +84,7 @@ class BaseHook:
         config_file: Location | None = None,
     ) -> None:
         given = {k: value for k, value in locals().items() if k != "self" and value is not None}
+        self._arguments = given
         settings = resolve_settings(given)
         catalog = Catalog(self.built_in_collections)
         with naming_the_file(settings):

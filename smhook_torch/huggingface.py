@@ -1,0 +1,46 @@
+"""The hook as a callback of the Hugging Face Trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainerCallback
+
+from smhook.resume import state_before_training_step
+from smhook_torch.hook import Hook
+
+__all__ = ["HuggingFaceHook"]
+
+
+class HuggingFaceHook(Hook, TrainerCallback):
+    """Takes the Hook's arguments: `Trainer(..., callbacks=[HuggingFaceHook("runs/a")])`.
+
+    `train(resume_from_checkpoint=...)` carries on at the checkpoint's step.
+    """
+
+    how_to_attach = "pass the hook in Trainer(callbacks=[...]), then train or evaluate"
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.register_module(kwargs["model"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.register_module(kwargs["model"])  # `model_init` makes a new one for each training
+        if state.global_step and self.recorder.active:
+            self.flush()
+            self.load_state_dict(state_before_training_step(self.out_dir, state.global_step))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._save_metrics(kwargs.get("metrics") or {})
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
+        self._save_metrics(metrics or {})
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.flush()  # so that a job resumed from this checkpoint leaves no hole
+
+    on_train_end = on_save
+
+    def _save_metrics(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            if isinstance(value, int | float):
+                self.save_scalar(name, value)
+        self.flush()

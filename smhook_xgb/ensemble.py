@@ -59,7 +59,15 @@ class Ensemble:
         booster = self._first_config["gradient_booster"]
         dropout = booster.get("dart_train_param", {})
         drops = any(float(dropout.get(key, 0)) for key in ("rate_drop", "one_drop"))
-        return self.has_trees and not drops
+        return self.has_trees and not drops and not self.is_refreshing
+
+    @property
+    def is_refreshing(self) -> bool:
+        """Whether the rounds revise an earlier model's trees. It cannot be sliced meanwhile."""
+        # The configuration never admits to process_type="update", but it lists the updaters.
+        booster = self._first_config["gradient_booster"]
+        parameters = booster.get("gbtree", booster).get("gbtree_train_param", {})
+        return self.has_trees and "grow" not in parameters["updater"]
 
     @cached_property
     def feature_names(self) -> list[str]:

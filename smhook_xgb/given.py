@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xgboost
@@ -25,13 +25,13 @@ class Given:
     train_data: DMatrix | None = None
     validation_data: DMatrix | None = None
 
-    @classmethod
-    def from_arguments(cls, hyperparameters: Any, train_data: Any, validation_data: Any) -> "Given":
-        return cls(
-            _as_mapping(hyperparameters),
-            _as_matrix("train_data", train_data),
-            _as_matrix("validation_data", validation_data),
-        )
+    def with_arguments(self, **arguments: Any) -> "Given":
+        """Each is checked, and converted if need be."""
+        converted: dict[str, Any] = {
+            name: _as_mapping(value) if name == "hyperparameters" else _as_matrix(name, value)
+            for name, value in arguments.items()
+        }
+        return replace(self, **converted)
 
     def require_data_for(self, collections: Iterable[str]) -> None:
         for name in collections:

@@ -1,6 +1,7 @@
 """The XGBoost callback."""
 
 import inspect
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,16 @@ from smhook_xgb.sources import SOURCES
 #: smdebug's XGBoost hook takes its own three arguments after the ten that all hooks take.
 _SHARED_POSITIONAL = 10
 _OWN_ARGUMENTS = ("hyperparameters", "train_data", "validation_data")
+
+
+def _given(name: str) -> property:
+    """An argument that can also be set later, as on a hook made from a file."""
+
+    def assign(hook: "Hook", value: Any) -> None:
+        given = hook._recipe.given.with_arguments(**{name: value})
+        hook._recipe = replace(hook._recipe, given=given)
+
+    return property(lambda hook: getattr(hook._recipe.given, name), assign)
 
 
 class Hook(BaseHook, TrainingCallback):
@@ -46,18 +57,28 @@ class Hook(BaseHook, TrainingCallback):
     default_interval = 10
     how_to_attach = "pass the hook in `callbacks`, to xgboost.train or to the estimator"
 
+    hyperparameters = _given("hyperparameters")
+    train_data = _given("train_data")
+    validation_data = _given("validation_data")
+
     def __init__(self, *positional: Any, **keywords: Any) -> None:
         bound = _SIGNATURE.bind(*positional, **keywords).arguments
-        given = Given.from_arguments(*(bound.pop(name, None) for name in _OWN_ARGUMENTS))
+        given = Given().with_arguments(**{name: bound.pop(name, None) for name in _OWN_ARGUMENTS})
         self._recipe = Recipe(dict(bound), given, Family())
         self._is_copy = False
         super().__init__(**bound)
         if self.recorder.active:
             try:
-                given.require_data_for(self.recorder.selection.names())
+                self._require_data()
             except Exception:
                 self._forget()
                 raise
+
+    def _require_data(self) -> None:
+        """A configuration file cannot give data, so what it selects is only reported missing."""
+        from_file = self.recorder.settings.in_file.get("include_collections", ())
+        selected = self.recorder.selection.names()
+        self._recipe.given.require_data_for(name for name in selected if name not in from_file)
 
     # The callback
 
@@ -82,7 +103,7 @@ class Hook(BaseHook, TrainingCallback):
     def _begin_fit(self, model: Any) -> None:
         recorder, given = self.recorder, self._recipe.given
         if not self._is_copy:
-            given.require_data_for(recorder.selection.names())
+            self._require_data()
         if self._fit is not None:
             self._fit = None
             self._end_attempt("exception", "The fit raised before it ended.")

@@ -17,6 +17,7 @@ class FeatureImportance(Source):
     """`Booster.get_score` of each type, scaled to sum to 1. The folds of `cv` are pooled."""
 
     collections = ("feature_importance", "health")
+    slices = True
 
     def __init__(self, ensemble: Ensemble, given: Given) -> None:
         super().__init__(ensemble, given)

@@ -13,6 +13,8 @@ class Source:
     #: The collections that its values are in. The first gives the source its name.
     collections: ClassVar[tuple[str, ...]]
     kind: ClassVar[Kind] = Kind.TABLE
+    #: Whether it has to read some rounds' trees apart from the rest.
+    slices: ClassVar[bool] = False
 
     def __init__(self, ensemble: Ensemble, given: Given) -> None:
         self.ensemble = ensemble
@@ -20,6 +22,8 @@ class Source:
 
     def obstacle(self) -> str | None:
         """Why there can be no values in this fit, if there can't."""
+        if self.slices and self.ensemble.is_refreshing:
+            return 'XGBoost does not give out a round\'s trees under process_type="update"'
         return None
 
     def names(self) -> Iterable[str]:

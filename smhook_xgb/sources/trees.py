@@ -24,8 +24,10 @@ _NO_CHILD = -1
 
 
 class _OfTrees(Source):
+    slices = True
+
     def obstacle(self) -> str | None:
-        return None if self.ensemble.has_trees else "a gblinear model has no trees"
+        return super().obstacle() if self.ensemble.has_trees else "a gblinear model has no trees"
 
 
 class TreeSize(_OfTrees):

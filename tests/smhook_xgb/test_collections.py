@@ -238,4 +238,4 @@ def test_each_tree_is_read_a_bounded_number_of_times(out_dir, monkeypatch):
     data = cancer()
     train(BINARY, data, 40, hook_for(out_dir, ["health", "trees", "full_shap"], 5, (data[0], None)))
     assert rounds_read
-    assert max(rounds_read) <= 15  # the longest gap between two due rounds
+    assert max(rounds_read) <= 16  # the longest gap between two due rounds

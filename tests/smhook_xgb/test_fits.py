@@ -40,7 +40,7 @@ def rounds_by_attempt(out_dir):
     [
         RANDOM,
         RANDOM | {"tree_method": "approx"},
-        RANDOM | {"tree_method": "exact"},
+        RANDOM | {"tree_method": "exact", "colsample_bynode": 1, "colsample_bylevel": 0.6},
         RANDOM | {"booster": "dart", "rate_drop": 0.3},
     ],
 )
@@ -108,7 +108,7 @@ def test_refreshing_a_model_counts_its_rounds_from_zero(out_dir):
 def test_cv_is_unchanged_and_stores_mean_and_deviation(out_dir):
     def run(*hook):
         stopping = EarlyStopping(rounds=2)
-        return xgboost.cv(BINARY | RANDOM, cancer()[0], 6, 3, callbacks=[stopping, *hook])
+        return xgboost.cv(BINARY | RANDOM, cancer()[0], 6, nfold=3, callbacks=[stopping, *hook])
 
     plain = run()
     assert run(everything(out_dir, cancer())).equals(plain)

@@ -1,0 +1,261 @@
+"""What every framework's hook must do. Subclass `Conformance` and name a `Driver`."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import smhook
+from smhook.capture.listener import Listener
+from smhook.model.info import NUMBER_KINDS
+
+TRAIN = smhook.modes.TRAIN
+STEPS = 5
+
+STATISTICS = {
+    "min": np.min,
+    "max": np.max,
+    "mean": np.mean,
+    "std": np.std,
+    "variance": np.var,
+    "sum": np.sum,
+    "l1": lambda values: np.abs(values).sum(),
+    "l2": lambda values: np.sqrt(np.square(values).sum()),
+}
+REDUCTIONS = {
+    "reductions": ["min", "max", "mean", "std", "variance", "sum"],
+    "norms": ["l1", "l2"],
+    "abs_reductions": ["min", "max", "mean"],
+}
+
+_NOISE = np.random.default_rng(0).normal(size=(300, 70))
+AWKWARD = {
+    "narrow spread": (100 + 0.003 * _NOISE).astype(np.float32),
+    "half precision": (3e4 + 5e3 * _NOISE).astype(np.float16),
+    "squares overflow": (1e30 * _NOISE).astype(np.float32),
+    "integers": (1000 * _NOISE).astype(np.int32),
+    "one value": np.array([-2.5], np.float32),
+    "NaN": np.array([1, np.nan, 0], np.float32),
+    "infinite": np.array([1, np.inf, 0], np.float32),
+}
+
+
+def every(interval):
+    return smhook.SaveConfig(save_interval=interval)
+
+
+def assert_same_state(found, expected):
+    assert expected
+    assert [np.asarray(x).tobytes() for x in found] == [np.asarray(x).tobytes() for x in expected]
+
+
+def assert_statistics(tensor, step, values, mode=TRAIN):
+    """As NumPy gives them in float64, to within float32's rounding."""
+    values = np.asarray(values, np.float64)
+    with np.errstate(invalid="ignore"):
+        for name, is_abs in [(x, False) for x in STATISTICS] + [("max", True), ("mean", True)]:
+            expected = STATISTICS[name](np.abs(values) if is_abs else values)
+            # Sums cancel, so their error goes with the size of the terms.
+            floor = 1e-6 * STATISTICS[name](np.abs(values)) if name in ("mean", "sum") else 0
+            found = tensor.reduction_value(step, name, mode, abs=is_abs)
+            close = pytest.approx(expected, rel=1e-4, abs=float(np.nan_to_num(floor)), nan_ok=True)
+            assert found == close, (tensor.name, name, is_abs)
+
+
+def warnings_of(caplog):
+    ours = (record for record in caplog.records if record.name == "smhook")
+    return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
+
+
+@contextlib.contextmanager
+def counting_calls(functions):
+    calls = []
+
+    def spy_on(original):
+        def spy(*arguments, **options):
+            calls.append(original)
+            return original(*arguments, **options)
+
+        return spy
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in functions:
+            patch.setattr(owner, name, spy_on(getattr(owner, name)))
+        yield calls
+
+
+class FillTheDisk(Listener):
+    """From the third step on, every write to the run's open files fails for lack of space."""
+
+    def __init__(self, hook):
+        self.hook = hook
+        self.files = []
+        hook.recorder.add_listeners([self])
+
+    def step_began(self, step):
+        if step.mode_step == 2:
+            assert self.hook.flush(60)
+            opened = psutil.Process().open_files()
+            self.files = [file for file in opened if file.path.startswith(self.hook.out_dir)]
+            with open("/dev/full", "wb") as full:
+                for file in self.files:
+                    os.dup2(full.fileno(), file.fd)
+
+
+class Conformance:
+    driver = None
+
+    def hooked(self, out_dir, steps=STEPS, **arguments):
+        """A job that has trained with a hook, which is closed."""
+        job = self.driver()
+        with job.make_hook(out_dir, **{"strict": True} | arguments) as hook:
+            job.train(steps, hook)
+        return job
+
+    def selection(self, interval=1):
+        return {
+            "include_collections": list(self.driver.collections),
+            "save_config": every(interval),
+        }
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def plain_state(cls):
+        job = cls.driver()
+        job.train(STEPS)
+        return job.state()
+
+    def test_stored_values_are_the_frameworks_own(self, out_dir):
+        self.hooked(out_dir, **self.selection(interval=2))
+        trial = smhook.create_trial(out_dir)
+        reference = self.driver().reference(STEPS)
+        assert trial.steps(TRAIN) == [0, 2, 4]
+        for step in trial.steps(TRAIN):
+            assert reference[step]
+            for name, expected in reference[step].items():
+                found, expected = trial.tensor(name).value(step, TRAIN), np.asarray(expected)
+                assert found.shape == expected.shape, name
+                slack = self.driver.tolerance * np.abs(expected).max()
+                np.testing.assert_allclose(found, expected, rtol=0, atol=slack, err_msg=name)
+
+    @pytest.mark.parametrize("arguments", [{}, {"save_all": True, "save_config": every(2)}])
+    def test_training_is_unchanged(self, out_dir, plain_state, arguments):
+        assert_same_state(self.hooked(out_dir, **arguments).state(), plain_state)
+        assert smhook.create_trial(out_dir).steps(TRAIN)
+
+    def test_the_default_is_health(self, out_dir):
+        self.hooked(out_dir, steps=12)
+        trial = smhook.create_trial(out_dir)
+        always = trial.tensor_names(collection=self.driver.hook_class.always_saved)
+        assert list(range(12)) in [trial.tensor(name).steps(TRAIN) for name in always]
+        health = trial.tensor_names(collection="health")
+        assert list(range(10)) in [trial.tensor(name).steps(TRAIN) for name in health]
+        assert trial.status == "finished"
+
+    def test_reductions_of_the_models_tensors_are_numpys(self, out_dir):
+        both = smhook.ReductionConfig(**REDUCTIONS, save_raw_tensor=True)
+        self.hooked(out_dir, reduction_config=both, **self.selection(interval=2))
+        trial = smhook.create_trial(out_dir)
+        tensors = [trial.tensor(name) for name in self.driver().reference(3)[2]]
+        reduced = [tensor for tensor in tensors if tensor.info.kind not in NUMBER_KINDS]
+        assert reduced
+        for tensor in reduced:
+            assert ("std", False) in tensor.reduction_values(2, TRAIN)
+            assert_statistics(tensor, 2, tensor.value(2, TRAIN))
+
+    def test_reductions_of_awkward_tensors_are_numpys(self, out_dir):
+        job, reductions = self.driver(), smhook.ReductionConfig(**REDUCTIONS)
+        with job.make_hook(out_dir, reduction_config=reductions, strict=True) as hook, hook.step():
+            for name, values in AWKWARD.items():
+                hook.save_tensor(name, job.to_tensor(values), "mine")
+        trial = smhook.create_trial(out_dir)
+        for name, values in AWKWARD.items():
+            assert trial.tensor(name).dtype(0) == values.dtype.name
+            assert_statistics(trial.tensor(name), 0, values, smhook.modes.GLOBAL)
+
+    def test_a_tensor_that_cannot_be_stored_costs_only_itself(self, out_dir):
+        job = self.driver()
+        with job.make_hook(out_dir, **self.selection()) as hook:
+            for _ in range(2):
+                hook.save_tensor("odd", object())
+            job.train(2, hook)
+        trial = smhook.create_trial(out_dir)
+        assert sum("odd" in note.data["message"] for note in trial.notes("notice")) == 1
+        assert set(self.driver().reference(1)[0]) <= set(trial.tensor_names(step=0, mode=TRAIN))
+
+    def test_a_step_that_saves_nothing_copies_nothing(self, out_dir):
+        def calls_in(steps, folder):
+            job = self.driver()
+            hook = folder and job.make_hook(folder, strict=True, **self.selection(interval=100))
+            copying = [(hook.recorder.backend, x) for x in ("snapshot", "reduce")] if hook else []
+            with counting_calls([*copying, *job.reading_functions()]) as calls:
+                job.train(steps, hook)
+                if hook:
+                    hook.close()
+            return len(calls)
+
+        added_in_two = calls_in(2, f"{out_dir}-2") - calls_in(2, None)
+        assert calls_in(6, f"{out_dir}-6") - calls_in(6, None) == added_in_two > 0
+
+    def test_a_dry_run_writes_nothing_and_says_what_it_would(self, out_dir, plain_state, caplog):
+        assert_same_state(self.hooked(out_dir, dry_run=True).state(), plain_state)
+        assert not Path(out_dir).exists()
+        assert any("dry run" in record.getMessage() for record in caplog.records)
+
+    def test_the_off_switch_leaves_all_alone(self, out_dir, plain_state, monkeypatch):
+        monkeypatch.setenv("USE_SMHOOK", "0")
+        job = self.driver()
+        before = job.attachments()
+        hook = job.make_hook(out_dir, save_all=True)
+        job.train(STEPS, hook)
+        assert job.attachments() == before
+        hook.save_scalar("ignored", 1)
+        assert hook.flush()
+        hook.close()
+        assert_same_state(job.state(), plain_state)
+        assert not Path(out_dir).exists()
+
+    def test_close_detaches(self, out_dir):
+        job = self.driver()
+        job.train(1)
+        before = job.attachments()
+        hook = job.make_hook(out_dir, strict=True, save_all=True, save_config=every(1))
+        job.train(2, hook)
+        hook.close()
+        assert job.attachments() == before
+        steps = smhook.create_trial(out_dir).steps()
+        job.train(2)
+        hook.close()
+        assert smhook.create_trial(out_dir).steps() == steps
+        assert len(steps) == 2
+
+    def test_a_store_that_cannot_be_opened_does_not_stop_training(
+        self, out_dir, plain_state, caplog
+    ):
+        job = self.driver()
+        with job.make_hook(out_dir, **self.selection()) as hook:
+            Path(out_dir).touch()
+            job.train(STEPS, hook)
+        assert_same_state(job.state(), plain_state)
+        assert sum("failed" in message for message in warnings_of(caplog)) == 1
+
+    def test_a_disk_that_fills_does_not_stop_training(self, out_dir, plain_state, caplog):
+        job = self.driver()
+        with job.make_hook(out_dir, **self.selection()) as hook:
+            disk = FillTheDisk(hook)
+            job.train(STEPS, hook)
+        assert disk.files
+        assert_same_state(job.state(), plain_state)
+        assert any("No space left" in message for message in warnings_of(caplog))
+        assert smhook.create_trial(out_dir).steps(TRAIN)[:2] == [0, 1]
+
+    def test_strict_raises_when_the_store_fails(self, out_dir):
+        job = self.driver()
+        hook = job.make_hook(out_dir, strict=True, **self.selection())
+        FillTheDisk(hook)
+        with pytest.raises(OSError, match="No space left"), hook:
+            job.train(STEPS, hook)

@@ -1,0 +1,57 @@
+import numpy as np
+import xgboost
+
+import smhook_xgb
+from tests.conformance.driver import Driver
+from tests.conformance.suite import Conformance
+from tests.smhook_xgb.data import BINARY, RANDOM, cancer, train
+
+
+class XGBoostDriver(Driver):
+    hook_class = smhook_xgb.Hook
+    collections = ("predictions", "labels", "full_shap", "feature_importance")
+    tolerance = 1e-6
+
+    def __init__(self):
+        self.data = cancer()
+        self.booster = None
+        self.history = {}
+
+    def make_hook(self, out_dir, **arguments):
+        train_data, validation_data = self.data
+        return super().make_hook(
+            out_dir, train_data=train_data, validation_data=validation_data, **arguments
+        )
+
+    def train(self, steps, hook=None):
+        options = {"xgb_model": self.booster, "evals_result": self.history}
+        self.booster = train(BINARY | RANDOM, self.data, steps, *filter(None, [hook]), **options)
+
+    def reference(self, steps):
+        self.train(steps)
+        return [self.values_at(step) for step in range(steps)]
+
+    def values_at(self, step):
+        booster = self.booster[: step + 1]
+        gains = booster.get_score(importance_type="gain")
+        return {
+            "validation-logloss": self.history["validation"]["logloss"][step],
+            "predictions": booster.predict(self.data[1]),
+            "labels": self.data[1].get_label(),
+            "full_shap/f7": booster.predict(self.data[0], pred_contribs=True)[:, 7],
+            **{f"feature_importance/gain/{x}": gains[x] / sum(gains.values()) for x in gains},
+        }
+
+    def state(self):
+        return [np.frombuffer(self.booster.save_raw(), np.uint8)]
+
+    def attachments(self):
+        return self.booster.attributes() if self.booster else {}, xgboost.train
+
+    def reading_functions(self):
+        names = ("predict", "get_score", "get_dump", "save_raw", "save_config", "__getitem__")
+        return [(xgboost.Booster, name) for name in names]
+
+
+class TestXGBoost(Conformance):
+    driver = XGBoostDriver

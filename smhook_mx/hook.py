@@ -1,0 +1,76 @@
+"""The hook for Gluon."""
+
+from typing import Any
+
+import mxnet
+from mxnet import gluon
+
+from smhook import modes
+from smhook.adapter import Backend, BaseHook, Worker
+from smhook.current import current_hook
+from smhook.exceptions import ConfigError
+from smhook.hook import Location
+from smhook_mx import kvstore
+from smhook_mx.backend import MXNetBackend
+from smhook_mx.session import Session
+from smhook_mx.signals import Signals
+from smhook_mx.taps import Taps
+
+
+class Hook(BaseHook):
+    """Records the blocks given to `register_block`. The training loop stays as it is."""
+
+    framework = "mxnet"
+    oldest_version = "1.9"
+    how_to_attach = "call hook.register_block(net) before training"
+
+    def register_block(self, block: gluon.Block, name: str | None = None) -> None:
+        """Record a network or a loss: hybridized or not, initialised or not.
+
+        `name` replaces the block's own in the names of its inputs and outputs.
+        """
+        if not isinstance(block, gluon.Block):
+            raise ConfigError(f"register_block takes a gluon.Block, not {type(block).__name__}.")
+        if name is not None and not (isinstance(name, str) and name):
+            raise ConfigError(f"name must be a non-empty string, not {name!r}.")
+        if self.recorder.active:
+            self._session.models.register(block, name)
+            self._taps = self._taps or Taps(self.recorder, self._session)
+
+    register_hook = register_block  # smdebug's older name
+
+    def record_loss(self, loss: Any) -> None:
+        """Store the step's `loss`, in place of the detected one. Calls within a step add up."""
+        super().record_loss(loss)
+        if self.recorder.active and (step := self.recorder.step) is not None:
+            self._session.signals.store_batch_size(step, 1)  # it is a mean already
+
+    def _setup(self) -> None:
+        self._session = Session(self.recorder, Signals(self.recorder, self._loss_was_recorded))
+        self._taps: Taps | None = None
+
+    def _detach(self) -> None:
+        taps, self._taps = self._taps, None
+        if taps is not None:
+            taps.remove()
+        self.recorder.end_step()
+        self._session.release()
+
+    def _begin_manual_step(self, mode: modes) -> None:
+        self._session.clock.begin(mode)
+
+    def _backend(self) -> Backend:
+        return MXNetBackend()
+
+    def _framework_version(self) -> str:
+        return str(mxnet.__version__)
+
+    def _framework_worker(self) -> Worker | None:
+        return kvstore.find_worker(self._session.models.trainers())
+
+
+def get_hook(
+    json_config_path: Location | None = None, create_if_not_exists: bool = True
+) -> Hook | None:
+    """This process's hook; else one made from the configuration; None if there is neither."""
+    return current_hook(Hook, json_config_path, create_if_not_exists)

@@ -1,0 +1,205 @@
+"""The registered blocks and parameters, and what their tensors are called."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from mxnet import gluon
+from mxnet.ndarray import NDArray
+
+from smhook.adapter import Entry, Kind, Recorder
+
+#: `nn.Activation` is one class for all of these; the rules know them by PyTorch's names.
+_ACTIVATION_TYPES = {
+    "relu": "ReLU",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "softrelu": "Softplus",
+    "softsign": "Softsign",
+}
+
+
+@dataclass(eq=False)
+class Layer:
+    block: gluon.Block
+    #: What its tensors' names start with.
+    name: str
+    #: Its path among the model's children, such as "features.0"; None for the model itself.
+    path: str | None
+    model: str
+    order: int = 0
+    has_run: bool = False
+    entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def is_loss(self) -> bool:
+        return isinstance(self.block, gluon.loss.Loss)
+
+    @property
+    def activation(self) -> str | None:
+        return self.block._act_type if isinstance(self.block, gluon.nn.Activation) else None
+
+    def is_within(self, other: "Layer") -> bool:
+        prefix = "" if other.path is None else f"{other.path}."
+        return self.model == other.model and (self.path or "").startswith(prefix)
+
+    @property
+    def place(self) -> dict[str, Any]:
+        layer_type = _ACTIVATION_TYPES.get(self.activation or "", type(self.block).__name__)
+        return {
+            "layer": self.path,
+            "layer_type": layer_type,
+            "order": self.order,
+            "model": self.model,
+        }
+
+
+@dataclass(eq=False)
+class Parameter:
+    gluon_parameter: gluon.Parameter
+    layer: Layer
+    value: Entry
+    gradient: Entry
+    update: Entry
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.value.info.kind is Kind.BUFFER
+
+    @property
+    def is_trainable(self) -> bool:
+        return bool(self.gluon_parameter._grad_req != "null")
+
+    @property
+    def copies(self) -> list[NDArray]:
+        """One for each device; none while initialisation is deferred."""
+        return self.gluon_parameter._data or []
+
+    @property
+    def gradients(self) -> list[NDArray]:
+        return self.gluon_parameter._grad or []
+
+    @property
+    def has_fresh_gradient(self) -> bool:
+        """Whether a backward pass has reached it since a Trainer last updated it."""
+        return bool(self.gradients) and any(copy._fresh_grad for copy in self.copies)
+
+    @property
+    def trainer(self) -> gluon.Trainer | None:
+        """The latest that was made with it."""
+        return self.gluon_parameter._trainer
+
+    def is_held_by(self, trainer: gluon.Trainer | None) -> bool:
+        if trainer is self.trainer or trainer is None:
+            return trainer is self.trainer
+        index = trainer._param2idx.get(self.gluon_parameter.name)
+        return index is not None and trainer._params[index] is self.gluon_parameter
+
+
+class Models:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        #: By the `id` of their block, and of their Gluon parameter.
+        self.layers: dict[int, Layer] = {}
+        self.parameters: dict[int, Parameter] = {}
+        self._roots: list[Layer] = []
+        self._names: set[str] = set()
+        self._executed: list[Layer] = []
+        self._is_reordered = False
+
+    def register(self, block: gluon.Block, name: str | None) -> None:
+        if id(block) not in self.layers:
+            name = self._unique(name or block.name or type(block).__name__.lower())
+            root = self.layers[id(block)] = Layer(block, name, None, name)
+            self._roots.append(root)
+        self.scan()
+
+    def scan(self) -> None:
+        """Take in the blocks and parameters that are new since the last time."""
+        known = len(self.layers), len(self.parameters)
+        for root in self._roots:
+            for path, block in _descendants(root.block, None):
+                layer = self.layers.get(id(block))
+                if layer is None:
+                    name = self._unique(block.name or type(block).__name__.lower())
+                    layer = self.layers[id(block)] = Layer(block, name, path, root.model)
+                for each in (*block._reg_params.values(), *block.params.values()):
+                    if id(each) not in self.parameters:
+                        self.parameters[id(each)] = self._declare(each, layer)
+        self._is_reordered |= known != (len(self.layers), len(self.parameters))
+
+    def has_run(self, layer: Layer) -> None:
+        if not layer.has_run:
+            layer.has_run = self._is_reordered = True
+            self._executed.append(layer)
+
+    def trainers(self) -> list[gluon.Trainer]:
+        """Those that hold a trainable parameter of ours."""
+        trainers = (each.trainer for each in self.parameters.values() if each.is_trainable)
+        return [trainer for trainer in dict.fromkeys(trainers) if trainer is not None]
+
+    def are_trained_by(self, trainer: gluon.Trainer) -> bool:
+        return any(id(each) in self.parameters for each in trainer._params)
+
+    def settle_order(self) -> None:
+        """Number the layers as they first finished; those never seen to run, as defined."""
+        if not self._is_reordered:
+            return
+        self._is_reordered = False
+        defined = (block for root in self._roots for _, block in _descendants(root.block, None))
+        in_order = dict.fromkeys([*self._executed, *(self.layers[id(x)] for x in defined)])
+        for order, layer in enumerate(in_order):
+            layer.order = order
+            for entry in layer.entries:
+                self._recorder.catalog.amend(entry, order=order)
+
+    def tensor(self, layer: Layer, is_output: bool, index: int, position: int) -> Entry:
+        """`index` counts on over a step's calls of the layer; `position` is within one call."""
+        name = f"{layer.name}_{'output' if is_output else 'input'}_{index}"
+        entry = self._recorder.catalog.entries.get(name)
+        return entry or self._entry(name, _kind_of_tensor(layer, is_output, position), layer)
+
+    def _declare(self, parameter: gluon.Parameter, layer: Layer) -> Parameter:
+        name = self._unique(parameter.name)
+        return Parameter(
+            parameter,
+            layer,
+            self._entry(name, _kind_of_parameter(parameter), layer),
+            self._entry(f"gradient/{name}", Kind.GRADIENT, layer, source=name),
+            self._entry(f"update/{name}", Kind.UPDATE, layer, source=name),
+        )
+
+    def _entry(self, name: str, kind: Kind, layer: Layer, **details: Any) -> Entry:
+        entry = self._recorder.declare(name, kind, module=layer.block, **layer.place, **details)
+        layer.entries.append(entry)
+        return entry
+
+    def _unique(self, wanted: str) -> str:
+        name, number = wanted, 1
+        while name in self._names:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._names.add(name)
+        return name
+
+
+def _descendants(block: gluon.Block, path: str | None) -> Iterator[tuple[str | None, gluon.Block]]:
+    """Children before their parent, which is the order in which they finish."""
+    for key, child in block._children.items():
+        yield from _descendants(child, key if path is None else f"{path}.{key}")
+    yield path, block
+
+
+def _kind_of_parameter(parameter: gluon.Parameter) -> Kind:
+    is_statistic = parameter.name.endswith(("_mean", "_var")) and parameter.grad_req == "null"
+    if is_statistic or not parameter._differentiable or isinstance(parameter, gluon.Constant):
+        return Kind.BUFFER
+    return Kind.BIAS if parameter.name.endswith(("bias", "beta")) else Kind.WEIGHT
+
+
+def _kind_of_tensor(layer: Layer, is_output: bool, position: int) -> Kind:
+    if layer.is_loss:
+        return Kind.LOSS if is_output else Kind.LABEL if position == 1 else Kind.INPUT
+    if layer.path is None:
+        return Kind.PREDICTION if is_output else Kind.BATCH
+    return Kind.OUTPUT if is_output else Kind.INPUT

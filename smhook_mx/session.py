@@ -1,0 +1,198 @@
+"""What the hook does at each moment of a training loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mxnet import autograd, gluon
+from mxnet.ndarray import NDArray
+
+from smhook.adapter import Kind, OpenStep, Recorder
+from smhook.capture.listener import Listener
+from smhook.probes import Probes
+from smhook_mx.arrays import leaves
+from smhook_mx.clock import Clock
+from smhook_mx.health import Health
+from smhook_mx.models import Layer, Models, Parameter
+from smhook_mx.non_finite import NonFiniteSearch
+from smhook_mx.passes import Passes, Viewer
+from smhook_mx.signals import Signals, scaler_of
+from smhook_mx.step_view import StepView
+from smhook_mx.weights import Weights
+
+
+class Session(Listener):
+    """`Taps` calls these, each under the recorder's guard."""
+
+    def __init__(self, recorder: Recorder, signals: Signals) -> None:
+        self._recorder = recorder
+        self.signals = signals
+        self._probes = Probes(recorder)
+        self._parts_for(Models(recorder))
+        #: The step of the latest forward pass; None if that pass was an aside.
+        self._step: OpenStep | None = None
+        self._reached: set[str] = set()
+        self._has_updated = False
+        self._loss_scale = 1.0
+        recorder.add_listeners([self])
+
+    def _parts_for(self, models: Models) -> None:
+        recorder = self._recorder
+        self.models = models
+        self.passes = Passes(recorder, models)
+        self.clock = Clock(recorder, models, self._on_begin)
+        self._health = Health(self._probes, models)
+        self._view = StepView(recorder, models, self._health)
+        self._weights = Weights(recorder, models)
+        self._search = NonFiniteSearch(recorder, models, self._replay)
+        self.signals.drop_queued()
+
+    def _on_begin(self, step: OpenStep) -> None:
+        if step.plan.collections or Probes.due(step):
+            self.models.scan()
+        self.models.settle_order()
+        self._step = step
+        self._search.forget()
+        self.signals.begin()
+        self._health.begin()
+        self._view.begin(step)
+        self._weights.begin(step, self.clock.is_training)
+
+    def release(self) -> None:
+        """Let go of the user's blocks and arrays: a closed hook must not keep them alive."""
+        self._parts_for(Models(self._recorder))
+
+    # Forward
+
+    def before_model(self, layer: Layer, first_input: NDArray) -> Viewer | None:
+        is_recorded = autograd.is_recording()
+        self._step = self.clock.step_for_forward((layer, first_input.context), is_recorded)
+        return self._viewer_for(layer)
+
+    def after_model(self, layer: Layer, arguments: Sequence[Any], result: Any) -> None:
+        step = self._step
+        self.models.settle_order()
+        if step is None:
+            return
+        self._weights.capture_values(step)
+        if step.plan.health and self.clock.is_training:
+            self._search.saw_model(layer, arguments, result)
+        if Probes.due(step):
+            self._health.after_model(step, layer, arguments)
+        self.clock.forward_done(was_loss=False)
+
+    def before_loss(self, layer: Layer | None) -> Viewer | None:
+        """`layer` is None for a loss block that is not registered."""
+        step = self._recorder.step
+        is_aside = self.clock.is_training and not autograd.is_recording()
+        if step is not self._step or (is_aside and not self._recorder.manual):
+            self._step = None
+        return layer and self._viewer_for(layer)
+
+    def after_loss(self, block: gluon.loss.Loss, arguments: Sequence[Any], result: Any) -> None:
+        step = self._step
+        if step is None:
+            return
+        if id(block) not in self.models.layers and Kind.LABEL in step.plan.kinds:
+            for labels in leaves(arguments[1:2])[:1]:
+                step.capture([self._recorder.declare("labels", Kind.LABEL)], [labels])
+        if Probes.due(step):
+            self._health.after_loss(step, block, arguments)
+        if self.clock.is_training:
+            self._search.saw_loss(arguments)
+        elif self.signals.wants_loss(step):
+            self.signals.add_evaluation_loss(step, result)
+        self.clock.forward_done(was_loss=True)
+
+    def _viewer_for(self, layer: Layer) -> Viewer | None:
+        return self._view if self._step is not None and self._view.is_needed_for(layer) else None
+
+    def _replay(self, layer: Layer, arguments: Sequence[Any], viewer: Viewer) -> None:
+        self.passes.run(lambda block, *inputs: block.forward(*inputs), layer, arguments, viewer)
+
+    # Backward
+
+    def before_backward(self) -> None:
+        step = self._training_step()
+        if step is not None and Probes.due(step):
+            self._health.before_backward(step, self._has_updated)
+
+    def after_backward(self, heads: Sequence[NDArray], head_gradients: Sequence[Any]) -> None:
+        step, reached = self._training_step(), self._with_fresh_gradients()
+        if not reached or (step is None and self._recorder.manual):
+            return
+        if self.signals.wants_loss(step):
+            self.signals.queue_loss(heads, head_gradients)
+        is_by_hand = step is not None and not self.models.trainers()
+        if is_by_hand or len(reached[0].gradients) == 1:
+            self._queue_norm(reached)
+        if step is not None and is_by_hand:  # there will be no update to wait for
+            self._read_signals(step, None, None)
+            self._weights.capture_gradients(step, None)
+            self.clock.update_done(None)
+
+    def before_reduction(self) -> None:
+        """Several devices' gradients are summed for the norm once, when all have theirs."""
+        parameters = self.models.parameters.values()
+        if any(len(each.gradients) > 1 for each in parameters):
+            self._queue_norm(self._with_fresh_gradients())
+
+    def _queue_norm(self, reached: list[Parameter]) -> None:
+        step = self._training_step()
+        if step is None or step.plan.health:
+            self.signals.queue_norm(reached)
+        if step is None or Probes.due(step):
+            self._reached.update(each.value.name for each in reached)
+
+    def _with_fresh_gradients(self) -> list[Parameter]:
+        return [each for each in self.models.parameters.values() if each.has_fresh_gradient]
+
+    def _training_step(self) -> OpenStep | None:
+        return self._recorder.step if self.clock.is_training else None
+
+    # Update
+
+    def before_update(self, trainer: gluon.Trainer, batch_size: float) -> OpenStep:
+        step = self.clock.step_for_update(trainer)
+        scaler = scaler_of(trainer)
+        self._loss_scale = scaler.loss_scale if scaler else 1.0
+        self._weights.capture_values(step)
+        self._read_signals(step, trainer, batch_size)
+        return step
+
+    def before_optimizer(self, trainer: gluon.Trainer) -> None:
+        if (step := self._recorder.step) is not None:
+            self._weights.capture_gradients(step, trainer)
+
+    def after_update(self, step: OpenStep, trainer: gluon.Trainer) -> None:
+        self._has_updated = True
+        if step.plan.health:
+            self.signals.after_update(step, trainer, self._loss_scale)
+        if Kind.UPDATE in step.plan.kinds:
+            self._weights.capture_updates(step, self._held_by(trainer))
+        self.clock.update_done(trainer)
+
+    def _read_signals(
+        self, step: OpenStep, trainer: gluon.Trainer | None, batch_size: float | None
+    ) -> None:
+        scale = self._loss_scale
+        loss, squares = self.signals.read()
+        squares = {each: square for each, square in squares.items() if each.is_held_by(trainer)}
+        if loss is not None:
+            self.signals.add_loss(step, loss / scale, batch_size)
+        if squares:
+            total = sum(squares.values()) / scale**2
+            self.signals.add_squares(step, total, replaces=trainer is None)
+        if step.plan.health:
+            self._search.check(step, loss or 0.0, squares, is_scaled=bool(scaler_of(trainer)))
+        self._search.forget()
+
+    def _held_by(self, trainer: gluon.Trainer | None) -> list[Parameter]:
+        return [each for each in self.models.parameters.values() if each.is_held_by(trainer)]
+
+    def step_ending(self, step: OpenStep) -> None:
+        if not self.clock.is_training:
+            return
+        if Kind.UPDATE in step.plan.kinds and not self.models.trainers():
+            self._weights.capture_updates(step, self._held_by(None))
+        if Probes.due(step) and self._reached:
+            self._health.after_step(step, self._reached)

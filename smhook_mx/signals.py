@@ -1,0 +1,109 @@
+"""The numbers of every step: loss, gradient norm, learning rate and loss scale."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mxnet import gluon
+from mxnet.ndarray import NDArray
+
+from smhook.adapter import Kind, OpenStep, Recorder, Spec
+from smhook.probes import names
+from smhook_mx.arrays import classic, leaves, sum_over_devices, unrecorded
+from smhook_mx.backend import fetch_together
+from smhook_mx.gradient_norm import Squares
+from smhook_mx.models import Parameter
+
+#: What `loss` is a sum over: Gluon divides by it only in the update.
+BATCH_SIZE = "batch_size"
+_FLOAT32 = Spec("float32", ())
+
+
+class Signals:
+    """Backward passes queue the work, and the update that follows reads it."""
+
+    def __init__(self, recorder: Recorder, is_loss_recorded: Callable[[OpenStep], bool]) -> None:
+        self._recorder = recorder
+        self._is_loss_recorded = is_loss_recorded
+        self._losses: list[NDArray] = []
+        self._squares: Squares | None = None
+        self._trainer_numbers: dict[int, int] = {}
+        self.begin()
+
+    def begin(self) -> None:
+        self._loss = self._sum_of_squares = 0.0
+        self._examples = 0
+
+    def wants_loss(self, step: OpenStep | None) -> bool:
+        return step is None or step.plan.health or Kind.LOSS in step.plan.kinds
+
+    def queue_loss(self, heads: Sequence[NDArray], head_gradients: Sequence[Any]) -> None:
+        with unrecorded():
+            for head, weights in zip(heads, head_gradients, strict=True):
+                values = classic(head).astype("float32", copy=False)
+                if weights is not None:
+                    values = values * classic(weights).astype("float32", copy=False)
+                self._losses.append(values.sum().reshape(1))
+
+    def queue_norm(self, parameters: Sequence[Parameter]) -> None:
+        with unrecorded():
+            self._squares = Squares({x: sum_over_devices(x.gradients) for x in parameters})
+
+    def queued(self) -> list[NDArray]:
+        return [*self._losses, *(self._squares.vectors if self._squares else ())]
+
+    def read(self) -> tuple[float | None, dict[Parameter, float]]:
+        """The loss since the last call, if there was any, and the latest sums of squares."""
+        fetched, count = fetch_together(self.queued()), len(self._losses)
+        self._losses = []
+        loss = sum(float(each[0]) for each in fetched[:count]) if count else None
+        return loss, self._squares.by_parameter(fetched[count:]) if self._squares else {}
+
+    def drop_queued(self) -> None:
+        self._losses, self._squares = [], None
+
+    def add_loss(self, step: OpenStep, loss: float, batch_size: float | None) -> None:
+        self._loss += loss
+        if not self._is_loss_recorded(step):
+            step.scalar(self._recorder.declare(names.LOSS, Kind.LOSS), self._loss, _FLOAT32)
+            if batch_size is not None:
+                self.store_batch_size(step, batch_size)
+
+    def add_evaluation_loss(self, step: OpenStep, result: Any) -> None:
+        """The sum of what a loss block returned, as its backward pass would take it."""
+        heads = leaves(result)[:1]
+        self.drop_queued()
+        self.queue_loss(heads, [None] * len(heads))
+        self._examples += sum(head.size for head in heads)
+        if (loss := self.read()[0]) is not None:
+            self.add_loss(step, loss, self._examples)
+
+    def store_batch_size(self, step: OpenStep, batch_size: float) -> None:
+        entry = self._recorder.declare(BATCH_SIZE, Kind.SIGNAL)
+        step.scalar(entry, float(batch_size))
+
+    def add_squares(self, step: OpenStep, total: float, replaces: bool) -> None:
+        self._sum_of_squares = total if replaces else self._sum_of_squares + total
+        self._store(step, names.GRADIENT_NORM, math.sqrt(self._sum_of_squares))
+
+    def after_update(self, step: OpenStep, trainer: gluon.Trainer, scale: float) -> None:
+        is_on_servers = trainer._distributed and trainer._update_on_kvstore
+        if not (is_on_servers and trainer.optimizer.lr_scheduler):  # only they count the updates
+            self._store(step, self._name_of_rate(trainer), trainer.learning_rate)
+        if scaler := scaler_of(trainer):
+            self._store(step, names.LOSS_SCALE, scale)
+            self._store(step, names.UPDATE_SKIPPED, scaler._next_loss_scale < scaler.loss_scale)
+
+    def _name_of_rate(self, trainer: gluon.Trainer) -> str:
+        # By its first parameter, so that a Trainer made anew for fine-tuning keeps the name.
+        numbers = self._trainer_numbers
+        number = numbers.setdefault(id(trainer._params[0]), len(numbers) + 1)
+        return names.LEARNING_RATE if number == 1 else f"{names.LEARNING_RATE}_{number}"
+
+    def _store(self, step: OpenStep, name: str, value: float) -> None:
+        step.scalar(self._recorder.declare(name, Kind.SIGNAL), float(value))
+
+
+def scaler_of(trainer: gluon.Trainer | None) -> Any:
+    """The loss scaler that `amp.init_trainer` gave it, if any."""
+    return getattr(trainer, "_amp_loss_scaler", None)

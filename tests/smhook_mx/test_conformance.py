@@ -18,6 +18,7 @@ class GluonDriver(Driver):
 
     def __init__(self):
         self.net, self.loss = nets.conv_net(), nets.cross_entropy()
+        self.net(nets.batch(0, IMAGE)[0])  # or initialisation and dropout would draw by turns
         self.trainer = gluon.Trainer(self.net.collect_params(), "adam", {"learning_rate": 0.01})
 
     def train(self, steps, hook=None):

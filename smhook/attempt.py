@@ -1,31 +1,38 @@
 """One launch's recording: who writes, from which step, and through which writer."""
 
+import contextlib
+import os
 import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from smhook import joining, sigterm
 from smhook._messages import log
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.claim import Claim
-from smhook.cluster.launchers import SAGEMAKER
+from smhook.cluster.launchers import SAGEMAKER, resolve_worker
 from smhook.cluster.process import this_process
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
-from smhook.exceptions import ConfigError, SMHookError
+from smhook.exceptions import ConfigError, SMHookError, StorageError
 from smhook.format import paths, run_file
-from smhook.joining import Joining
 from smhook.model.info import TensorInfo
 from smhook.model.mode import Position
 from smhook.model.step import Note, Step
-from smhook.storage import LocalStore, open_store
+from smhook.storage import LocalStore, Store, open_store
 from smhook.writer.background import BackgroundWriter, Export
+from smhook.writer.cap import SizeCap
 from smhook.writer.destination import Destination
 from smhook.writer.dry_run import DryRun
 from smhook.writer.encoder import Encoder
 from smhook.writer.tensorboard import TensorBoardExport
+from smhook.writer.upload import SpooledDestination, spool_bound
+
+_SIGTERM = ("signal", "SIGTERM")
 
 
 class Attempt:
@@ -44,25 +51,26 @@ class Attempt:
         self._worker = worker
         self._framework = framework
         self._store = open_store(settings.out_dir)
-        self._number = 0
-        self._start = resume_at or Position()
         self._resume_at = resume_at
-        self._overwrite = settings.overwrite and not (is_repeat or worker.launch.is_restart)
-        self._joining: Joining | None = None
+        self._is_repeat = is_repeat
+        self._start = resume_at or Position()
+        self._joining: joining.Joining | None = None
         self._claim: Claim | None = None
+        self._cap: SizeCap | None = None
         self._dry_run = DryRun() if settings.dry_run else None
         self._writer: BackgroundWriter | None = None
         self._opening = threading.RLock()
         self._ended = threading.Event()
-        if int(settings.chief_worker.removeprefix("worker_")) >= worker.world_size:
-            raise ConfigError(
-                f"chief_worker: there is no {settings.chief_worker} among {worker.world_size}. "
-                f"The last is 'worker_{worker.world_size - 1}'."
-            )
+        self._was_terminated = self._could_not_open = False
         self._is_chief = worker.name == settings.chief_worker
         self._scope = Scope.ALL if self._is_chief or settings.save_all_workers else Scope.SHARDS
         if worker.rank is None:
             self._scope = Scope.NOTHING
+        elif int(settings.chief_worker.removeprefix("worker_")) >= worker.world_size:
+            raise ConfigError(
+                f"chief_worker: there is no {settings.chief_worker} among {worker.world_size}. "
+                f"The last is 'worker_{worker.world_size - 1}'."
+            )
 
     @staticmethod
     def check_destination(settings: Settings) -> None:
@@ -73,10 +81,9 @@ class Attempt:
             try:
                 store = open_store(location)
                 if not settings.dry_run:
-                    store.check_writable()
-                    run_file.check(store.read(paths.RUN_FILE), store.url_of(paths.RUN_FILE))
-            except FileNotFoundError:
-                continue
+                    _check_store(store, settings, is_run=argument == "out_dir")
+            except ConfigError:
+                raise
             except SMHookError as error:
                 raise ConfigError(f"{argument}: {error}") from None
 
@@ -85,32 +92,60 @@ class Attempt:
             if self._dry_run is None and self._scope is not Scope.NOTHING:
                 self._join_run()
         except Exception as error:
-            self._scope = Scope.NOTHING
+            self._scope, self._could_not_open = Scope.NOTHING, True
             self._recorder.failed(f"opening {self._store.url}", error)
         finally:
-            self._recorder.start(self, self._worker, self._scope, self._number, self._start)
+            number = self._joining.ticket.attempt.number if self._joining else 0
+            self._recorder.start(self, self._worker, self._scope, number, self._start)
         threading.Thread(target=self._commit_on_time, name="smhook-timer", daemon=True).start()
+        if self._joining is not None:
+            with contextlib.suppress(OSError, ValueError):  # not every interpreter has signals
+                sigterm.watch(self)
 
     def flush(self, timeout: float | None) -> bool:
-        return self._writer is None or self._writer.flush(timeout)
+        if self._writer is None:
+            return not self._could_not_open
+        return self._writer.flush(timeout)
 
     def end(self, outcome: str, detail: str | None) -> None:
         self._ended.set()
         if self._dry_run is not None and self._scope is Scope.ALL:
             log.warning("smhook dry run: %s", self._dry_run.summary())
-        writer = self._writer
-        if writer is not None and not writer.close({"outcome": outcome, "detail": detail}):
-            lost = str(writer.gaps) or "the last steps could not be written"
-            log.warning("smhook: %s is incomplete: %s.", self._store.url, lost)
-        if self._joining is not None:
-            self._joining.leave(self._recorder.position)
-        if self._claim is not None:
-            self._claim.release()
+        try:
+            self._close_writer(*(_SIGTERM if self._was_terminated else (outcome, detail)), None)
+        finally:
+            sigterm.unwatch(self)
+            if self._joining is not None:
+                self._joining.leave(self._recorder.position)
+            if self._claim is not None:
+                self._claim.release()
+
+    # sigterm.Recording
+
+    def flush_for_signal(self, is_fatal: bool, timeout: float) -> None:
+        recorder, deadline = self._recorder, time.monotonic() + timeout
+        # If the process is to die, the lock is kept, so that no step begins after the ending.
+        if recorder.lock.acquire(timeout=timeout / 4):
+            try:
+                self._commit_finished(older_than=0.0)
+            finally:
+                if not is_fatal:
+                    recorder.lock.release()
+        if is_fatal:
+            self._close_writer(*_SIGTERM, max(0.0, deadline - time.monotonic()))
+        elif self._writer is not None:
+            self._writer.note(recorder.make_note("signal", {"name": "SIGTERM"}, None))
+            self._writer.flush(max(0.0, deadline - time.monotonic()))
+
+    def ended_by_signal(self) -> None:
+        self._was_terminated = True
 
     # Sink
 
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
         if sink := self._sink():
+            if self._cap is not None:
+                self._share_cap(self._cap, step)
             sink.submit(step, commit, written)
 
     def note(self, note: Note) -> None:
@@ -126,9 +161,12 @@ class Attempt:
             self._writer.advance(position)
 
     def _sink(self) -> BackgroundWriter | DryRun | None:
-        if self._writer is None and self._dry_run is None and self._scope is not Scope.NOTHING:
+        if self._writer is None and self._joining is not None:
             with self._opening:
-                self._writer = self._writer or self._open_writer()
+                if self._writer is None and not self._could_not_open:
+                    self._could_not_open = True  # so that a failure is not repeated at each step
+                    self._writer = self._open_writer(self._joining, is_committed=True)
+                    self._could_not_open = False
         return self._writer or self._dry_run
 
     def _join_run(self) -> None:
@@ -144,50 +182,68 @@ class Attempt:
                 )
                 self._scope = Scope.NOTHING
                 return
-        joining = Joining(store, self._settings, worker, self._resume_at, self._overwrite)
-        joining.look()
+        way_in = joining.Joining(store, self._settings, worker, self._resume_at, self._is_repeat)
+        way_in.look()
         if self._scope is Scope.ALL:
-            joining.sit(is_committed=False)
-        self._joining = joining
-        self._number, self._start = joining.ticket.attempt.number, joining.start
-        if self._is_chief and self._number:
+            self._writer = self._open_writer(way_in, is_committed=False)
+        self._joining, self._start = way_in, way_in.start
+        if self._is_chief and (number := way_in.ticket.attempt.number):
             log.warning(
                 "smhook: continuing the run in %s from step %d, as attempt %d.",
-                *(store.url, self._start.global_step, self._number),
+                *(store.url, self._start.global_step, number),
             )
-        if self._scope is Scope.ALL:
-            self._sink()
 
-    def _open_writer(self) -> BackgroundWriter:
+    def _open_writer(self, way_in: joining.Joining, is_committed: bool) -> BackgroundWriter:
         settings, worker = self._settings, self._worker
-        assert isinstance(self._store, LocalStore) and self._joining
-        if self._scope is not Scope.ALL:
-            self._joining.sit(is_committed=True)
-        destination = Destination(self._store)
-        header: dict[str, Any] = {
-            "world_size": worker.world_size,
-            "chief": settings.chief_worker,
-            "all_workers": settings.save_all_workers,
-            "start": self._start.to_json(),
-            "framework": self._framework,
-            "process": this_process(),
-            "wall_time": time.time(),
-        }
-        name = paths.writer_name(self._joining.ticket.attempt, worker.name, secrets.token_hex(6))
+        undelivered = way_in.sit(is_committed)
+        if settings.max_bytes is not None:
+            self._cap = SizeCap(self._store, settings.max_bytes, self._recorder.notice)
+        destinations = [self._destination(self._store, self._cap)]
+        for path, data in undelivered.items():
+            destinations[0].put(path, data)
         exports: list[Export] = []
         if settings.export_tensorboard and self._scope is Scope.ALL:
-            elsewhere = settings.tensorboard_dir
+            if elsewhere := settings.tensorboard_dir:
+                destinations.append(self._destination(open_store(elsewhere), None))
             exports.append(
                 TensorBoardExport(
-                    Destination(LocalStore(elsewhere)) if elsewhere else destination,
+                    destinations[-1],
                     "" if elsewhere else paths.TENSORBOARD,
                     self._wants_histogram,
                     name_workers=settings.save_all_workers and worker.world_size > 1,
                 )
             )
-        encoder = Encoder(destination, name, header)
+        header: dict[str, Any] = {
+            "world_size": worker.world_size,
+            "chief": settings.chief_worker,
+            "all_workers": settings.save_all_workers,
+            "start": way_in.start.to_json(),
+            "max_bytes": settings.max_bytes,
+            "framework": self._framework,
+            "process": this_process(),
+            "wall_time": time.time(),
+        }
+        name = paths.writer_name(way_in.ticket.attempt, worker.name, secrets.token_hex(6))
+        encoder = Encoder(destinations[0], name, header)
         report = self._recorder.failed_in_background
-        return BackgroundWriter(settings, destination, encoder, exports, report)
+        return BackgroundWriter(settings, destinations, encoder, exports, report)
+
+    def _destination(self, store: Store, cap: SizeCap | None) -> Destination:
+        if isinstance(store, LocalStore):
+            return Destination(store, self._settings.flush_secs, cap)
+        return SpooledDestination(store, self._settings, self._recorder.notice, cap)
+
+    def _share_cap(self, cap: SizeCap, first_step: Step) -> None:
+        is_shared = self._settings.save_all_workers or not self._is_chief
+        is_shared = is_shared or any(info.shard for info in list(first_step.infos.values()))
+        cap.begin(self._worker.rank or 0, self._worker.world_size if is_shared else 1)
+        self._cap = None
+
+    def _close_writer(self, outcome: str, detail: str | None, timeout: float | None) -> None:
+        if self._writer is not None:
+            self._writer.close({"outcome": outcome, "detail": detail}, timeout)
+            if lost := self._writer.losses:
+                log.warning("smhook: %s is incomplete: %s.", self._store.url, lost)
 
     def _wants_histogram(self, info: TensorInfo) -> bool:
         collections = self._recorder.catalog.collections
@@ -196,8 +252,32 @@ class Attempt:
     def _commit_on_time(self) -> None:
         """A finished step stays open for late values, but not for longer than `flush_secs`."""
         period = self._settings.flush_secs / 4
-        while not self._ended.wait(period):
-            try:
-                self._recorder.commit_finished(older_than=period)
-            except Exception as error:
-                self._recorder.failed_in_background("committing a step", error)
+        while not self._ended.wait(min(period, threading.TIMEOUT_MAX)):
+            self._commit_finished(older_than=period)
+
+    def _commit_finished(self, older_than: float) -> None:
+        try:
+            self._recorder.commit_finished(older_than)
+        except Exception as error:
+            self._recorder.failed_in_background("committing a step", error)
+
+
+def _check_store(store: Store, settings: Settings, is_run: bool) -> None:
+    store.check_writable()
+    if is_run:
+        with contextlib.suppress(FileNotFoundError):
+            run_file.check(store.read(paths.RUN_FILE, 0, 1 << 20), store.url_of(paths.RUN_FILE))
+    if isinstance(store, LocalStore):
+        return
+    spool_bound()
+    spool_dir = settings.spool_dir or tempfile.gettempdir()
+    try:
+        if not os.path.isabs(spool_dir):
+            raise StorageError(f"{spool_dir} is not a local folder.")
+        LocalStore(spool_dir).check_writable()
+    except StorageError as error:
+        raise ConfigError(f"spool_dir: {error}") from None
+    if is_run:
+        # A malformed launcher variable is no error yet: the framework may have a group by then.
+        with contextlib.suppress(ConfigError):
+            joining.forecast(store, settings, resolve_worker(settings, None))

@@ -18,14 +18,20 @@ import psutil
 
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
+from smhook.exceptions import StorageError
 from smhook.format import paths, records, run_file
 from smhook.format.paths import AttemptId
 from smhook.model.mode import Mode, Position
+from smhook.reader import smdebug
 from smhook.reader.native_source import NativeSource, list_writers
 from smhook.reader.timeline import Timeline
 from smhook.storage import Store
 
 _CLOCK_SKEW_SECS = 60.0
+#: How long the first step waits to learn that the store is out.
+_ANSWER_SECS = 5.0
+#: In a larger job only the chief forecasts: each reads the last attempt of every worker.
+_MOST_RANKS_FORECASTING = 16
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,18 @@ class _Visit(NamedTuple):
 
 #: This process's last attempt, by run and rank.
 _visits: dict[tuple[str, int], _Visit] = {}
+#: By run, what `look` found when the newest hook was made.
+_forecasts: dict[str, Ticket] = {}
+
+
+def forecast(store: Store, settings: Settings, worker: Worker) -> None:
+    """Look while the store is known to work, so that an outage at the first step costs nothing."""
+    _forecasts.pop(store.url, None)
+    is_small = worker.world_size <= _MOST_RANKS_FORECASTING
+    if worker.rank is not None and (is_small or worker.name == settings.chief_worker):
+        joining = Joining(store, settings, worker, None, is_repeat=False)
+        joining._find()
+        _forecasts[store.url] = joining.ticket
 
 
 class Joining:
@@ -79,20 +97,20 @@ class Joining:
         settings: Settings,
         worker: Worker,
         resume_at: Position | None,
-        overwrite: bool,
+        is_repeat: bool,
     ) -> None:
         assert worker.rank is not None
         self._store = store
         self._worker = worker
         self._rank = worker.rank
         self._resume_at = resume_at
-        self._overwrite = overwrite
+        self._overwrite = settings.overwrite and not (is_repeat or worker.launch.is_restart)
         common = (worker.world_size, settings.chief_worker, settings.save_all_workers)
         self._launch = hashlib.sha256(repr((common, worker.launch.names)).encode()).hexdigest()[:16]
         self._visit = _visits.get((store.url, self._rank))
         self.ticket = Ticket(AttemptId(0, 0), resume_at or Position(), self._launch, self._rank)
         self._is_opening = True
-        self._is_seated = False
+        self._is_seated = self._is_guessed = False
 
     @property
     def start(self) -> Position:
@@ -106,47 +124,63 @@ class Joining:
 
     def look(self) -> None:
         """Find the launch's attempt, or work out what it will be. Nothing is written."""
-        known = sorted(
-            filter(None, map(paths.parse_attempt_file, self._store.sizes(paths.ATTEMPTS)))
-        )
+        try:
+            self._check_answers()
+            self._find()
+        except StorageError:
+            if not self._guess():
+                raise
+
+    def sit(self, is_committed: bool) -> dict[str, bytes]:
+        """Enter the attempt, and return the files that an outage kept from the store.
+
+        A rank that loses the race to open it looks again, unless it `is_committed` to its number.
+        """
+        self._is_seated = True
+        if not self._is_guessed:
+            with contextlib.suppress(StorageError):
+                if is_committed:
+                    self._check_answers()
+                while self._is_opening and not self._open():
+                    if is_committed:
+                        self._is_opening = False
+                    else:
+                        self._find()
+                if not self._is_opening:
+                    self._store.put(paths.seat(self.ticket.attempt, self._rank), b"")
+                return {}
+        return {
+            paths.RUN_FILE: run_file.encode(),
+            paths.attempt_file(self.ticket.attempt): self.ticket.encode(),
+            paths.seat(self.ticket.attempt, self._rank): b"",
+        }
+
+    def leave(self, end: Position) -> None:
+        _visits[self._store.url, self._rank] = _Visit(self.ticket, self._is_seated, end)
+
+    def _check_answers(self) -> None:
+        self._store.limited(_ANSWER_SECS, tries=2).exists(paths.RUN_FILE)
+
+    def _find(self) -> None:
+        listed = map(paths.parse_attempt_file, self._store.sizes(paths.ATTEMPTS))
+        known = sorted(filter(None, listed))
         waiting = self._attempt_to_join(known)
         self._is_opening = waiting is None
         self.ticket = waiting or self._next_attempt(known)
 
-    def assume(self, forecast: Ticket | None) -> bool:
-        """Do without the store: go by this process's last attempt, or by an earlier `look`."""
-        visit = self._visit
-        if visit and (forecast is None or visit.ticket.attempt >= forecast.attempt):
-            attempt = self._after(visit.ticket.attempt)
-            start = visit.end if attempt.number else Position()
-        elif forecast is not None:
-            attempt, start = forecast.attempt, forecast.start
-        else:
+    def _guess(self) -> bool:
+        """Do without the store: go by the forecast, or by this process's last attempt since."""
+        visit, expected = self._visit, _forecasts.get(self._store.url)
+        if expected is None:
             return False
+        attempt, start = expected.attempt, expected.start
+        if visit and visit.ticket.attempt >= attempt:
+            attempt, start = self._after(visit.ticket.attempt), Position()
+        if visit and self._follows(attempt):
+            start = _furthest(start, visit.end)
         self.ticket = replace(self.ticket, attempt=attempt, start=self._resume_at or start)
+        self._is_guessed = True
         return True
-
-    def sit(self, is_committed: bool) -> None:
-        """Enter the attempt. Unless `is_committed` to its number, lose no race for it."""
-        while self._is_opening and not self._open():
-            if is_committed:
-                self._is_opening = False
-            else:
-                self.look()
-        if not self._is_opening:
-            self._store.put(paths.seat(self.ticket.attempt, self._rank), b"")
-        self._is_seated = True
-
-    def files_of_seat(self) -> dict[str, bytes]:
-        """What `sit` writes, for a spool to deliver when the store is back."""
-        self._is_seated = True
-        files = {paths.seat(self.ticket.attempt, self._rank): b""}
-        if self._is_opening:
-            files[paths.attempt_file(self.ticket.attempt)] = self.ticket.encode()
-        return files
-
-    def leave(self, end: Position) -> None:
-        _visits[self._store.url, self._rank] = _Visit(self.ticket, self._is_seated, end)
 
     def _attempt_to_join(self, known: list[AttemptId]) -> Ticket | None:
         """The first of the newest launch's attempts that this rank has yet to take part in."""
@@ -184,7 +218,10 @@ class Joining:
         attempt = AttemptId(0, 0) if newest is None else self._after(newest)
         last = max((x for x in written if x.generation == attempt.generation), default=None)
         start, follows_on = Position(), self._follows(attempt)
-        if self._resume_at is None and last is not None:
+        if last is None and smdebug.is_present(self._store):  # its steps count as attempt 0
+            attempt = attempt._replace(number=max(attempt.number, 1))
+            start = smdebug.position(self._store)
+        elif self._resume_at is None and last is not None:
             source = NativeSource(self._store)
             source.load({name: files for name, files in writers.items() if files.attempt == last})
             timeline = Timeline(source.journals, None)
@@ -209,7 +246,7 @@ class Joining:
         """False if another process got there first."""
         store, ticket = self._store, self.ticket
         # Listed first: until the attempt's file exists, no rank of this launch has written.
-        folders = paths.FOLDERS if self._overwrite and not ticket.attempt.number else ()
+        folders = paths.FOLDERS if self._overwrite else ()
         earlier = [path for folder in folders for path in store.sizes(folder) if paths.is_own(path)]
         if not store.exists(paths.RUN_FILE):
             store.put(paths.RUN_FILE, run_file.encode())

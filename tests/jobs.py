@@ -30,6 +30,24 @@ def train(hook, steps, tag=0, size=8):
         record(hook, {"w": w, "loss": np.float64(tag)})
 
 
+def assert_holds(out_dir, steps, size=8):
+    """The run has exactly the steps that `train` made, with the right values."""
+    trial = smhook.create_trial(out_dir)
+    assert (trial.steps(), trial.damage) == (list(range(steps)), [])
+    values = trial.tensor("w").values()
+    np.testing.assert_array_equal(
+        list(values.values()), [expected(n, size=size) for n in range(steps)]
+    )
+    return trial
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def tags(trial, worker=None):
     return trial.tensor("loss").series(worker=worker).values.tolist()
 
@@ -74,6 +92,10 @@ def _main(steps, tag=0, fits=1, resume_at=None, in_group=None, linger=0, end="cl
     time.sleep(linger)
     if end == "wait":
         sys.stdin.readline()
+    elif end in ("more", "more, flushed"):
+        for _ in range(int(sys.stdin.readline())):
+            train(hook, 1)
+            assert end == "more" or hook.flush()
     elif end == "SIGKILL":
         assert hook.flush()
         signal.raise_signal(signal.SIGKILL)

@@ -11,6 +11,7 @@ import smhook
 from smhook import lifecycle
 from tests.helpers import record, saving_all
 from tests.jobs import expected, finish, run_job, start_job, starts, tags
+from tests.smdebug_runs import assert_equals_expected, copy_of, expected_of
 
 
 def group(out_dir, ranks, size=2, env=None, **job):
@@ -165,6 +166,14 @@ def test_of_four_plain_processes_one_writes_and_the_others_warn_once(out_dir):
     assert (trial.steps(), starts(trial)) == ([0, 1, 2], [0])
 
 
-@pytest.fixture
-def any_run(out_dir):
-    return out_dir
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_hook_carries_on_after_smdebug_and_spares_its_files(tmp_path, overwrite):
+    run = copy_of("torch_full", tmp_path)
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    with saving_all(run, overwrite=overwrite) as hook:
+        record(hook, {"w": np.ones(2)})
+    assert {path: path.read_bytes() for path in before} == before
+    trial = smhook.create_trial(run)
+    assert trial.steps() == [0, 2, 4, 6, 7, 9, 12, 13]
+    assert trial.tensor("w").steps(smhook.modes.TRAIN) == [7]
+    assert_equals_expected(smhook.create_trial(run, attempt=0), expected_of("torch_full"))

@@ -13,7 +13,7 @@ _ATTEMPT = r"(?P<generation>[0-9]{3,18})-(?P<attempt>[0-9]{6,18})"
 _WRITER = rf"{_ATTEMPT}-(?P<worker>worker_[0-9]{{1,18}})-[0-9a-f]+"
 _SEGMENT = re.compile(
     rf"(?P<stream>{STEPS}|{TENSORS})/(?P<writer>{_WRITER})/(?P<start>[0-9]{{16}})"
-    r"\.(?P<extension>tfrecord|index)"
+    r"(-[0-9]{16})?\.(?P<extension>tfrecord|index)"
 )
 _ATTEMPT_FILE = re.compile(rf"{ATTEMPTS}/{_ATTEMPT}\.json")
 _OTHER_FILES = (
@@ -21,6 +21,7 @@ _OTHER_FILES = (
     re.compile(rf"{FILES}/{_WRITER}/.+"),
     re.compile(rf"{TENSORBOARD}/(.+/)?events\.out\.tfevents\.[0-9]+\.smhook-[^/]+"),
 )
+_OFFSETS = re.compile(r"([0-9]{16})(-[0-9]{16})?(?=(\.tfrecord)?$)")
 _DRAFT = re.compile(r"\.[0-9a-f]{8}\.tmp$")
 
 
@@ -58,6 +59,30 @@ def writer_name(attempt: AttemptId, worker: str, token: str) -> str:
 def segment(stream: str, writer: str, start: int) -> str:
     """The file that holds a stream's bytes from offset `start`."""
     return f"{stream}/{writer}/{start:016}.tfrecord"
+
+
+def merged(first: str, size: int) -> str:
+    """The name of `size` bytes that begin with the segment `first`: it gives their end too."""
+    return _OFFSETS.sub(lambda found: f"{found[1]}-{int(found[1]) + size:016}", first)
+
+
+def is_merged(path: str) -> bool:
+    return (found := _OFFSETS.search(path)) is not None and found[2] is not None
+
+
+def is_tensors(path: str) -> bool:
+    return path.startswith(f"{TENSORS}/")
+
+
+def is_draft(path: str) -> bool:
+    """Whether this is a file on its way to being renamed into place."""
+    return _DRAFT.search(path) is not None
+
+
+def rank_in(path: str) -> int:
+    """The rank that wrote one of smhook's files; 0 if its name does not say."""
+    found = re.search(r"worker_([0-9]+)", path)
+    return int(found[1]) if found else 0
 
 
 def index(writer: str, start: int) -> str:

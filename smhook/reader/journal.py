@@ -75,5 +75,9 @@ class Journal(ABC):
     def tensor(self, row: int, name: str) -> Array:
         """One of the row's whole tensors."""
 
+    def is_evicted(self, row: int) -> bool:
+        """Whether `max_bytes` has removed the row's whole tensors."""
+        return False
+
     def attachment(self, name: str) -> bytes:
         raise FileNotFoundError(name)

@@ -16,7 +16,7 @@ from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array
 from smhook.model.step import Note
 from smhook.reader.journal import Ending, Header, Integers, Journal
-from smhook.reader.stream import StepStream
+from smhook.reader.stream import Segment, StepStream
 from smhook.storage import Store
 from smhook.storage.store import Span
 
@@ -27,6 +27,9 @@ _NO_DETAIL = Detail([], ())
 class NativeJournal(Journal):
     def __init__(self, store: Store, name: str, attempt: int, worker: str) -> None:
         super().__init__(name, attempt, worker)
+        #: Whether it was written under `max_bytes`, and its oldest tensor segment that is left.
+        self.is_capped = False
+        self.evicted_before = 0
         self._store = store
         self._stream = StepStream(store, name)
         self._read_to = 0
@@ -35,11 +38,13 @@ class NativeJournal(Journal):
         self._locations: Integers = np.empty((0, 3), np.int64)
         self._location_starts: Integers = np.empty(0, np.int64)
 
-    def plan(self, segments: dict[int, int], indexes: dict[int, int]) -> list[Span]:
-        """What `catch_up` will need, given the sizes of segments and indexes by their start."""
+    def plan(self, segments: list[Segment], indexes: dict[int, int]) -> list[Span] | None:
+        """What `catch_up` will need, or None if nothing is new. `indexes` has sizes by start."""
         self._stream.set_segments(segments)
-        if self._stream.end == self._seen_end:
-            return []
+        if self._stream.end > self._seen_end and not self._stream.is_unbroken(0, self._stream.end):
+            self._stream.list_again()  # a listing can miss both a merged segment and its pieces
+        if self._stream.end == self._seen_end or self._stream.end <= self._read_to:
+            return None
         self._unread_indexes = {
             start: (paths.index(self.name, start), 0, size)
             for start, size in indexes.items()
@@ -61,6 +66,7 @@ class NativeJournal(Journal):
                 break
             loaded.append(index)
             self._read_to = index.end
+        self._stream.read_ahead = {}
         self._take(loaded)
         return bool(loaded)
 
@@ -77,12 +83,19 @@ class NativeJournal(Journal):
                 continue
             record = next(data)
             try:
-                _, value = events.parse(frames.payloads(record)[0])
+                event, value = events.parse(frames.payloads(record)[0])
+                if (value.tag, event.step) != (records.STEP, self.rows["global_step"][row]):
+                    raise ValueError("another record is in its place")
                 detail = records.decode_detail(value.tensor.tensor_content, layout)
             except records.MALFORMED as error:
                 place = self._stream.place(int(self.rows["offset"][row]))
                 raise DamagedData(f"The record in {place} is damaged: {error}.") from None
             yield detail
+
+    def is_evicted(self, row: int) -> bool:
+        if not (self.evicted_before and self.rows["whole"][row]):
+            return False
+        return bool(self._locations[self._location_starts[row], 0] < self.evicted_before)
 
     def tensor(self, row: int, name: str) -> Array:
         place = self._location_starts[row] + self.layout(row).whole.index(name)
@@ -115,7 +128,7 @@ class NativeJournal(Journal):
         with contextlib.suppress(*records.MALFORMED):
             index = Index.decode(indexes.pop(self._read_to))
             # An index that outruns the records describes steps that were cut off.
-            if index.start == self._read_to and index.end <= self._stream.end:
+            if index.start == self._read_to and self._stream.is_unbroken(index.start, index.end):
                 return index
         return None
 
@@ -192,6 +205,7 @@ class NativeJournal(Journal):
         elif tag == records.END:
             self.ending = Ending(str(data["outcome"]), data["detail"], wall_time)
         elif tag == records.BEGIN:
+            self.is_capped = data.get("max_bytes") is not None
             self.header = Header(
                 *(int(data["world_size"]), str(data["chief"]), bool(data["all_workers"])),
                 Position.from_json(data["start"]),

@@ -7,18 +7,20 @@ from smhook.format import paths
 from smhook.format.paths import AttemptId
 from smhook.reader.journal import Journal
 from smhook.reader.native import NativeJournal
+from smhook.reader.stream import Segment
 from smhook.storage import Store
+from smhook.storage.store import Span
 
 _BATCH_BYTES = 64 << 20
 
 
 @dataclass
 class WriterFiles:
-    """The files of one step stream: their sizes, by the offset at which each starts."""
+    """The files of one step stream: segments, and the size of each index by its start."""
 
     attempt: AttemptId
     worker: str
-    segments: dict[int, int] = field(default_factory=dict)
+    segments: list[Segment] = field(default_factory=list)
     indexes: dict[int, int] = field(default_factory=dict)
 
 
@@ -28,7 +30,10 @@ def list_writers(store: Store) -> dict[str, WriterFiles]:
     for path, size in store.sizes(paths.STEPS).items():
         if name := paths.parse_segment(path):
             files = writers.setdefault(name.writer, WriterFiles(name.attempt, name.worker))
-            (files.indexes if name.is_index else files.segments)[name.start] = size
+            if name.is_index:
+                files.indexes[name.start] = size
+            else:
+                files.segments.append(Segment(name.start, name.start + size, path))
     newest = max((files.attempt.generation for files in writers.values()), default=0)
     return {name: x for name, x in sorted(writers.items()) if x.attempt.generation == newest}
 
@@ -44,7 +49,10 @@ class NativeSource:
 
     def refresh(self) -> bool:
         """Look at the store again, and return whether anything is new."""
-        return self.load(list_writers(self._store))
+        changed = self.load(list_writers(self._store))
+        if changed and any(journal.is_capped for journal in self._journals.values()):
+            self._find_evicted()
+        return changed
 
     def load(self, writers: Mapping[str, WriterFiles]) -> bool:
         """Hold the journals of these writers, and return whether anything is new."""
@@ -62,13 +70,21 @@ class NativeSource:
                 changed |= journal.catch_up({span: fetched.pop(span) for span in wanted})
         return changed
 
+    def _find_evicted(self) -> None:
+        """Listed after the steps, so that every segment that they point at was there before."""
+        oldest: dict[str, int] = {}
+        for name in filter(None, map(paths.parse_segment, self._store.sizes(paths.TENSORS))):
+            oldest[name.writer] = min(name.start, oldest.get(name.writer, name.start))
+        for writer, journal in self._journals.items():
+            journal.evicted_before = oldest.get(writer, 2**62)
+
     def _batches(
         self, writers: Mapping[str, WriterFiles]
-    ) -> Iterator[list[tuple[NativeJournal, list[tuple[str, int, int]]]]]:
+    ) -> Iterator[list[tuple[NativeJournal, list[Span]]]]:
         batch, size = [], 0
         for name, files in writers.items():
             journal = self._journals[name]
-            if wanted := journal.plan(files.segments, files.indexes):
+            if (wanted := journal.plan(files.segments, files.indexes)) is not None:
                 batch.append((journal, wanted))
                 size += sum(end - start for _, start, end in wanted)
             if size >= _BATCH_BYTES:

@@ -1,7 +1,8 @@
 """Reading a stream by offset, whichever segments hold it."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from smhook.format import paths
 from smhook.storage import Store
@@ -11,23 +12,52 @@ _WORTH_READING_THROUGH = 256 << 10
 _BATCH_BYTES = 32 << 20
 
 
-class StepStream:
-    """Segments may overlap while small ones are being merged; then the later one is right."""
+class Segment(NamedTuple):
+    start: int
+    end: int
+    path: str
 
+
+def without_overlaps(segments: Iterable[Segment]) -> list[Segment]:
+    """A merged segment stands for the pieces that it covers, which may not be deleted yet.
+    Any other ends where the next begins: what lies beyond is left from a failed write."""
+    kept: list[Segment] = []
+    for segment in sorted(segments, key=lambda x: (x.start, -x.end)):
+        if kept and segment.start < kept[-1].end:
+            if segment.end <= kept[-1].end and paths.is_merged(kept[-1].path):
+                continue
+            kept[-1] = kept[-1]._replace(end=segment.start)
+        kept.append(segment)
+    return [segment for segment in kept if segment.end > segment.start]
+
+
+class StepStream:
     def __init__(self, store: Store, writer: str) -> None:
         self._store = store
         self._writer = writer
+        self._segments: list[Segment] = []
         self._starts: list[int] = []
-        self._ends: list[int] = []
+        #: Pieces that were fetched together with other workers'. Each serves once.
         self.read_ahead: dict[Span, bytes | None] = {}
 
     @property
     def end(self) -> int:
-        return max(self._ends, default=0)
+        return self._segments[-1].end if self._segments else 0
 
-    def set_segments(self, sizes: dict[int, int]) -> None:
-        self._starts = sorted(sizes)
-        self._ends = [start + sizes[start] for start in self._starts]
+    def set_segments(self, segments: Iterable[Segment]) -> None:
+        self._segments = without_overlaps(segments)
+        self._starts = [segment.start for segment in self._segments]
+
+    def list_again(self) -> None:
+        listed = self._store.sizes(f"{paths.STEPS}/{self._writer}")
+        self.set_segments(
+            Segment(name.start, name.start + size, path)
+            for path, size in listed.items()
+            if (name := paths.parse_segment(path)) and not name.is_index
+        )
+
+    def is_unbroken(self, start: int, end: int) -> bool:
+        return sum(stop - first for _, first, stop in self.pieces(start, end)) == end - start
 
     def next_start(self, offset: int) -> int | None:
         """The start of the first segment after `offset`."""
@@ -36,8 +66,11 @@ class StepStream:
 
     def place(self, offset: int) -> str:
         """File and offset in it, for a message."""
-        start = self._starts[max(0, bisect.bisect_right(self._starts, offset) - 1)]
-        return f"{self._store.url_of(self._path(start))} at offset {offset - start}"
+        place = bisect.bisect_right(self._starts, offset) - 1
+        if place < 0 or offset > self._segments[place].end:
+            return f"{self._store.url_of(paths.segment(paths.STEPS, self._writer, 0))} at offset 0"
+        start, _, path = self._segments[place]
+        return f"{self._store.url_of(path)} at offset {offset - start}"
 
     def read(self, start: int, end: int) -> bytes:
         """The bytes from `start` to `end`, or as far as segments cover them without a hole."""
@@ -59,40 +92,48 @@ class StepStream:
                 groups.append([(start, end)])
         yield from self._read_groups(groups)
 
+    def pieces(self, start: int, end: int) -> Iterator[Span]:
+        """The stretches of files that hold these bytes, up to the first hole."""
+        place = bisect.bisect_right(self._starts, start) - 1
+        while 0 <= place < len(self._segments) and start < end:
+            base, stop, path = self._segments[place]
+            if not base <= start < stop:
+                return
+            yield path, start - base, min(stop, end) - base
+            start, place = stop, place + 1
+
     def _read_groups(self, groups: list[list[tuple[int, int]]]) -> Iterator[memoryview]:
         outer = [(group[0][0], group[-1][1]) for group in groups]
         for group, (base, _), data in zip(groups, outer, self._read_all(outer), strict=True):
             for start, end in group:
-                yield memoryview(data)[start - base : end - base]
+                is_held = end - base <= len(data)  # else there is a hole in the group
+                yield (
+                    memoryview(data)[start - base : end - base]
+                    if is_held
+                    else self._one(start, end)
+                )
+
+    def _one(self, start: int, end: int) -> memoryview:
+        return memoryview(self.read(start, end))
 
     def _read_all(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        for tries_left in (2, 1, 0):
+        for tries_left in (3, 2, 1, 0):
             pieces = [list(self.pieces(*span)) for span in spans]
-            try:
-                data = iter(self._store.read_many([span for each in pieces for span in each]))
+            wanted = [piece for each in pieces for piece in each]
+            found = {x: self.read_ahead.pop(x) for x in wanted if x in self.read_ahead}
+            rest = [piece for piece in wanted if piece not in found]
+            found.update(zip(rest, self._store.read_present(rest), strict=True))
+            if None not in found.values() or not tries_left:
                 break
-            except FileNotFoundError:  # merged into a larger segment since the listing
-                if not tries_left:
-                    raise
-                self._list_again()
-        return [b"".join([next(data) for _ in each]) for each in pieces]
+            self.list_again()  # they were merged into a larger segment since the listing
+        return [_joined(each, found) for each in pieces]
 
-    def pieces(self, start: int, end: int) -> Iterator[Span]:
-        while start < end:
-            place = bisect.bisect_right(self._starts, start) - 1
-            following = self._starts[place + 1] if place + 1 < len(self._starts) else end
-            while place >= 0 and self._ends[place] <= start:
-                place -= 1
-            if place < 0:
-                return
-            base, stop = self._starts[place], min(end, self._ends[place], following)
-            yield self._path(base), start - base, stop - base
-            start = stop
 
-    def _list_again(self) -> None:
-        listed = self._store.sizes(f"{paths.STEPS}/{self._writer}")
-        names = ((paths.parse_segment(path), size) for path, size in listed.items())
-        self.set_segments({name.start: size for name, size in names if name and not name.is_index})
-
-    def _path(self, start: int) -> str:
-        return paths.segment(paths.STEPS, self._writer, start)
+def _joined(pieces: list[Span], found: dict[Span, bytes | None]) -> bytes:
+    """Up to the first piece that is missing or short."""
+    parts = []
+    for piece in pieces:
+        parts.append(data := found[piece] or b"")
+        if len(data) < piece[2] - piece[1]:
+            break
+    return b"".join(parts)

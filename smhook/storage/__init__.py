@@ -13,6 +13,8 @@ def open_store(location: str | os.PathLike[str]) -> Store:
     url = os.fspath(location)
     if url.startswith("file://") or "://" not in url:
         return LocalStore(url.removeprefix("file://"))
-    from smhook.storage.remote import RemoteStore  # fsspec is slow to import
+    # Imported late, because fsspec is slow to import.
+    from smhook.storage.remote import RemoteStore
+    from smhook.storage.s3 import S3Store
 
-    return RemoteStore(url)
+    return S3Store(url) if url.startswith(("s3://", "s3a://")) else RemoteStore(url)

@@ -12,7 +12,7 @@ from smhook.storage.store import Store
 
 class LocalStore(Store):
     def __init__(self, root: str) -> None:
-        self.url = os.path.abspath(os.path.expanduser(root))
+        self.location = self.url = os.path.abspath(os.path.expanduser(root))
 
     def locate(self, path: str) -> str:
         """The file's real place, which a link or ".." must not take out of the run."""
@@ -83,7 +83,8 @@ class LocalStore(Store):
             with contextlib.suppress(FileNotFoundError):
                 os.remove(place)
             with contextlib.suppress(OSError):
-                os.rmdir(os.path.dirname(place))
+                if path.count("/") > 1:  # the top folders stay: another rank may be writing there
+                    os.rmdir(os.path.dirname(place))
 
     def check_writable(self) -> None:
         nearest = self.url

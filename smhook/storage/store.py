@@ -1,7 +1,7 @@
 """What writer and reader need from a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 #: A path within the store, and the start and end of the bytes wanted.
 Span = tuple[str, int, int]
@@ -10,6 +10,8 @@ Span = tuple[str, int, int]
 class Store(ABC):
     """Paths are relative to the run, with "/" between their parts, and never lead out of it."""
 
+    #: What opens it again, and the same for showing, without any password.
+    location: str
     url: str
 
     def url_of(self, path: str) -> str:
@@ -55,6 +57,15 @@ class Store(ABC):
     @abstractmethod
     def put(self, path: str, data: bytes) -> None:
         """Write a file that readers see whole or not at all."""
+
+    def put_file(self, path: str, source: str, progressed: Callable[[], None]) -> None:
+        """As `put`, from a local file. A long transfer calls `progressed` now and then."""
+        with open(source, "rb") as file:
+            self.put(path, file.read())
+
+    def limited(self, answer_secs: float, tries: int) -> "Store":
+        """The same store, giving each request this long and this many tries."""
+        return self
 
     @abstractmethod
     def delete(self, paths: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from smhook.config.settings import Settings
+from smhook.exceptions import StorageError
 from smhook.format import records
 from smhook.model.mode import Position
 from smhook.model.step import Note, Step
@@ -21,7 +22,7 @@ _WAKE_BYTES = 4 << 20
 _ITEM_BYTES = 1024  # about what an item's Python objects take
 _NAME_BYTES = 128
 #: Room beyond the bound for numbers and notes, once a stalled store has cost the whole tensors.
-_RESERVE_BYTES = 16 << 20
+RESERVE_BYTES = 16 << 20
 
 Report = Callable[[str, BaseException], None]
 
@@ -37,19 +38,22 @@ class _Item(NamedTuple):
 
 
 class BackgroundWriter:
-    """A Sink that never raises and never waits without a bound. Failures go to `report`."""
+    """A Sink that never raises and never waits without a bound. Failures go to `report`.
+
+    The first of `destinations` is the run's; the others are those of exports.
+    """
 
     def __init__(
         self,
         settings: Settings,
-        destination: Destination,
+        destinations: Sequence[Destination],
         encoder: Encoder,
         exports: Sequence[Export],
         report: Report,
     ) -> None:
-        self.gaps = Gaps()
+        self._gaps = Gaps()
         self._settings = settings
-        self._destination = destination
+        self._destinations = destinations
         self._encoder = encoder
         self._exports = exports
         self._report = report
@@ -57,29 +61,44 @@ class BackgroundWriter:
         self._tick = min(_TICK_SECS, settings.flush_secs / 4)
         self._queue: deque[_Item] = deque()
         self._queued_bytes = 0
+        #: By how much an item that an empty queue took exceeds the bound.
+        self._oversize = 0
         self._changed = threading.Condition(threading.RLock())  # a signal handler may flush
         self._wake = threading.Event()
         self._progress_at = time.monotonic()
         self._position: Position | None = None
-        self._broken_step: int | None = None
-        self._closed = False
+        # A step may come in parts. These are the last that was dropped or lost its whole tensors,
+        # as the callers' side and the thread's side each know them.
+        self._refused_step = self._lightened_step = self._broken_step = self._stripped_step = -1
+        self._is_closing = self._is_closed = self._is_cut_short = False
         self._thread = threading.Thread(target=self._run, name="smhook-writer", daemon=True)
         self._thread.start()
 
+    @property
+    def losses(self) -> str:
+        """What did not reach the store or the spool, in words; empty if nothing."""
+        cut = "the last steps could not be written" if self._is_cut_short else ""
+        return " and ".join(filter(None, (str(self._gaps), cut)))
+
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
+        number = step.global_step
+        if number == self._refused_step:
+            return
         small = _ITEM_BYTES + _NAME_BYTES * len(step.specs)
         large = sum([array.nbytes for array in step.tensors.values()])
         if not self._wait_for_room(small + large):
             stalled = TimeoutError(f"no progress for {self._settings.stall_secs:g} s")
             self._report("writing the run (data is being dropped)", stalled)
-            if self._queued_bytes > self._settings.queue_bytes + _RESERVE_BYTES:
-                self.gaps.add("steps", step.global_step, stalled)
-                self._broken_step = step.global_step
+            if self._queued_bytes > self._settings.queue_bytes + RESERVE_BYTES + self._oversize:
+                self._gaps.add("steps", number, stalled)
+                self._refused_step = number
                 return
             if large:
-                self.gaps.add("tensors", step.global_step, stalled)
-                step, large, written = replace(step, tensors={}), 0, None
-        self._put(_Item(small + large, self._write_part, (step, commit, written)))
+                self._gaps.add("tensors", number, stalled)
+                self._lightened_step = number
+        if is_light := number == self._lightened_step:
+            step, large, written = replace(step, tensors={}), 0, None
+        self._put(_Item(small + large, self._write_part, (step, commit, is_light, written)))
 
     def note(self, note: Note) -> None:
         self._put_small(_ITEM_BYTES, self._encoder.add_note, note)
@@ -96,23 +115,35 @@ class BackgroundWriter:
 
     def flush(self, timeout: float | None) -> bool:
         """Whether everything submitted so far is in the store."""
-        return self._run_and_wait(self._write_records, timeout) and not self.gaps.any
+        left = _countdown(timeout)
+        if not self._run_and_wait(self._write_records, timeout):
+            return False
+        are_sent = [destination.flush(left()) for destination in self._destinations]
+        return are_sent[0] and not self._gaps.any
 
-    def close(self, ending: dict[str, Any]) -> bool:
+    def close(self, ending: dict[str, Any], timeout: float | None) -> None:
         def finish() -> None:
-            self._closed = True
+            self._is_closed = True
             self._encoder.add_json(records.END, ending | {"wall_time": time.time()})
             try:
                 self._write_records(last=True)
             finally:
-                self._destination.close()
+                for destination in self._destinations:
+                    destination.close()
 
-        return self._run_and_wait(finish, None) and not self.gaps.any
+        if self._is_closing:
+            return
+        self._is_closing, left = True, _countdown(timeout)
+        self._is_cut_short = not self._run_and_wait(finish, timeout)
+        are_sent = [destination.finish(left()) for destination in self._destinations]
+        if self._settings.strict and not all(are_sent):
+            self._report("sending the run", StorageError("Some of it is still in the spool."))
 
     # The callers' side
 
     def _is_stalled(self) -> bool:
-        return time.monotonic() - self._progress_at >= self._settings.stall_secs
+        last = max(self._progress_at, *(each.progress_at for each in self._destinations))
+        return time.monotonic() - last >= self._settings.stall_secs
 
     def _wait_for_room(self, size: int) -> bool:
         """False if the store stalled first. An empty queue takes an item of any size."""
@@ -130,13 +161,14 @@ class BackgroundWriter:
         with self._changed:
             if not self._queued_bytes:
                 self._progress_at = time.monotonic()
+                self._oversize = max(0, item.size - self._settings.queue_bytes)
             self._queued_bytes += item.size
             self._queue.append(item)
         if self._queued_bytes >= self._wake_bytes:
             self._wake.set()
 
     def _put_small(self, size: int, work: Callable[..., object], *arguments: Any) -> None:
-        if self._queued_bytes <= self._settings.queue_bytes + 2 * _RESERVE_BYTES:
+        if self._queued_bytes <= self._settings.queue_bytes + 2 * RESERVE_BYTES + self._oversize:
             self._put(_Item(size, work, arguments))
 
     def _run_and_wait(self, work: Callable[[], None], timeout: float | None) -> bool:
@@ -150,27 +182,29 @@ class BackgroundWriter:
 
         self._put(_Item(1, run, ()))
         self._wake.set()
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not done.wait(0.02 if timeout is None else min(0.02, timeout)):
-            if self._is_stalled() if deadline is None else time.monotonic() >= deadline:
+        if timeout is not None:
+            return done.wait(min(max(timeout, 0.0), threading.TIMEOUT_MAX))
+        while not done.wait(0.1):
+            if self._is_stalled():
                 return False
         return True
 
     # The thread's side
 
     def _run(self) -> None:
-        while not self._closed:
+        while not self._is_closed:
             self._wake.wait(self._tick)
             self._wake.clear()
-            unwritten = 0
-            while self._queue and not self._closed:
+            unwritten, written_at = 0, time.monotonic()
+            while self._queue and not self._is_closed:
                 unwritten += self._do(self._queue.popleft())
-                if unwritten >= self._wake_bytes or not self._queue:
+                is_due = self._progress_at - written_at >= self._tick
+                if is_due or unwritten >= self._wake_bytes or not self._queue:
                     self._do(_Item(0, self._write_records, ()))
                     with self._changed:
                         self._queued_bytes -= unwritten
                         self._changed.notify_all()
-                    unwritten = 0
+                    unwritten, written_at = 0, self._progress_at
 
     def _do(self, item: _Item) -> int:
         try:
@@ -180,19 +214,35 @@ class BackgroundWriter:
         self._progress_at = time.monotonic()
         return item.size
 
-    def _write_part(self, part: Step, commit: bool, written: Callable[[], None] | None) -> None:
+    def _write_part(
+        self, part: Step, commit: bool, is_light: bool, written: Callable[[], None] | None
+    ) -> None:
         try:
             if part.global_step != self._broken_step:
+                self._write_tensors(part, is_light)
                 self._encoder.add(part, commit)
                 self._export(part)
         except Exception as error:
             self._encoder.abandon_step()
             self._broken_step = part.global_step
-            self.gaps.add("steps", part.global_step, error)
+            self._gaps.add("steps", part.global_step, error)
             raise
         finally:
             if written is not None:
                 written()
+
+    def _write_tensors(self, part: Step, is_light: bool) -> None:
+        """A step keeps all of its whole tensors or none, and its numbers either way."""
+        if is_light or part.global_step == self._stripped_step:
+            self._encoder.forget_tensors()
+        elif part.tensors:
+            try:
+                self._encoder.write_tensors(part)
+            except OSError as error:
+                self._encoder.forget_tensors()
+                self._stripped_step = part.global_step
+                self._gaps.add("tensors", part.global_step, error)
+                self._report("writing whole tensors", error)
 
     def _export(self, part: Step) -> None:
         for export in self._exports:
@@ -206,13 +256,18 @@ class BackgroundWriter:
             self._encoder.write()
         except Exception as error:
             for step in self._encoder.drop_waiting_steps():
-                self.gaps.add("steps", step, error)
+                self._gaps.add("steps", step, error)
             self._report("writing the run", error)
             if not last:
                 return
-        for gap in self.gaps.take(including_recent=last):
+        for gap in self._gaps.take(including_recent=last):
             self._encoder.add_note(gap)
         try:
             self._encoder.write(last)
         except Exception as error:
             self._report("writing the run", error)
+
+
+def _countdown(timeout: float | None) -> Callable[[], float | None]:
+    began = time.monotonic()
+    return lambda: None if timeout is None else max(0.0, began + timeout - time.monotonic())

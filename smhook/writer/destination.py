@@ -1,102 +1,111 @@
 """Where a writer's files go."""
 
 import contextlib
-import io
-import os
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
+from smhook.format import paths
 from smhook.format.frames import Buffer
 from smhook.storage import LocalStore
+from smhook.writer.cap import SizeCap
+from smhook.writer.segments import SegmentWriter
 
-_SEGMENT_SECS = 6 * 3600
-_WORTH_ITS_OWN_WRITE = 256 << 10
+T = TypeVar("T")
 
 
-class Stream:
-    """Bytes that only grow, in segment files named by the offset at which each starts."""
+class Stream(NamedTuple):
+    """Bytes that only grow."""
 
-    def __init__(
-        self, folder: LocalStore, path_of: Callable[[int], str], segment_bytes: int
-    ) -> None:
-        self.end = 0
-        self.segment_start = 0
-        self._folder = folder
-        self._path_of = path_of
-        self._segment_bytes = segment_bytes
-        self._file: io.FileIO | None = None
-        self._opened_at = 0.0
+    destination: "Destination"
+    segments: SegmentWriter
+    segment_bytes: int
 
     def append(self, buffers: Sequence[Buffer]) -> int:
         """Write all of the buffers to one segment, or none; return the offset of the first."""
-        is_full = self.end - self.segment_start >= self._segment_bytes
-        if is_full or time.monotonic() - self._opened_at >= _SEGMENT_SECS:
-            self.close_segment()
-        file = self._file or self._open_segment()
-        try:
-            written = sum(_write_all(file, run) for run in _joined(buffers))
-        except BaseException:
-            self._undo_partial_write(file)
-            raise
-        self.end += written
-        return self.end - written
-
-    def close_segment(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
-
-    def _open_segment(self) -> io.FileIO:
-        place = self._folder.locate(self._path_of(self.end))
-        os.makedirs(os.path.dirname(place), exist_ok=True)
-        self._file = io.FileIO(place, "w")
-        self.segment_start, self._opened_at = self.end, time.monotonic()
-        return self._file
-
-    def _undo_partial_write(self, file: io.FileIO) -> None:
-        try:
-            file.truncate(self.end - self.segment_start)
-            file.seek(self.end - self.segment_start)
-        except OSError:
-            # The next segment starts at `end`, and a reader prefers it to the leftover bytes.
-            with contextlib.suppress(OSError):
-                self.close_segment()
-
-
-def _joined(buffers: Sequence[Buffer]) -> list[Buffer]:
-    """Runs of small buffers as one, since a write costs more than their copy."""
-    runs: list[Buffer] = []
-    small: list[Buffer] = []
-    for buffer in buffers:
-        if len(buffer) < _WORTH_ITS_OWN_WRITE:
-            small.append(buffer)
-        else:
-            runs += (b"".join(small), buffer)
-            small = []
-    return [*runs, b"".join(small)]
-
-
-def _write_all(file: io.FileIO, data: Buffer) -> int:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[file.write(rest) :]
-    return len(data)
+        return self.destination.append(self, buffers)
 
 
 class Destination:
-    """A local folder. What is appended or put is in the store when the call returns."""
+    """A local folder. What is appended or put is in the store when the call returns.
 
-    def __init__(self, folder: LocalStore) -> None:
+    A write that fails is tried again for `retry_secs`. After that each gets one try, until the
+    trouble is over. One thread writes; any may call `flush` and `finish`.
+    """
+
+    def __init__(
+        self, folder: LocalStore, retry_secs: float = 0.0, cap: SizeCap | None = None
+    ) -> None:
+        #: When it last moved bytes, or was in a wait that has its own bound.
+        self.progress_at = time.monotonic()
         self._folder = folder
-        self._streams: list[Stream] = []
+        self._retry_secs = retry_secs
+        self._cap = cap
+        self._writers: list[SegmentWriter] = []
+        self._failing: set[SegmentWriter | None] = set()
+        self._failing_since = 0.0
 
     def stream(self, path_of: Callable[[int], str], segment_bytes: int) -> Stream:
-        self._streams.append(Stream(self._folder, path_of, segment_bytes))
-        return self._streams[-1]
+        self._writers.append(SegmentWriter(self._folder, path_of, self._progressed))
+        return Stream(self, self._writers[-1], segment_bytes)
+
+    def append(self, stream: Stream, buffers: Sequence[Buffer]) -> int:
+        segments, limit = stream.segments, stream.segment_bytes
+        if self._cap is not None and paths.is_tensors(segments.path):
+            limit = min(limit, self._cap.segment_bytes)
+        return self._persist(segments, lambda: self._write(segments, buffers, limit))
 
     def put(self, path: str, data: bytes) -> None:
-        self._folder.put(path, data)
+        self._persist(None, lambda: self._write_file(path, data))
+
+    def flush(self, timeout: float | None) -> bool:
+        """Whether all that was written is in the store. None waits while there is progress."""
+        return True
 
     def close(self) -> None:
-        for stream in self._streams:
-            stream.close_segment()
+        """Called by the writing thread after its last write."""
+        for segments in self._writers:
+            segments.close_segment()
+
+    def finish(self, timeout: float | None) -> bool:
+        """As `flush`, for the last time."""
+        return True
+
+    def _write(self, segments: SegmentWriter, buffers: Sequence[Buffer], limit: int) -> int:
+        offset = segments.write(buffers, limit)
+        self._keep_within_cap(segments.path, segments.segment_size)
+        return offset
+
+    def _write_file(self, path: str, data: bytes) -> None:
+        self._folder.put(path, data)
+        self._keep_within_cap(path, len(data))
+
+    def _keep_within_cap(self, path: str, size: int) -> None:
+        if self._cap is None:
+            return
+        self._cap.count(path, size)
+        with contextlib.suppress(OSError):  # the write itself is done, and must not be repeated
+            evicted = self._cap.enforce()
+            for segments in self._writers:
+                if segments.path in evicted:
+                    segments.close_segment()
+
+    def _persist(self, target: SegmentWriter | None, write: Callable[[], T]) -> T:
+        pause = 0.01
+        while True:
+            try:
+                result = write()
+            except OSError:
+                if not self._failing:
+                    self._failing_since = time.monotonic()
+                self._failing.add(target)
+                if time.monotonic() - self._failing_since >= self._retry_secs:
+                    raise
+                time.sleep(pause := min(2 * pause, 0.25))
+                self._progressed()
+            else:
+                self._failing.discard(target)
+                return result
+
+    def _progressed(self) -> None:
+        self.progress_at = time.monotonic()

@@ -19,8 +19,11 @@ from smhook.writer.destination import Destination
 _STEP_SEGMENT_BYTES = 64 << 20
 _TENSOR_SEGMENT_BYTES = 256 << 20
 _INDEX_BYTES = 2 << 20
+#: A reader of a live run scans what no index covers yet.
+_UNINDEXED_BYTES = 32 << 20
 _INDEX_SECS = 3600
 _MOST_LAYOUTS_KEPT = 1024
+_MOST_NOTES_WAITING = 1000
 
 
 class Encoder:
@@ -47,12 +50,28 @@ class Encoder:
         self._indexed_at = time.monotonic()
         self._define(records.BEGIN, header)
 
+    def write_tensors(self, part: Step) -> None:
+        """Write a part's whole tensors. Nothing points at them until its step is committed."""
+        self._turn_to(part)
+        stamp = events.stamp(part.wall_time, part.global_step)
+        buffers: list[Buffer] = []
+        lengths = {}
+        for name, array in part.tensors.items():
+            encoded = events.encode_tensor(stamp, name, array)
+            lengths[name] = sum(map(len, encoded))
+            buffers += encoded
+        offset = self._tensors.append(buffers)
+        segment = self._tensors.segments.segment_start
+        for name, length in lengths.items():
+            self._locations[name] = records.LOCATION.pack(segment, offset, length)
+            offset += length
+
+    def forget_tensors(self) -> None:
+        self._locations = {}
+
     def add(self, part: Step, commit: bool) -> None:
-        """Write a part's tensors. With `commit`, add the record that makes its step visible."""
-        if self._parts and self._parts[0].global_step != part.global_step:
-            self.abandon_step()
-        if part.tensors:
-            self._write_tensors(part)
+        """Take a part's numbers. With `commit`, add the record that makes its step visible."""
+        self._turn_to(part)
         if not commit:
             self._parts.append(replace(part, tensors={}))
             return
@@ -93,7 +112,8 @@ class Encoder:
                     self._index.add_other(tag, json.loads(content), len(record))
         index = self._index
         is_old = time.monotonic() - self._indexed_at >= _INDEX_SECS
-        if index.end > index.start and (last or is_old or index.size >= _INDEX_BYTES):
+        is_large = index.size >= _INDEX_BYTES or index.end - index.start >= _UNINDEXED_BYTES
+        if index.end > index.start and (last or is_old or is_large):
             self._index, self._indexed_at = Index(index.end), time.monotonic()
             with contextlib.suppress(OSError):  # without it, a reader scans the records
                 self._destination.put(paths.index(self._writer, index.start), index.encode())
@@ -102,23 +122,14 @@ class Encoder:
         """Give up the unwritten steps, but not the records that later ones will need."""
         dropped = [step for tag, step, _, _ in self._waiting if tag == records.STEP]
         given_up = (records.STEP, records.PROGRESS)
-        self._waiting = [record for record in self._waiting if record[0] not in given_up]
+        notes = [record for record in self._waiting if record[0] == records.NOTE]
+        late = set(map(id, notes[_MOST_NOTES_WAITING:]))
+        self._waiting = [x for x in self._waiting if x[0] not in given_up and id(x) not in late]
         return dropped
 
-    def _write_tensors(self, part: Step) -> None:
-        stamp = events.stamp(part.wall_time, part.global_step)
-        buffers: list[Buffer] = []
-        lengths = {}
-        for name, array in part.tensors.items():
-            encoded = events.encode_tensor(stamp, name, array)
-            lengths[name] = sum(map(len, encoded))
-            buffers += encoded
-        offset = self._tensors.append(buffers)
-        for name, length in lengths.items():
-            self._locations[name] = records.LOCATION.pack(
-                self._tensors.segment_start, offset, length
-            )
-            offset += length
+    def _turn_to(self, part: Step) -> None:
+        if self._parts and self._parts[0].global_step != part.global_step:
+            self.abandon_step()
 
     def _add_step_record(self, step: Step, locations: dict[str, bytes]) -> None:
         known, infos = self._infos, step.infos

@@ -1,0 +1,261 @@
+"""A remote destination: files are spooled on local disk, and a thread sends them."""
+
+import contextlib
+import math
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from smhook._messages import human_bytes, log
+from smhook.cluster.values import number, variable
+from smhook.config.settings import Settings
+from smhook.exceptions import StorageError
+from smhook.format import paths
+from smhook.format.frames import Buffer
+from smhook.storage import Store
+from smhook.writer.cap import SizeCap
+from smhook.writer.destination import Destination, Stream
+from smhook.writer.merging import LARGE_BYTES, Merger
+from smhook.writer.segments import SegmentWriter
+from smhook.writer.spool import Spool, in_sending_order
+
+_BATCH_BYTES = 64 << 20
+_DEFAULT_SPOOL_BYTES = 16 << 30
+#: Room beyond the bound for numbers and notes, once an outage has cost the whole tensors.
+_RESERVE_BYTES = 64 << 20
+_LONGEST_PAUSE_SECS = 2.0
+
+
+def spool_bound() -> int | None:
+    """The bound that the environment sets. Raises ConfigError."""
+    value = variable("SMHOOK_SPOOL_BYTES")
+    return None if value is None else number("SMHOOK_SPOOL_BYTES", value, least=1)
+
+
+@dataclass
+class _Batch:
+    """Files that are sent together. Each has its size and, if it can be merged, its stream."""
+
+    files: dict[str, tuple[int, SegmentWriter | None]] = field(default_factory=dict)
+    size: int = 0
+    began: float = math.inf
+
+
+class SpooledDestination(Destination):
+    """A write waits for room in the spool while the store makes progress, and else fails."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        notice: Callable[[str, str], None],
+        cap: SizeCap | None = None,
+    ) -> None:
+        self._spool = Spool.create(settings.spool_dir, store.location)
+        super().__init__(self._spool.files, settings.flush_secs, cap)
+        self._store = store.limited(answer_secs=20.0, tries=1)
+        self._settings = settings
+        self._notice = notice
+        free = shutil.disk_usage(self._spool.path).free
+        self._bound = spool_bound() or min(_DEFAULT_SPOOL_BYTES, free // 2)
+        self._mergers: dict[SegmentWriter, Merger] = {}
+        #: Held while files are written or closed. It is taken before `_changed`.
+        self._writing = threading.Lock()
+        self._changed = threading.Condition()
+        self._open = _Batch()
+        self._sealed: deque[_Batch] = deque()
+        # Totals so far. The flushes are counted to tell a fresh failure from an old one.
+        self._spooled = self._sent = self._wanted = 0
+        self._flushes = self._failed_flushes = 0
+        self._sent_at = time.monotonic()
+        self._error: Exception | None = None
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="smhook-uploader", daemon=True)
+        self._thread.start()
+
+    def append(self, stream: Stream, buffers: Sequence[Buffer]) -> int:
+        reserve = 0 if paths.is_tensors(stream.segments.path) else _RESERVE_BYTES
+        self._wait_for_room(sum(map(len, buffers)), self._bound + reserve)
+        return super().append(stream, buffers)
+
+    def put(self, path: str, data: bytes) -> None:
+        self._wait_for_room(len(data), self._bound + _RESERVE_BYTES // 2)
+        super().put(path, data)
+
+    def flush(self, timeout: float | None) -> bool:
+        began = time.monotonic()
+        with self._changed:
+            self._wanted = wanted = self._spooled
+            self._flushes = flush = self._flushes + 1
+            self._changed.notify_all()
+            while self._sent < wanted:
+                waited = time.monotonic() - began
+                if timeout is None:
+                    had_its_try = self._failed_flushes >= flush or waited >= self._stall_secs
+                    if had_its_try and self._is_stalled():
+                        return False
+                elif waited >= timeout:
+                    return False
+                self._changed.wait(0.1 if timeout is None else min(0.1, timeout - waited))
+        return True
+
+    def close(self) -> None:
+        with self._writing:
+            super().close()
+
+    def finish(self, timeout: float | None) -> bool:
+        is_sent = self.flush(timeout)
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        if is_sent:
+            self._thread.join(5.0 if timeout is None else 0.0)  # for its last merges
+            self._spool.remove()
+            return True
+        self._spool.release()
+        log.warning(
+            "smhook: %s for %s could not be sent (%s). It stays on this machine. "
+            "To finish the upload, run: %s",
+            *(human_bytes(self._spooled - self._sent), self._store.url),
+            *(str(self._error or "it does not answer").rstrip("."), self._spool.sync_command),
+        )
+        return False
+
+    # The writing thread's side
+
+    @property
+    def _stall_secs(self) -> float:
+        return self._settings.stall_secs
+
+    def _is_stalled(self) -> bool:
+        return time.monotonic() - self._sent_at >= self._stall_secs
+
+    def _wait_for_room(self, size: int, bound: int) -> None:
+        """An empty spool takes any size."""
+        with self._changed:
+            while 0 < (unsent := self._spooled - self._sent) > bound - size:
+                if self._is_stalled():
+                    raise StorageError(
+                        f"{self._store.url} has taken nothing for {self._stall_secs:g} s, "
+                        f"and the spool is full with {human_bytes(unsent)}"
+                    )
+                if self._wanted < self._spooled:
+                    self._wanted = self._spooled
+                    self._changed.notify_all()
+                self._changed.wait(0.1)
+                self._progressed()
+
+    def _write(self, segments: SegmentWriter, buffers: Sequence[Buffer], limit: int) -> int:
+        with self._writing:
+            offset = segments.write(buffers, limit)
+            stream = None if paths.is_tensors(segments.path) else segments
+            self._spooled_file(segments.path, segments.segment_size, stream)
+        return offset
+
+    def _write_file(self, path: str, data: bytes) -> None:
+        with self._writing:
+            self._folder.put(path, data)
+            self._spooled_file(path, len(data), None)
+
+    def _spooled_file(self, path: str, size: int, stream: SegmentWriter | None) -> None:
+        batch = self._open
+        with self._changed:
+            if self._spooled == self._sent:
+                self._sent_at = time.monotonic()
+            # Each write counts for at least a byte, so that an empty file is waited for too.
+            added = max(1, size - batch.files.get(path, (0,))[0])
+            self._spooled += added
+            batch.size += added
+            if not batch.files:
+                batch.began = time.monotonic()
+                self._changed.notify_all()
+            batch.files[path] = (size, stream)
+        if batch.size >= _BATCH_BYTES:
+            self._seal()
+
+    def _seal(self) -> None:
+        """The caller holds `_writing`."""
+        for segments in self._writers:
+            with contextlib.suppress(OSError):
+                segments.close_segment()
+        with self._changed:
+            self._sealed.append(self._open)
+            self._open = _Batch()
+            self._changed.notify_all()
+
+    # The sending thread's side
+
+    def _run(self) -> None:
+        pause = 0.05
+        while self._wait_for_work():
+            flushes = self._flushes
+            try:
+                self._send(self._sealed[0])
+            except Exception as error:
+                self._failed(error, flushes)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECS, self._settings.flush_secs / 4)
+                with self._changed:
+                    if self._flushes == flushes and not self._is_closed:
+                        self._changed.wait(pause * secrets.SystemRandom().uniform(0.5, 1.0))
+            else:
+                pause = 0.05
+        if self._sent == self._spooled:
+            for merger in self._mergers.values():
+                merger.finish()
+
+    def _wait_for_work(self) -> bool:
+        """Until there is a sealed batch; False once closed."""
+        with self._changed:
+            while not (self._is_closed or self._sealed or self._sent < self._wanted):
+                left = self._open.began + self._settings.flush_secs / 4 - time.monotonic()
+                if left <= 0:
+                    break
+                self._changed.wait(min(left, 3600))
+        with self._writing:
+            if not self._sealed:
+                self._seal()
+        return not self._is_closed
+
+    def _send(self, batch: _Batch) -> None:
+        for path in in_sending_order(batch.files):
+            size, stream = batch.files[path]
+            if self._is_closed:
+                return
+            # A file that was put twice has already gone with its newer content.
+            if os.path.exists(self._folder.locate(path)):
+                is_small = stream is not None and size < LARGE_BYTES
+                data = self._folder.read(path, 0, size) if is_small else None
+                self._spool.send(path, self._store, self._sent_some)
+                self._sent_some()
+                self._count(path, size)
+                if stream is not None:
+                    self._mergers.setdefault(stream, Merger(self._store, self._count)).add(
+                        path, data
+                    )
+            del batch.files[path]
+        if self._cap is not None:
+            with contextlib.suppress(OSError):
+                self._cap.enforce()
+        with self._changed:
+            self._sent += self._sealed.popleft().size
+            self._changed.notify_all()
+
+    def _count(self, path: str, size: int) -> None:
+        if self._cap is not None:
+            self._cap.count(path, size)
+
+    def _sent_some(self) -> None:
+        self._sent_at, self._error = time.monotonic(), None
+
+    def _failed(self, error: Exception, flushes: int) -> None:
+        self._error, self._failed_flushes = error, flushes
+        if time.monotonic() - self._sent_at >= self._settings.flush_secs and not self._is_closed:
+            self._notice(
+                f"failed:sending to {self._store.url}",
+                f"{error} Steps are kept in {self._spool.path} and sent once it works again.",
+            )

@@ -1,0 +1,23 @@
+"""What the Keras and session hooks share."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import tensorflow as tf
+
+from smhook.adapter import NETWORK_COLLECTIONS, BaseHook, Kind
+
+
+class TensorFlowHook(BaseHook):
+    framework = "tensorflow"
+    oldest_version = "2.16"
+    #: As in smdebug: `inputs` and `outputs` are the whole model's, and `layers` has the rest.
+    built_in_collections: ClassVar[Mapping[str, frozenset[Kind]]] = {
+        **NETWORK_COLLECTIONS,
+        "weights": frozenset({Kind.WEIGHT, Kind.BUFFER}),
+        "inputs": frozenset({Kind.BATCH}),
+        "outputs": frozenset({Kind.PREDICTION, Kind.LABEL}),
+    }
+
+    def _framework_version(self) -> str:
+        return str(tf.__version__)

@@ -1,0 +1,77 @@
+"""What a callback can see by itself, for a step function that cannot be stood in for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from smhook.adapter import Kind
+from smhook.model.mode import Mode
+from smhook_tf import optimizers
+from smhook_tf.capture import Shared, StepCapture
+from smhook_tf.ending import StepEnder
+from smhook_tf.graphs import INNER_KINDS
+from smhook_tf.running_loss import MeanDifference, loss_tracker
+from smhook_tf.sightings import Role
+
+_UNSEEN = (INNER_KINDS - {Kind.PREDICTION}) | {Kind.BATCH, Kind.LABEL}
+
+
+class Bystander:
+    """Weights, updates, the optimizer, metrics, the loss, and what `predict` returns."""
+
+    def __init__(self, shared: Shared, ender: StepEnder, mode: Mode, why: str) -> None:
+        self._shared, self._ender, self._mode, self._why = shared, ender, mode, why
+        self._capture: StepCapture | None = None
+        self._loss: MeanDifference | None = None
+
+    def before_batch(self, model: Any) -> None:
+        recorder = self._shared.recorder
+        self.abandon()
+        capture = self._capture = StepCapture(self._shared, self._mode)
+        kinds = capture.step.plan.kinds
+        if kinds & _UNSEEN:
+            recorder.notice(
+                "callback only",
+                f"Gradients, the batch and layers' inputs and outputs are not stored: {self._why}. "
+                "Weights, updates, optimizer variables, metrics and the loss are.",
+            )
+        if model.steps_per_execution > 1:
+            message = "Each block of steps_per_execution batches is recorded as one step"
+            recorder.notice("blocks", f"{message}: {self._why}.")
+        capture.model(model)
+        if self._mode is Mode.TRAIN and model.optimizer is not None:
+            capture.before_update(model.optimizer, model.trainable_variables, is_compiled=False)
+        tracker = loss_tracker(model) if Kind.LOSS in kinds else None
+        self._loss = tracker and MeanDifference(tracker)
+
+    def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
+        capture, self._capture = self._capture, None
+        if capture is None:
+            return
+        if self._mode is Mode.PREDICT:
+            self._predictions(capture, model, keras.tree.flatten(logs.get("outputs")))
+        else:
+            capture.metrics(logs)
+            loss = self._loss.since() if self._loss else None
+            if loss is not None or "loss" in logs:
+                batches = optimizers.batches_per_update(model.optimizer) if capture.updates else 1
+                capture.add_loss(batches * (float(logs["loss"]) if loss is None else loss))
+        for optimizer in capture.updates:
+            capture.after_update(optimizer)
+        capture.finish()
+        if self._ender.end() is not None:
+            model.stop_training = True
+
+    def abandon(self) -> None:
+        """Forget a batch that began and never came, as at the end of data of unknown length."""
+        if self._capture is not None and self._capture.step is self._shared.recorder.step:
+            self._shared.recorder.discard_step()
+        self._capture = None
+
+    def _predictions(self, capture: StepCapture, model: Any, outputs: list[Any]) -> None:
+        if Kind.PREDICTION in capture.step.plan.kinds:
+            names = self._shared.names
+            names.place(model, model)
+            entries = [names.tensor(model, Role.OUTPUT, index) for index in range(len(outputs))]
+            capture.step.capture(entries, outputs)

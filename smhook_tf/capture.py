@@ -1,0 +1,290 @@
+"""Turning what is seen of one step into its stored values."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from smhook.adapter import Entry, Kind, OpenStep, Recorder, Scope, Spec
+from smhook.model.mode import Mode
+from smhook.probes import Probes
+from smhook.probes import names as signals
+from smhook_tf import optimizers
+from smhook_tf.backend import dense, keras_backend, to_numpy
+from smhook_tf.first_nan import Evidence, FirstNaN
+from smhook_tf.health import Health
+from smhook_tf.names import Names, path_of, unique
+from smhook_tf.sightings import Role, Sighting, merge_replicas, with_role
+
+PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
+_SIGNALS = (signals.LEARNING_RATE, signals.LOSS_SCALE, signals.UPDATE_SKIPPED)
+_LARGEST_METRIC = 1024
+_SPECS = {name: Spec(name, ()) for name in ("float32", "float64")}
+
+
+class Shared:
+    """What the steps of one hook have in common."""
+
+    def __init__(self, recorder: Recorder, loss_was_recorded: Callable[[OpenStep], bool]) -> None:
+        self.recorder = recorder
+        self.loss_was_recorded = loss_was_recorded
+        self.backend = keras_backend()
+        self.names = Names(recorder)
+        self.health = Health(Probes(recorder), self.names)
+        self.first_nan = FirstNaN(recorder, self.names)
+        self.learning_rates = optimizers.LearningRates()
+        #: From `wrap_optimizer`, in order.
+        self.wrapped_optimizers: list[Any] = []
+        #: From `add_to_collection`: they may belong to no model.
+        self.extra_variables: list[Any] = []
+
+    @property
+    def writes(self) -> bool:
+        return self.recorder.scope is Scope.ALL
+
+    @property
+    def traces_incidents(self) -> bool:
+        """Whether every training step must be watched, to find the layer that makes a NaN."""
+        return self.recorder.settings.incidents == "full" and self.writes
+
+
+@dataclass(slots=True)
+class _Update:
+    """An optimizer as it was just before it was applied."""
+
+    suffix: str
+    scale: float | None
+    batches: int
+    variables: Sequence[Any]
+    before: list[Any]
+    accumulated: dict[int, Any]
+
+
+class StepCapture:
+    """Call `weights` and `before_update` while the values are intact, then `add`, `after_update`."""
+
+    def __init__(self, shared: Shared, mode: Mode) -> None:
+        self._shared = shared
+        self.step = shared.recorder.begin_step(mode)
+        self.inferred_mode = mode
+        self.models: list[Any] = []
+        self.updates: dict[Any, _Update] = {}
+        self.is_finished = False
+        self._counts: Counter[object] = Counter()
+        self._taken: set[Entry] = set()
+        self._loss: float | None = None
+        self._evidence = Evidence()
+
+    @property
+    def wants_weights(self) -> bool:
+        return self._shared.writes and not PARAMETERS.isdisjoint(self.step.plan.kinds)
+
+    def weights(self, variables: Iterable[Any]) -> None:
+        if self.wants_weights:
+            names = self._shared.names
+            named = {names.variable(variable): variable for variable in variables}
+            fresh = {entry: value for entry, value in named.items() if entry not in self._taken}
+            self._taken.update(fresh)
+            self.step.capture(fresh, fresh.values())
+
+    def model(self, model: Any) -> None:
+        """Take the weights of a model that this step uses."""
+        if model not in self.models:
+            self.models.append(model)
+            if self.wants_weights or Kind.UPDATE in self.step.plan.kinds:
+                self._shared.names.survey(model)
+                self.weights([*model.weights, *self._shared.extra_variables])
+
+    def before_update(self, optimizer: Any, variables: Sequence[Any], is_compiled: bool) -> None:
+        if optimizer in self.updates:
+            return
+        shared, plan = self._shared, self.step.plan
+        wrapped = shared.wrapped_optimizers
+        others = [each for each in self.updates if each not in wrapped]
+        index = wrapped.index(optimizer) if optimizer in wrapped else len(wrapped) + len(others)
+        batches = optimizers.batches_per_update(optimizer)
+        update = _Update(f"_{index + 1}" if index else "", None, batches, variables, [], {})
+        self.updates[optimizer] = update
+        if not shared.writes or not (plan.kinds or shared.traces_incidents):
+            return
+        update.scale = optimizers.loss_scale(optimizer)
+        self.weights(variables)
+        if Kind.SIGNAL in plan.kinds:
+            rate = shared.learning_rates.read(optimizer, is_compiled)
+            self._signal(signals.LEARNING_RATE + update.suffix, rate)
+        if Kind.UPDATE in plan.kinds:
+            update.before = [shared.backend.freeze(variable) for variable in variables]
+        if Kind.GRADIENT in plan.kinds and batches > 1:
+            found = {id(x): optimizers.accumulator(optimizer, x) for x in variables}
+            update.accumulated = {key: dense(x) for key, x in found.items() if x is not None}
+        if Kind.OPTIMIZER in plan.kinds:
+            self._optimizer_variables(optimizer)
+
+    def batch(self, model: Any, inputs: Sequence[Any], labels: Sequence[Any], of: int | None) -> None:
+        """What `fit` gave the model, out of `of` batches."""
+        names, step = self._shared.names, self.step
+        names.place(model, model)
+        entries = [names.tensor(model, Role.INPUT, index) for index in range(len(inputs))]
+        entries += names.labels(len(labels))
+        step.capture(entries, [*inputs, *labels])
+        self._evidence.batch += zip(entries, [*inputs, *labels], strict=True)
+        if Probes.due(step):
+            self._shared.health.batch(step, inputs, of)
+
+    def add(self, sightings: Sequence[Sighting], roots_are_models: bool) -> None:
+        """Store what a pass showed. In `fit`, the batch is taken apart from this."""
+        if not sightings:
+            return
+        sightings = merge_replicas(sightings)
+        self._add_losses(sightings)
+        for each in with_role(sightings, Role.GIVEN):
+            each.owner(each.value)
+        if all(each.role in (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN) for each in sightings):
+            return
+        entries = self._shared.names.entries_of(sightings, self._counts, roots_are_models)
+        named = list(zip(entries, sightings, strict=True))
+        tensors = {
+            entry: each.value
+            for entry, each in named
+            if entry and each.value is not None and entry.info.kind is not Kind.GRADIENT
+            if roots_are_models or entry.info.kind is not Kind.BATCH
+        }
+        tensors |= self._gradients(named)
+        self.step.capture(tensors, tensors.values())
+        self._report_hidden(named, tensors)
+        self._evidence.add(named, tensors)
+        if Probes.due(self.step):
+            self._shared.health.look_at(self.step, named, roots_are_models)
+
+    def add_loss(self, loss: float) -> None:
+        self._loss = loss + (self._loss or 0.0)
+
+    @property
+    def has_loss(self) -> bool:
+        return self._loss is not None
+
+    @property
+    def loss_is_bad(self) -> bool:
+        return self._loss is not None and not math.isfinite(self._loss)
+
+    def after_update(self, optimizer: Any) -> None:
+        shared, step, update = self._shared, self.step, self.updates[optimizer]
+        if update.scale is not None:
+            scale = optimizers.loss_scale(optimizer) or 0.0
+            skipped = scale < update.scale or scale == 0
+            self._evidence.update_skipped |= skipped
+            self._signal(signals.LOSS_SCALE + update.suffix, update.scale)
+            self._signal(signals.UPDATE_SKIPPED + update.suffix, skipped)
+        if update.before:
+            entries = [shared.names.derived(each, Kind.UPDATE) for each in update.variables]
+            pairs = zip(update.variables, update.before, strict=True)
+            step.capture(entries, [shared.backend.freeze(now) - before for now, before in pairs])
+            update.before = []
+
+    def metrics(self, logs: Mapping[str, Any]) -> None:
+        """What Keras reports after the batch: for its own metrics, the epoch's running value."""
+        if Kind.METRIC not in self.step.plan.kinds:
+            return
+        recorder, backend = self._shared.recorder, self._shared.backend
+        for name, value in logs.items():
+            if isinstance(value, Mapping):
+                self.metrics(value)
+            elif name != signals.LOSS:
+                entry = recorder.catalog.entries.get(name)
+                is_free = name not in _SIGNALS and (not entry or entry.info.kind is Kind.METRIC)
+                entry = recorder.declare(name if is_free else f"metric/{name}", Kind.METRIC)
+                if backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
+                    recorder.skipped(entry, "it is too large for a metric; use hook.save_tensor")
+                else:
+                    self.step.capture([entry], [value])
+
+    def store_loss(self) -> None:
+        shared = self._shared
+        if self._loss is not None and not shared.loss_was_recorded(self.step):
+            # Keras divides accumulated gradients by the number of batches; so is their loss.
+            loss = self._loss / max((each.batches for each in self.updates.values()), default=1)
+            self._scalar(shared.recorder.declare(signals.LOSS, Kind.LOSS), loss)
+
+    def finish(self) -> None:
+        """Store what describes the step as a whole."""
+        if self.is_finished:
+            return
+        self.is_finished = True
+        shared, step = self._shared, self.step
+        self.store_loss()
+        if step.plan.health or shared.traces_incidents:
+            variables = next((each.variables for each in self.updates.values()), ())
+            shared.first_nan.check(step, self._loss, variables, self._evidence)
+        if Probes.due(step) and self.updates:
+            given = [variable for each in self.updates.values() for variable in each.variables]
+            shared.health.parameters(step, self.models, given, self._evidence.gradients)
+        self._evidence = Evidence()
+
+    def _add_losses(self, sightings: Sequence[Sighting]) -> None:
+        for role, reduce in ((Role.LOSS, np.sum), (Role.TRACKED_LOSS, np.mean)):
+            values = [x.value for x in with_role(sightings, role) if x.value is not None]
+            for value in values:
+                self.add_loss(float(reduce(to_numpy(dense(value)).astype(np.float64))))
+            if values:
+                return
+
+    def _gradients(self, named: Sequence[tuple[Entry | None, Sighting]]) -> dict[Entry, Any]:
+        """As the optimizer got them, but unscaled, and with what it had accumulated."""
+        gradients: dict[Entry, Any] = {}
+        reduced: dict[Entry, Any] = {}
+        for entry, each in named:
+            if entry is None or entry.info.kind is not Kind.GRADIENT or each.value is None:
+                continue
+            if each.role is Role.REDUCED_GRADIENT:
+                reduced[entry] = each.value
+                continue
+            value, update = each.value, self.updates.get(each.context)
+            if update is not None and update.scale is not None:
+                value = dense(value) / update.scale
+            if update is not None and update.batches > 1:
+                value = (dense(value) + update.accumulated.get(id(each.owner), 0)) / update.batches
+            gradients[entry] = dense(gradients[entry]) + dense(value) if entry in gradients else value
+        recorder = self._shared.recorder
+        if recorder.worker.source == "tf.distribute" and recorder.worker.world_size > 1:
+            local = next((entry for entry in gradients if entry not in reduced), None)
+            if local is not None and self.step.plan.request(local):
+                message = "Gradients are this worker's own: their sum over workers is not visible."
+                recorder.notice("local gradients", message)
+        return gradients | reduced
+
+    def _report_hidden(
+        self, named: Sequence[tuple[Entry | None, Sighting]], stored: Mapping[Entry, Any]
+    ) -> None:
+        plan, recorder = self.step.plan, self._shared.recorder
+        for entry, each in named:
+            request = plan.request(entry) if entry and each.hidden else None
+            if entry and request and entry not in stored:
+                # Under `health` alone, the cell of every LSTM would cost the user a warning.
+                is_chosen = not plan.collections.isdisjoint(set(entry.info.collections) - {"health"})
+                is_cell = isinstance(each.owner, keras.Layer) and hasattr(each.owner, "state_size")
+                message = f"{entry.name} is not stored: {each.hidden}"
+                if is_cell and not is_chosen:
+                    recorder.notice(f"skipped:{entry.name}", message, quiet=True)
+                else:
+                    recorder.skipped(entry, str(each.hidden))
+
+    def _optimizer_variables(self, optimizer: Any) -> None:
+        taken = {entry.name for entry in self._taken}
+        for variable in optimizer.variables:
+            taken.add(name := unique(path_of(variable), taken))
+            entry = self._shared.recorder.declare(name, Kind.OPTIMIZER)
+            self._taken.add(entry)
+            self.step.capture([entry], [variable])
+
+    def _signal(self, name: str, value: float) -> None:
+        self._scalar(self._shared.recorder.declare(name, Kind.SIGNAL), value)
+
+    def _scalar(self, entry: Entry, value: float) -> None:
+        is_double = keras.backend.floatx() == "float64"
+        with np.errstate(over="ignore"):
+            rounded = float(value if is_double else np.float32(value))
+        self.step.scalar(entry, rounded, _SPECS["float64" if is_double else "float32"])

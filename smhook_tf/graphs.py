@@ -1,0 +1,166 @@
+"""Choosing, step by step, between the user's own graph and a twin of it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from smhook.adapter import Entry, Kind, Plan
+from smhook.capture.catalog import HEALTH
+from smhook_tf.capture import Shared
+from smhook_tf.sightings import Role, Sighting, of_first_replica, updates_in, with_role
+from smhook_tf.twin import Source, Twin, draws_seeded_noise
+from smhook_tf.watch import unwatched
+
+#: What only the inside of a step can give.
+INNER_KINDS = frozenset({Kind.GRADIENT, Kind.INPUT, Kind.OUTPUT, Kind.PREDICTION, Kind.PROBE})
+_NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN)
+_OF_LOSSES = (Role.LABELS, Role.SCORES)
+_FOR_INCIDENTS = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT, Role.OUTPUT_GRADIENT)
+
+
+def without_tape_gradients(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """What an optimizer got stands for what the tape gave, if it can be seen."""
+    applied = (x for x in with_role(sightings, Role.GRADIENT) if x.context is not None)
+    if not any(each.value is not None for each in applied):
+        return list(sightings)
+    return [x for x in sightings if x.role is not Role.GRADIENT or x.context is not None]
+
+
+class Graphs:
+    """One step function has up to three graphs.
+
+    The user's own runs when it can. A full twin returns every tensor that any selected collection
+    holds, so schedules never cause a new trace. A lean twin returns only the loss, where that
+    cannot be had otherwise.
+    """
+
+    def __init__(
+        self, shared: Shared, own: Callable[..., Any] | None, source: Source, in_fit: bool
+    ) -> None:
+        self._shared = shared
+        self._own = own
+        self._source = source
+        self._in_fit = in_fit
+        self._full: Twin | None = None
+        self._lean: Twin | None = None
+        self._offered: set[Entry] = set()
+        self._kept: set[Entry] = set()
+        self._needs: weakref.WeakKeyDictionary[Plan, bool] = weakref.WeakKeyDictionary()
+        self._failure: Exception | None = None
+        self._gave_up = False
+        #: What a step does, without its tensors. Empty until `survey`.
+        self.outline: list[Sighting] = []
+        self.updates: dict[Any, list[Any]] = {}
+        self.roots: list[Any] = []
+        self.is_noisy = False
+        self.takes_values = False
+
+    @property
+    def is_surveyed(self) -> bool:
+        return self._full is not None or self._gave_up
+
+    def survey(self, *args: Any, **kwargs: Any) -> None:
+        """Trace the full twin. Not guarded: this runs the user's code, and is no lasting cost."""
+        self._full = Twin(self._source, self._choose_selected, self._shared.traces_incidents)
+        try:
+            graph = self._full.trace(*args, **kwargs)
+        except Exception as error:
+            self._failure, self._gave_up = error, True
+            return
+        self.outline = of_first_replica(self._full.traces[-1][0])
+        self.updates = updates_in(self.outline)
+        self.roots = list(dict.fromkeys(x.context for x in with_role(self.outline, Role.OUTPUT)))
+        self.takes_values = bool(with_role(self.outline, Role.GIVEN))
+        self.is_noisy = draws_seeded_noise(graph)
+
+    def choose(self, plan: Plan | None, needs_loss: bool) -> Twin | None:
+        """The twin to run, or None for the user's graph. Without a plan, only the loss counts."""
+        if self._gave_up or not self._shared.writes:
+            return None
+        if self._full is not None:
+            needs_tensors = plan is not None and self._needs_tensors(plan)
+            if needs_tensors or (self._shared.traces_incidents and self.updates):
+                return self._pinned() if self.is_noisy else self._full
+            if self.is_noisy and (self._kept or self._may_need_lean(needs_loss)):
+                return self._pinned()
+        wants_loss = needs_loss and (plan is None or Kind.LOSS in plan.kinds)
+        if not (wants_loss or self.takes_values or self._own is None):
+            return None
+        if self._full is not None and not self._kept:
+            return self._full
+        if self._lean is None:
+            self._lean = Twin(self._source, lambda seen: [x.role in _NUMBERS for x in seen])
+        return self._lean
+
+    def run(self, twin: Twin | None, *args: Any, **kwargs: Any) -> tuple[Any, list[Sighting]]:
+        if twin is not None:
+            try:
+                result, sightings = twin(*args, **kwargs)
+            except Exception as error:
+                # A graph that fails as it runs may have updated some variables; XLA's cannot have.
+                has_run = isinstance(error, tf.errors.OpError) and not self._source.jit_compile
+                if has_run or self._own is None:
+                    raise
+                self._failure, self._gave_up = error, True
+            else:
+                if twin is self._lean:
+                    return result, with_role(sightings, *_NUMBERS)
+                return result, without_tape_gradients(sightings)
+        if self._own is None:
+            self._lean = self._lean or Twin(self._source, lambda seen: [False] * len(seen))
+            return self._lean(*args, **kwargs)[0], []
+        failure, self._failure = self._failure, None
+        try:
+            with unwatched():
+                result = self._own(*args, **kwargs)
+        except BaseException:
+            self._full, self._gave_up = None, self._gave_up and failure is None
+            raise
+        if failure is not None:  # the user's graph works, so the fault was the twin's
+            self._shared.recorder.failed("watching the inside of the step", failure)
+        return result, []
+
+    def _may_need_lean(self, needs_loss: bool) -> bool:
+        return needs_loss or self.takes_values
+
+    def _pinned(self) -> Twin | None:
+        self._shared.recorder.notice(
+            "seeded noise",
+            "The step draws seeded tf.random noise, which a second graph would draw again. So the "
+            "instrumented graph runs on every step, and its noise starts from the seed. With "
+            "keras.random and a SeedGenerator, steps that save nothing run the model's own graph.",
+        )
+        return self._full
+
+    def _needs_tensors(self, plan: Plan) -> bool:
+        needs = self._needs.get(plan)
+        if needs is None:
+            wanted = set(plan.wanted(list(self._offered)))
+            if not wanted <= self._kept:  # the selection has grown
+                self._full = Twin(self._source, self._choose_selected, self._shared.traces_incidents)
+            needs = self._needs[plan] = bool(wanted)
+        return needs
+
+    def _choose_selected(self, seen: list[Sighting]) -> list[bool]:
+        shared = self._shared
+        selected = set(shared.recorder.selection.names())
+        useful = set(without_tape_gradients(seen))
+        roles = {*_NUMBERS, *_OF_LOSSES * (HEALTH in selected)}
+        roles |= {*_FOR_INCIDENTS * shared.traces_incidents}
+        counts: dict[int | None, Counter[object]] = {}
+        chosen = []
+        for each in seen:
+            count = counts.setdefault(each.replica, Counter())
+            (entry,) = shared.names.entries_of([each], count, not self._in_fit)
+            if entry is not None and self._in_fit and entry.info.kind is Kind.BATCH:
+                entry = None
+            is_selected = entry is not None and not selected.isdisjoint(entry.info.collections)
+            if entry is not None:
+                self._offered.add(entry)
+                if is_selected:
+                    self._kept.add(entry)
+            chosen.append(each in useful and (is_selected or each.role in roles))
+        return chosen

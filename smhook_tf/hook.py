@@ -1,0 +1,179 @@
+"""The hook for Keras: a callback for `fit`, and wrappers for loops of one's own."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from smhook.adapter import Backend, Kind, Worker
+from smhook.exceptions import ConfigError
+from smhook.model.mode import Mode, as_mode
+from smhook_tf.backend import keras_backend
+from smhook_tf.base import TensorFlowHook
+from smhook_tf.callback import Calls
+from smhook_tf.capture import Shared
+from smhook_tf.cluster import worker_of
+from smhook_tf.ending import StepEnder
+from smhook_tf.loop import Loop
+from smhook_tf.names import path_of
+from smhook_tf.profiling import Phases
+from smhook_tf.step_function import StepFunction
+from smhook_tf.taps import Taps
+
+T = TypeVar("T")
+Logs = Mapping[str, Any] | None
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+class KerasHook(TensorFlowHook, keras.callbacks.Callback):
+    """Give it to `fit`, `evaluate` or `predict` as a callback. docs/keras.md has the rest."""
+
+    how_to_attach = "pass the hook in `callbacks=[hook]`, or use wrap_tape or wrap_step in a loop"
+
+    def _setup(self) -> None:
+        keras.callbacks.Callback.__init__(self)
+        recorder = self.recorder
+        self._shared = Shared(recorder, self._loss_was_recorded)
+        ender, phases = StepEnder(recorder), Phases(recorder)
+        self._calls = Calls(self._shared, ender, phases)
+        self._loop = Loop(self._shared, ender, phases)
+        self._taps = Taps(self._shared, self._loop, phases)
+        self._strategy = tf.distribute.get_strategy()
+        self._is_fitting = False
+        self._before_batch = recorder.guard("beginning a batch", self._calls.before_batch)
+        self._after_batch = recorder.guard("ending a batch", self._calls.after_batch)
+
+    def _backend(self) -> Backend:
+        return keras_backend()
+
+    def _framework_worker(self) -> Worker | None:
+        owners = [self._model, *self._loop.models, *self._shared.wrapped_optimizers]
+        strategies = [getattr(x, "distribute_strategy", None) for x in owners]
+        strategies += [getattr(x, "_distribution_strategy", None) for x in owners]
+        strategies += [tf.distribute.get_strategy(), self._strategy]
+        return next(filter(None, map(worker_of, filter(None, strategies))), None)
+
+    def _detach(self) -> None:
+        self._calls.detach()
+        self._taps.detach()
+        self._loop.detach()
+
+    # Loops of one's own
+
+    def register_model(self, model: T) -> T:
+        """Store this model's weights in a loop where the hook does not see it called."""
+        if not isinstance(model, keras.Layer):
+            raise ConfigError(f"register_model takes a Keras model, not {type(model).__name__}.")
+        self._loop.register(model)
+        return model
+
+    def wrap_optimizer(self, optimizer: T) -> T:
+        """Follow this optimizer's updates, and return it. Wrap each one that the loop uses."""
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise ConfigError(
+                f"wrap_optimizer takes a Keras 3 optimizer, not {type(optimizer).__name__}."
+            )
+        if self.recorder.active:
+            self._taps.wrap_optimizer(optimizer)
+        return optimizer
+
+    @_as_written
+    def wrap_tape(self, tape: T) -> T:
+        """Record the pass that this `tf.GradientTape` will see, and return the tape."""
+        if not isinstance(tape, tf.GradientTape):
+            raise ConfigError(f"wrap_tape takes a tf.GradientTape, not {type(tape).__name__}.")
+        if self.recorder.active:
+            self._taps.wrap_tape(tape)
+        return tape
+
+    def wrap_step(
+        self, function: Callable[..., T], mode: Mode | str | None = None
+    ) -> Callable[..., T]:
+        """Record the calls of a `tf.function` that runs one step. It needs no other wrapping.
+
+        Without `mode`, one that takes gradients is a TRAIN step, and any other an EVAL step.
+        """
+        if not isinstance(function, tf.types.experimental.PolymorphicFunction):
+            raise ConfigError(
+                f"wrap_step takes a tf.function, not {type(function).__name__}: put it above "
+                "@tf.function. In an eager loop, use wrap_tape or `with hook.step():`."
+            )
+        step = StepFunction(self._shared, self._loop, function, mode and as_mode(mode) or None)
+
+        @functools.wraps(function.python_function)
+        def wrapped(*args: Any, **kwargs: Any) -> T:
+            return step(*args, **kwargs)  # type: ignore[no-any-return]
+
+        return _as_written(wrapped)  # type: ignore[no-any-return]
+
+    def _begin_manual_step(self, mode: Mode) -> None:
+        self._taps.begin_block(mode)
+
+    def _end_manual_step(self) -> None:
+        self._taps.end_block()
+
+    # Values from the user
+
+    def add_to_collection(self, collection_name: str, variable: Any) -> None:
+        """Save a variable, or a layer's outputs, with this collection."""
+        collection = self.get_collection(collection_name)
+        if isinstance(variable, keras.Layer):
+            collection.add_keras_layer(variable)
+        elif isinstance(variable, keras.Variable | tf.Variable):
+            self._shared.extra_variables.append(variable)
+            collection.add_tensor_name(path_of(variable))
+        else:
+            raise ConfigError(
+                f"add_to_collection takes a variable or a layer, not {type(variable).__name__}. "
+                "For a value, use save_tensor."
+            )
+
+    @_as_written
+    def record_loss(self, loss: Any) -> None:
+        self._taps.give("loss", super().record_loss, loss)
+
+    @_as_written
+    def _save(self, name: str, kind: Kind, value: Any, collections: Iterable[str]) -> None:
+        save = super()._save
+        self._taps.give(name, lambda given: save(name, kind, given, collections), value)
+
+    # Keras's events. Overriding the batch events also keeps Keras from sending them on a thread.
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._is_fitting, self.recorder.stop_reason = True, None
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._before_batch(self.model, Mode.TRAIN, (self.params or {}).get("steps"))
+
+    def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._before_batch(self.model, Mode.EVAL, None)
+
+    def on_predict_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._before_batch(self.model, Mode.PREDICT, None)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self._calls.awaits_logs:
+            self._after_batch(self.model, logs or {})
+
+    on_test_batch_end = on_predict_batch_end = on_train_batch_end
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._calls.restore()
+        if self.recorder.stop_reason is not None:  # found during validation
+            self.model.stop_training = True
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._is_fitting = False
+        self.on_test_end()
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        """When Keras returns to the user, what it ran can be read."""
+        self._calls.restore()
+        if not self._is_fitting:
+            self.recorder.guard("ending a step", self.recorder.end_step)()
+            self.flush()
+
+    on_predict_end = on_test_end

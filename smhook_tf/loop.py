@@ -1,0 +1,103 @@
+"""Finding the steps of a loop that the user wrote, from its passes and updates."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from smhook.adapter import OpenStep
+from smhook.capture.listener import Listener
+from smhook.exceptions import StopTraining
+from smhook.model.mode import Mode
+from smhook_tf import optimizers
+from smhook_tf.capture import Shared, StepCapture
+from smhook_tf.ending import StepEnder
+from smhook_tf.profiling import Phases
+from smhook_tf.sightings import Sighting
+
+
+class Loop(Listener):
+    """A training step lasts until every optimizer has been applied, or one is applied again.
+
+    Passes before an update are its micro-batches. With no optimizer in sight, each is a step.
+    """
+
+    def __init__(self, shared: Shared, ender: StepEnder, phases: Phases) -> None:
+        self._shared, self._ender, self.phases = shared, ender, phases
+        self._recorder = shared.recorder
+        self._capture: StepCapture | None = None
+        self._is_complete = False
+        #: The models seen so far: their weights are taken as each step begins.
+        self.models: list[Any] = []
+        shared.recorder.add_listeners([self])
+
+    @property
+    def capture(self) -> StepCapture | None:
+        """The open step, if it is this loop's."""
+        capture = self._capture
+        return capture if capture is not None and capture.step is self._recorder.step else None
+
+    def register(self, model: Any) -> None:
+        if model not in self.models:
+            self.models.append(model)
+
+    def begin(self, mode: Mode) -> StepCapture:
+        capture = StepCapture(self._shared, mode)
+        self._capture, self._is_complete = capture, False
+        for model in self.models:
+            capture.model(model)
+        return capture
+
+    def begin_pass(self, mode: Mode, applies: Collection[Any] = ()) -> StepCapture:
+        """The step of a pass that is about to run, and will apply these optimizers."""
+        capture = self.capture
+        if capture is not None and self._recorder.manual:
+            return capture
+        if capture is None or mode is not Mode.TRAIN or capture.inferred_mode is not mode:
+            return self.begin(mode)
+        if applies:
+            is_over = any(optimizer in capture.updates for optimizer in applies)
+            is_over = is_over or (self._is_complete and not capture.updates)
+        else:
+            is_over = self._is_complete
+        return self.begin(mode) if is_over else capture
+
+    def before_update(self, optimizer: Any, variables: Sequence[Any], is_compiled: bool) -> bool:
+        """Whether the optimizer will update, and not just accumulate."""
+        if not optimizers.will_update(optimizer):
+            return False
+        capture = self.begin_pass(Mode.TRAIN, [optimizer])
+        capture.before_update(optimizer, variables, is_compiled)
+        return True
+
+    def end_pass(self, sightings: Sequence[Sighting], applied: Collection[Any], goes_on: bool) -> None:
+        """Store a pass. `goes_on` if more passes must follow before the step is complete."""
+        capture = self.capture
+        if capture is None:
+            return
+        if self._shared.writes:
+            capture.add(sightings, roots_are_models=True)
+            for optimizer in applied:
+                capture.after_update(optimizer)
+        for model in capture.models:
+            self.register(model)
+        awaited = [x for x in self._shared.wrapped_optimizers if x not in capture.updates]
+        if not self._recorder.manual and not goes_on and not (applied and awaited):
+            self.complete()
+
+    def complete(self) -> None:
+        capture = self.capture
+        if capture is None:
+            return
+        self._is_complete = True
+        capture.store_loss()
+        reason = self._ender.end()
+        if reason is not None:
+            raise StopTraining(reason)
+
+    def step_ending(self, step: OpenStep) -> None:
+        """Until now, another optimizer or tape could still have joined the step."""
+        if self._capture is not None and self._capture.step is step:
+            self._capture.finish()
+            self._capture = None
+
+    def detach(self) -> None:
+        self.models = []

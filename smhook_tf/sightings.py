@@ -1,0 +1,101 @@
+"""What is seen of a pass through a model, in a form that can be carried out of a graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import tensorflow as tf
+
+from smhook_tf.backend import dense
+
+
+class Role(Enum):
+    """What a tensor is to its `owner`, and what its `context` is."""
+
+    INPUT = auto()  # of a layer; the context is the outermost layer being called
+    OUTPUT = auto()  # likewise
+    INPUT_GRADIENT = auto()  # of a layer's input, to follow a NaN backwards
+    OUTPUT_GRADIENT = auto()  # of the outermost layer's output, likewise
+    GRADIENT = auto()  # of a variable; the context is the optimizer that got it, if any
+    REDUCED_GRADIENT = auto()  # likewise, summed over all workers
+    LOSS = auto()  # what a tape was asked to differentiate, without its loss scale
+    TRACKED_LOSS = auto()  # what a metric named "loss" was fed
+    LABELS = auto()  # given to a loss object
+    SCORES = auto()  # likewise; the context is the layer that made them, if any
+    GIVEN = auto()  # handed to the hook; the owner is the function that stores it
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sighting:
+    role: Role
+    owner: Any
+    context: Any = None
+    #: None if it was not kept, or does not exist, as the gradient of an unused variable.
+    value: Any = None
+    #: Why the tensor cannot be had.
+    hidden: str | None = None
+    #: The `training` argument of a layer's call.
+    training: bool | None = None
+    #: Whether this output is also that of the outermost layer.
+    is_final: bool = False
+    replica: int | None = None
+
+    def holding(self, value: Any) -> "Sighting":
+        return replace(self, value=value)
+
+
+def with_role(sightings: Sequence[Sighting], *roles: Role) -> list[Sighting]:
+    return [each for each in sightings if each.role in roles]
+
+
+def updates_in(sightings: Sequence[Sighting]) -> dict[Any, list[Any]]:
+    """Each optimizer that was applied, with the variables that it was given."""
+    updates: dict[Any, dict[int, Any]] = {}
+    for each in with_role(sightings, Role.GRADIENT):
+        if each.context is not None:
+            updates.setdefault(each.context, {})[id(each.owner)] = each.owner
+    return {optimizer: list(variables.values()) for optimizer, variables in updates.items()}
+
+
+def of_first_replica(sightings: Sequence[Sighting]) -> list[Sighting]:
+    first = min((each.replica for each in sightings if each.replica is not None), default=None)
+    return [each for each in sightings if each.replica in (None, first)]
+
+
+def merge_replicas(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """One sighting for each that every replica made: batches are joined, gradients added."""
+    by_replica: dict[int, list[Sighting]] = {}
+    for each in sightings:
+        if each.replica is not None:
+            by_replica.setdefault(each.replica, []).append(each)
+    if len(by_replica) < 2:
+        return list(sightings)
+    merged = {}
+    for parts in zip(*(by_replica[replica] for replica in sorted(by_replica)), strict=True):
+        values = [part.value for part in parts]
+        is_whole = all(value is not None for value in values)
+        combine = _COMBINE.get(parts[0].role, join_batches)
+        merged[parts[0]] = parts[0].holding(combine(values) if is_whole else None)
+    return [merged.get(each, each) for each in of_first_replica(sightings)]
+
+
+def join_batches(parts: Sequence[Any]) -> Any:
+    """The replicas' shares of a batch as one; the first replica's, if they do not fit together."""
+    if len(parts) == 1 or isinstance(parts[0], tf.RaggedTensor):
+        return parts[0]
+    parts = [dense(part) for part in parts]
+    fit = parts[0].shape.rank and all(part.shape[1:] == parts[0].shape[1:] for part in parts)
+    return tf.concat(parts, 0) if fit else parts[0]
+
+
+def _add(parts: Sequence[Any]) -> Any:
+    return tf.add_n([dense(part) for part in parts])
+
+
+_COMBINE: dict[Role, Callable[[Sequence[Any]], Any]] = {
+    Role.GRADIENT: _add,
+    Role.LOSS: lambda parts: _add([tf.reduce_sum(part) for part in parts]),
+    Role.TRACKED_LOSS: lambda parts: _add([tf.reduce_mean(part) for part in parts]) / len(parts),
+    Role.GIVEN: lambda parts: parts[0],
+}

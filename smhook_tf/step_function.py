@@ -1,0 +1,93 @@
+"""`hook.wrap_step`: a `tf.function` of the user's that runs one step."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from smhook.model.mode import Mode
+from smhook_tf.capture import Shared
+from smhook_tf.eager import watch_eagerly
+from smhook_tf.graphs import Graphs, without_tape_gradients
+from smhook_tf.loop import Loop
+from smhook_tf.sightings import Role, Sighting, updates_in, with_role
+from smhook_tf.twin import Twin, source_of
+from smhook_tf.watch import Watch
+
+
+class StepFunction:
+    def __init__(self, shared: Shared, loop: Loop, function: Any, mode: Mode | None) -> None:
+        self._shared, self._loop, self._function, self._mode = shared, loop, function, mode
+        self._source = source_of(function)
+        self._graphs: dict[object, Graphs] = {}
+        self._begin = shared.recorder.guard("beginning a step", self._begin_pass)
+        self._end = shared.recorder.guard("ending a step", self._end_pass)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._shared.recorder
+        if not recorder.active:
+            self._graphs.clear()
+            return self._function(*args, **kwargs)
+        if not tf.executing_eagerly():
+            if Watch.current() is not None:  # part of a larger step, which must see inside it
+                return self._source.function(*args, **kwargs)
+            message = "A function from wrap_step records nothing when a graph calls it."
+            recorder.notice("nested step", f"{message} Wrap the outermost tf.function.")
+            return self._function(*args, **kwargs)
+        if tf.config.functions_run_eagerly():
+            return self._run_eagerly(*args, **kwargs)
+        graphs = self._graphs_for(args, kwargs)
+        if not graphs.is_surveyed:
+            graphs.survey(*args, **kwargs)
+        twin, applied = self._begin(graphs) or (None, [])
+        result, sightings = graphs.run(twin, *args, **kwargs)
+        self._end(graphs.outline, sightings, applied)
+        return result
+
+    def _graphs_for(self, args: Any, kwargs: Any) -> Graphs:
+        """Python arguments, such as `training=False`, can make it a different step."""
+        leaves = tf.nest.flatten((args, kwargs))
+        key = tuple(x for x in leaves if isinstance(x, bool | int | str | None) or callable(x))
+        if key not in self._graphs:
+            self._loop.phases.runs_as_one()
+            self._loop.phases.misses_data_wait()
+            self._graphs[key] = Graphs(self._shared, self._function, self._source, in_fit=False)
+        return self._graphs[key]
+
+    def _mode_of(self, outline: list[Sighting]) -> Mode:
+        trains = not outline or with_role(outline, Role.GRADIENT)
+        return self._mode or (Mode.TRAIN if trains else Mode.EVAL)
+
+    def _begin_pass(self, graphs: Graphs) -> tuple[Twin | None, list[Any]]:
+        loop = self._loop
+        for root in graphs.roots:
+            loop.register(root)
+        capture = loop.begin_pass(self._mode_of(graphs.outline), graphs.updates)
+        for root in graphs.roots:
+            capture.model(root)
+        applied = [
+            optimizer
+            for optimizer, variables in graphs.updates.items()
+            if loop.before_update(optimizer, variables, is_compiled=True)
+        ]
+        return graphs.choose(capture.step.plan, needs_loss=True), applied
+
+    def _end_pass(self, outline: list[Sighting], seen: list[Sighting], applied: list[Any]) -> None:
+        shared = self._shared
+        # Gradients that are not applied here are a micro-batch's, if an optimizer will get them.
+        has_optimizer = updates_in(outline) or shared.wrapped_optimizers
+        goes_on = bool(not applied and has_optimizer and self._mode_of(outline) is Mode.TRAIN)
+        if goes_on:
+            seen = [each for each in seen if each.role is not Role.GRADIENT]
+        self._loop.end_pass(seen, applied, goes_on)
+
+    def _run_eagerly(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shared.recorder.manual:
+            return self._function(*args, **kwargs)
+        begin = self._shared.recorder.guard("beginning a step", self._loop.begin)
+        capture = begin(self._mode or Mode.TRAIN)
+        with watch_eagerly(self._shared, capture, in_fit=False, always=True) as watch:
+            result = self._function(*args, **kwargs)
+        seen = without_tape_gradients(watch.take())
+        self._shared.recorder.correct_mode(self._mode_of(seen))
+        self._end(seen, seen, list(capture.updates) if capture else [])
+        return result

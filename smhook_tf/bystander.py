@@ -1,5 +1,6 @@
 """What a callback can see by itself, for a step function that cannot be stood in for."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from smhook_tf.ending import StepEnder
 from smhook_tf.graphs import INNER_KINDS
 from smhook_tf.running_loss import MeanDifference, loss_tracker
 from smhook_tf.sightings import Role
+from smhook_tf.watch import unwatched
 
 _UNSEEN = (INNER_KINDS - {Kind.PREDICTION}) | {Kind.BATCH, Kind.LABEL}
 
@@ -24,6 +26,7 @@ class Bystander:
         self._shared, self._ender, self._mode, self._why = shared, ender, mode, why
         self._capture: StepCapture | None = None
         self._loss: MeanDifference | None = None
+        self._running = contextlib.ExitStack()
 
     def before_batch(self, model: Any) -> None:
         recorder = self._shared.recorder
@@ -44,8 +47,10 @@ class Bystander:
             capture.before_update(model.optimizer, model.trainable_variables, is_compiled=False)
         tracker = loss_tracker(model) if Kind.LOSS in kinds else None
         self._loss = tracker and MeanDifference(tracker)
+        self._running.enter_context(unwatched())
 
     def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
+        self._running.close()
         capture, self._capture = self._capture, None
         if capture is None:
             return
@@ -65,6 +70,7 @@ class Bystander:
 
     def abandon(self) -> None:
         """Forget a batch that began and never came, as at the end of data of unknown length."""
+        self._running.close()
         if self._capture is not None and self._capture.step is self._shared.recorder.step:
             self._shared.recorder.discard_step()
         self._capture = None

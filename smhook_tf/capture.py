@@ -29,9 +29,12 @@ _SPECS = {name: Spec(name, ()) for name in ("float32", "float64")}
 class Shared:
     """What the steps of one hook have in common."""
 
-    def __init__(self, recorder: Recorder, loss_was_recorded: Callable[[OpenStep], bool]) -> None:
+    def __init__(
+        self, recorder: Recorder, recorded_loss: Callable[[OpenStep], float | None]
+    ) -> None:
         self.recorder = recorder
-        self.loss_was_recorded = loss_was_recorded
+        #: What `record_loss` was given in a step, which beats the loss that is seen.
+        self.recorded_loss = recorded_loss
         self.backend = keras_backend()
         self.names = Names(recorder)
         self.health = Health(Probes(recorder), self.names)
@@ -95,8 +98,9 @@ class StepCapture:
         """Take the weights of a model that this step uses."""
         if model not in self.models:
             self.models.append(model)
-            if self.wants_weights or Kind.UPDATE in self.step.plan.kinds:
-                self._shared.names.survey(model)
+            names = self._shared.names
+            if self.wants_weights or Kind.UPDATE in self.step.plan.kinds or not names.has(model):
+                names.survey(model)
                 self.weights([*model.weights, *self._shared.extra_variables])
 
     def before_update(self, optimizer: Any, variables: Sequence[Any], is_compiled: bool) -> None:
@@ -124,7 +128,9 @@ class StepCapture:
         if Kind.OPTIMIZER in plan.kinds:
             self._optimizer_variables(optimizer)
 
-    def batch(self, model: Any, inputs: Sequence[Any], labels: Sequence[Any], of: int | None) -> None:
+    def batch(
+        self, model: Any, inputs: Sequence[Any], labels: Sequence[Any], of: int | None
+    ) -> None:
         """What `fit` gave the model, out of `of` batches."""
         names, step = self._shared.names, self.step
         names.place(model, model)
@@ -204,7 +210,7 @@ class StepCapture:
 
     def store_loss(self) -> None:
         shared = self._shared
-        if self._loss is not None and not shared.loss_was_recorded(self.step):
+        if self._loss is not None and shared.recorded_loss(self.step) is None:
             # Keras divides accumulated gradients by the number of batches; so is their loss.
             loss = self._loss / max((each.batches for each in self.updates.values()), default=1)
             self._scalar(shared.recorder.declare(signals.LOSS, Kind.LOSS), loss)
@@ -218,7 +224,8 @@ class StepCapture:
         self.store_loss()
         if step.plan.health or shared.traces_incidents:
             variables = next((each.variables for each in self.updates.values()), ())
-            shared.first_nan.check(step, self._loss, variables, self._evidence)
+            loss = shared.recorded_loss(step) if self._loss is None else self._loss
+            shared.first_nan.check(step, loss, variables, self._evidence)
         if Probes.due(step) and self.updates:
             given = [variable for each in self.updates.values() for variable in each.variables]
             shared.health.parameters(step, self.models, given, self._evidence.gradients)
@@ -247,7 +254,9 @@ class StepCapture:
                 value = dense(value) / update.scale
             if update is not None and update.batches > 1:
                 value = (dense(value) + update.accumulated.get(id(each.owner), 0)) / update.batches
-            gradients[entry] = dense(gradients[entry]) + dense(value) if entry in gradients else value
+            gradients[entry] = (
+                dense(gradients[entry]) + dense(value) if entry in gradients else value
+            )
         recorder = self._shared.recorder
         if recorder.worker.source == "tf.distribute" and recorder.worker.world_size > 1:
             local = next((entry for entry in gradients if entry not in reduced), None)
@@ -264,7 +273,9 @@ class StepCapture:
             request = plan.request(entry) if entry and each.hidden else None
             if entry and request and entry not in stored:
                 # Under `health` alone, the cell of every LSTM would cost the user a warning.
-                is_chosen = not plan.collections.isdisjoint(set(entry.info.collections) - {"health"})
+                is_chosen = not plan.collections.isdisjoint(
+                    set(entry.info.collections) - {"health"}
+                )
                 is_cell = isinstance(each.owner, keras.Layer) and hasattr(each.owner, "state_size")
                 message = f"{entry.name} is not stored: {each.hidden}"
                 if is_cell and not is_chosen:

@@ -36,7 +36,9 @@ def local_replicas() -> int:
 
 
 def has_other_workers() -> bool:
-    return _is_distributed() and tf.distribute.get_strategy().num_replicas_in_sync > local_replicas()
+    return (
+        _is_distributed() and tf.distribute.get_strategy().num_replicas_in_sync > local_replicas()
+    )
 
 
 def _is_distributed() -> bool:

@@ -26,7 +26,9 @@ def _graph(dtypes: tuple[Any, ...], columns: tuple[str, ...]) -> Any:
         for tensor in tensors:
             # One at a time, so that there is never more than one float64 copy.
             with tf.control_dependencies(rows[-1:]):
-                values = tf.abs(tf.cast(tensor, tf.complex128)) if tensor.dtype.is_complex else tensor
+                values = (
+                    tf.abs(tf.cast(tensor, tf.complex128)) if tensor.dtype.is_complex else tensor
+                )
                 rows.append(measure(tf.reshape(tf.cast(values, tf.float64), [-1])))
         return tf.stack(rows)
 
@@ -44,7 +46,9 @@ def _measure(values: Any, columns: tuple[str, ...]) -> Any:
     magnitudes = tf.abs(values)
     largest = tf.reduce_max(magnitudes)
     # Squares of float64 values can leave its range.
-    is_extreme = tf.math.is_finite(largest) & (largest > 0) & ((largest > 1e140) | (largest < 1e-140))
+    is_extreme = (
+        tf.math.is_finite(largest) & (largest > 0) & ((largest > 1e140) | (largest < 1e-140))
+    )
     scale = tf.where(is_extreme, largest, 1)
     scaled = values / scale
     formulas = {

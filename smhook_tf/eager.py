@@ -13,7 +13,7 @@ def take_weights(shared: Shared, capture: StepCapture, layer: Any, root: Any, in
     """Before a layer runs. It may have been built only a moment ago."""
     if not in_fit:
         capture.model(root)
-    if root in capture.models and capture.wants_weights:
+    if root in capture.models:
         if not all(map(shared.names.knows, own_variables(layer))):
             shared.names.survey(root)
         capture.weights(own_variables(layer))
@@ -31,7 +31,8 @@ def watch_eagerly(
                 yield watch
             return
         watch.before_layer = guard(
-            "reading weights", lambda layer, root: take_weights(shared, capture, layer, root, in_fit)
+            "reading weights",
+            lambda layer, root: take_weights(shared, capture, layer, root, in_fit),
         )
         watch.before_update = guard(
             "reading an optimizer",

@@ -1,18 +1,114 @@
-"""A wrapped tape or optimizer inside a `tf.function` that was not given to `wrap_step`."""
+"""A wrapped tape or optimizer inside a `tf.function` that was not given to `wrap_step`.
 
+No Python of the loop's runs as such a step does, so the graph calls the hook back.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import tensorflow as tf
+
+from smhook.model.mode import Mode
+from smhook_tf.capture import Shared
+from smhook_tf.cluster import local_replicas
+from smhook_tf.graphs import NUMBERS, roots_in
+from smhook_tf.loop import Loop
+from smhook_tf.sightings import Role, Sighting, with_role
+from smhook_tf.watch import Watch, is_unwatched
 
 
 class Embedded:
-    def __init__(self, shared: Any, loop: Any) -> None:
-        self._shared = shared
+    def __init__(self, shared: Shared, loop: Loop) -> None:
+        self._shared, self._loop = shared, loop
+        self._watch: weakref.ref[Watch] | None = None
 
-    def watch(self) -> Any:
-        return None
+    def watch(self) -> Watch | None:
+        """The watch over the graph being traced, if that graph can call back."""
+        if tf.__internal__.get_enclosing_xla_context() is not None or local_replicas() > 1:
+            self._shared.recorder.notice(
+                "embedded",
+                "wrap_tape and wrap_optimizer record nothing in a tf.function that XLA compiles "
+                "or that runs on several devices. Wrap the function with hook.wrap_step.",
+            )
+            return None
+        graph, watch = tf.compat.v1.get_default_graph(), self._watch and self._watch()
+        if watch is None or watch.graph is not graph:
+            watch = graph._smhook_watch = Watch(self._shared.traces_incidents)  # they go together
+            self._watch = weakref.ref(watch)
+            self._loop.phases.runs_as_one()
+            self._loop.phases.misses_data_wait()
+        return watch
 
-    def wrap_tape(self, tape: Any) -> None:
-        self._shared.recorder.notice("graph", "Wrap the tf.function with hook.wrap_step.")
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        watch = self.watch()
+        if watch is None:
+            yield
+            return
+        begun = self._call_back(lambda: self._loop.begin_pass(Mode.TRAIN))
+        with tf.control_dependencies([begun]), watch.forward():
+            yield
+        for root in roots_in(watch.sightings):
+            self._shared.names.survey(root)
+            self._loop.register(root)
 
-    def apply(self, apply: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        self.wrap_tape(None)
-        return apply(optimizer, *args, **kwargs)
+    def gradient(self, gradient: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        watch = self.watch()
+        if watch is None:
+            return gradient(*args, **kwargs)
+        gradients = watch.gradient(gradient, *args, **kwargs)
+        if with_role(watch.sightings, Role.GRADIENT):
+            has_optimizer = bool(self._shared.wrapped_optimizers)
+            seen = [x for x in watch.take() if not has_optimizer or x.role is not Role.GRADIENT]
+            self._send(seen, lambda values: self._loop.end_pass(values, [], has_optimizer))
+        return gradients
+
+    def apply(self, apply: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watch, loop = self.watch(), self._loop
+        if watch is None:
+            return apply(optimizer, *args, **kwargs)
+        applied: list[Any] = []
+
+        def before(variables: list[Any]) -> None:
+            applied[:] = [optimizer] * loop.before_update(optimizer, variables, is_compiled=False)
+
+        def after(seen: list[Sighting]) -> None:
+            loop.end_pass(seen if applied else [], applied, goes_on=not applied)
+
+        with contextlib.ExitStack() as ordered:
+            watch.before_update = lambda _, variables: ordered.enter_context(
+                tf.control_dependencies([self._call_back(lambda: before(variables))])
+            )
+            known = len(watch.graph.get_operations())
+            result = watch.apply(apply, optimizer, *args, **kwargs)
+        updates = [op for op in watch.graph.get_operations()[known:] if op.op_def.is_stateful]
+        with tf.control_dependencies(updates):
+            self._send(watch.take(), after)
+        return result
+
+    def _send(self, seen: Sequence[Sighting], receive: Callable[[list[Sighting]], None]) -> None:
+        """Tensors leave their device only on a step that wants them."""
+        outline = [each.holding(None) for each in seen]
+
+        def send(roles: Sequence[Role]) -> None:
+            kept = [i for i, x in enumerate(seen) if x.role in roles and x.value is not None]
+
+            def arrive(*values: Any) -> None:
+                filled = dict(zip(kept, values, strict=True))
+                sightings = [each.holding(filled.get(i)) for i, each in enumerate(outline)]
+                receive(with_role(sightings, *roles))
+
+            self._call_back(arrive, [seen[index].value for index in kept])
+
+        is_wanted = self._call_back(self._loop.wants_tensors)
+        tf.cond(is_wanted, lambda: send(list(Role)), lambda: send(NUMBERS))
+
+    def _call_back(self, function: Callable[..., object], tensors: Sequence[Any] = ()) -> Any:
+        guarded = self._shared.recorder.guard("following the loop", function)
+
+        def call(*values: Any) -> bool:
+            return not is_unwatched() and bool(guarded(*values))
+
+        return tf.py_function(tf.autograph.experimental.do_not_convert(call), tensors, tf.bool)

@@ -120,7 +120,12 @@ def _holds(layer: Any, entry: Entry, names: Names) -> bool:
 
 def _blame(origin: str, entry: Entry) -> dict[str, Any]:
     info = entry.info
-    return {"origin": origin, "layer": info.layer, "layer_type": info.layer_type, "tensor": info.name}
+    return {
+        "origin": origin,
+        "layer": info.layer,
+        "layer_type": info.layer_type,
+        "tensor": info.name,
+    }
 
 
 def _is_bad(value: Any) -> bool:

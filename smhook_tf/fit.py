@@ -47,7 +47,7 @@ class Runner:
         self._mean = None
         if self._is_plain and mode is not Mode.PREDICT and model._distribute_strategy is None:
             self._mean = EmptiedMean(loss_tracker(model))
-        self._graphs = Graphs(shared, self._own_graph(), self._source(), in_fit=True)
+        self._graphs = Graphs(shared, self._own_graph(), self._source(), model)
         self._carried_losses: list[float] = []
         self._is_built = False
         self._trainable: list[Any] | None = None
@@ -185,7 +185,7 @@ class Runner:
             return
         if "loss" in logs:
             capture.add_loss(optimizers.number(tf.reduce_mean(logs["loss"])))
-        if self._mode is Mode.TRAIN and not self._shared.loss_was_recorded(capture.step):
+        if self._mode is Mode.TRAIN and self._shared.recorded_loss(capture.step) is None:
             outcome = "`loss` is what train_step reports" if "loss" in logs else "none is stored"
             message = f"The loss that was differentiated could not be seen, so {outcome}."
             self._recorder.notice("unseen loss", message)
@@ -204,7 +204,9 @@ class Runner:
         shares = []
         for share in self._model.distribute_strategy.experimental_local_results(batch):
             is_pair = isinstance(share, tuple | list) and 2 <= len(share) <= 3
-            shares.append((tensors_in(share[0]), tensors_in(share[1])) if is_pair else (tensors_in(share), []))
+            shares.append(
+                (tensors_in(share[0]), tensors_in(share[1])) if is_pair else (tensors_in(share), [])
+            )
         inputs, labels = (zip(*side, strict=True) for side in zip(*shares, strict=True))
         return [*map(join_batches, inputs)], [*map(join_batches, labels)]
 
@@ -254,7 +256,9 @@ class Runner:
         model = self._model
         step = source_of(getattr(model, f"{VERBS[self._mode]}_step"))
         reduction = "concat" if self._mode is Mode.PREDICT else "auto"
-        run = functools.partial(_run_on_replicas, model.distribute_strategy, step.function, reduction)
+        run = functools.partial(
+            _run_on_replicas, model.distribute_strategy, step.function, reduction
+        )
         return Source(run, bool(model.jit_compile) or step.jit_compile)
 
 

@@ -16,7 +16,7 @@ from smhook_tf.watch import unwatched
 
 #: What only the inside of a step can give.
 INNER_KINDS = frozenset({Kind.GRADIENT, Kind.INPUT, Kind.OUTPUT, Kind.PREDICTION, Kind.PROBE})
-_NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN)
+NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN)
 _OF_LOSSES = (Role.LABELS, Role.SCORES)
 _FOR_INCIDENTS = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT, Role.OUTPUT_GRADIENT)
 
@@ -29,6 +29,10 @@ def without_tape_gradients(sightings: Sequence[Sighting]) -> list[Sighting]:
     return [x for x in sightings if x.role is not Role.GRADIENT or x.context is not None]
 
 
+def roots_in(sightings: Sequence[Sighting]) -> list[Any]:
+    return list(dict.fromkeys(each.context for each in with_role(sightings, Role.OUTPUT)))
+
+
 class Graphs:
     """One step function has up to three graphs.
 
@@ -38,12 +42,12 @@ class Graphs:
     """
 
     def __init__(
-        self, shared: Shared, own: Callable[..., Any] | None, source: Source, in_fit: bool
+        self, shared: Shared, own: Callable[..., Any] | None, source: Source, model: Any = None
     ) -> None:
         self._shared = shared
         self._own = own
         self._source = source
-        self._in_fit = in_fit
+        self._model = model  # that of `fit`, whose batch is taken outside the graph
         self._full: Twin | None = None
         self._lean: Twin | None = None
         self._offered: set[Entry] = set()
@@ -72,7 +76,7 @@ class Graphs:
             return
         self.outline = of_first_replica(self._full.traces[-1][0])
         self.updates = updates_in(self.outline)
-        self.roots = list(dict.fromkeys(x.context for x in with_role(self.outline, Role.OUTPUT)))
+        self.roots = roots_in(self.outline)
         self.takes_values = bool(with_role(self.outline, Role.GIVEN))
         self.is_noisy = draws_seeded_noise(graph)
 
@@ -92,7 +96,7 @@ class Graphs:
         if self._full is not None and not self._kept:
             return self._full
         if self._lean is None:
-            self._lean = Twin(self._source, lambda seen: [x.role in _NUMBERS for x in seen])
+            self._lean = Twin(self._source, lambda seen: [x.role in NUMBERS for x in seen])
         return self._lean
 
     def run(self, twin: Twin | None, *args: Any, **kwargs: Any) -> tuple[Any, list[Sighting]]:
@@ -107,7 +111,7 @@ class Graphs:
                 self._failure, self._gave_up = error, True
             else:
                 if twin is self._lean:
-                    return result, with_role(sightings, *_NUMBERS)
+                    return result, with_role(sightings, *NUMBERS)
                 return result, without_tape_gradients(sightings)
         if self._own is None:
             self._lean = self._lean or Twin(self._source, lambda seen: [False] * len(seen))
@@ -140,7 +144,9 @@ class Graphs:
         if needs is None:
             wanted = set(plan.wanted(list(self._offered)))
             if not wanted <= self._kept:  # the selection has grown
-                self._full = Twin(self._source, self._choose_selected, self._shared.traces_incidents)
+                self._full = Twin(
+                    self._source, self._choose_selected, self._shared.traces_incidents
+                )
             needs = self._needs[plan] = bool(wanted)
         return needs
 
@@ -148,14 +154,17 @@ class Graphs:
         shared = self._shared
         selected = set(shared.recorder.selection.names())
         useful = set(without_tape_gradients(seen))
-        roles = {*_NUMBERS, *_OF_LOSSES * (HEALTH in selected)}
+        roles = {*NUMBERS, *_OF_LOSSES * (HEALTH in selected)}
         roles |= {*_FOR_INCIDENTS * shared.traces_incidents}
+        in_fit = self._model is not None
+        for root in [self._model] if in_fit else roots_in(seen):
+            shared.names.survey(root)
         counts: dict[int | None, Counter[object]] = {}
         chosen = []
         for each in seen:
             count = counts.setdefault(each.replica, Counter())
-            (entry,) = shared.names.entries_of([each], count, not self._in_fit)
-            if entry is not None and self._in_fit and entry.info.kind is Kind.BATCH:
+            (entry,) = shared.names.entries_of([each], count, not in_fit)
+            if entry is not None and in_fit and entry.info.kind is Kind.BATCH:
                 entry = None
             is_selected = entry is not None and not selected.isdisjoint(entry.info.collections)
             if entry is not None:

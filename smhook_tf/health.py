@@ -81,7 +81,9 @@ class Health:
                 place = self._names.place(layer)
                 # A frozen batch norm uses its moving statistics whatever it is told.
                 training = each.training and (drops or layer.trainable)
-                modes[layer] = LayerMode(place.layer, place.layer_type, training, not layer.trainable)
+                modes[layer] = LayerMode(
+                    place.layer, place.layer_type, training, not layer.trainable
+                )
         if outputs:
             self._probes.layer_modes(step, modes.values())
 

@@ -1,13 +1,14 @@
 """The hook for Keras: a callback for `fit`, and wrappers for loops of one's own."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from smhook.adapter import Backend, Kind, Worker
+from smhook.adapter import Backend, Kind, OpenStep, Worker
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode, as_mode
 from smhook_tf.backend import keras_backend
@@ -36,11 +37,11 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def _setup(self) -> None:
         keras.callbacks.Callback.__init__(self)
         recorder = self.recorder
-        self._shared = Shared(recorder, self._loss_was_recorded)
+        self._shared = Shared(recorder, self._recorded_loss)
         ender, phases = StepEnder(recorder), Phases(recorder)
         self._calls = Calls(self._shared, ender, phases)
         self._loop = Loop(self._shared, ender, phases)
-        self._taps = Taps(self._shared, self._loop, phases)
+        self._taps = Taps(self._shared, self._loop)
         self._strategy = tf.distribute.get_strategy()
         self._is_fitting = False
         self._before_batch = recorder.guard("beginning a batch", self._calls.before_batch)
@@ -55,6 +56,9 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         strategies += [getattr(x, "_distribution_strategy", None) for x in owners]
         strategies += [tf.distribute.get_strategy(), self._strategy]
         return next(filter(None, map(worker_of, filter(None, strategies))), None)
+
+    def _recorded_loss(self, step: OpenStep) -> float | None:
+        return self._loss_so_far[1] if self._loss_so_far and self._loss_was_recorded(step) else None
 
     def _detach(self) -> None:
         self._calls.detach()
@@ -101,7 +105,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 f"wrap_step takes a tf.function, not {type(function).__name__}: put it above "
                 "@tf.function. In an eager loop, use wrap_tape or `with hook.step():`."
             )
-        step = StepFunction(self._shared, self._loop, function, mode and as_mode(mode) or None)
+        step = StepFunction(self._shared, self._loop, function, as_mode(mode) if mode else None)
 
         @functools.wraps(function.python_function)
         def wrapped(*args: Any, **kwargs: Any) -> T:
@@ -109,11 +113,23 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
         return _as_written(wrapped)  # type: ignore[no-any-return]
 
+    @contextlib.contextmanager
+    def step(self, mode: Mode | str = Mode.TRAIN) -> Iterator[None]:
+        """Make the block one step. Eager code in it is recorded with no other wrapping."""
+        is_outermost = not self.recorder.manual
+        try:
+            with super().step(mode):
+                yield
+        finally:
+            if is_outermost:
+                self._taps.leave_block()
+
     def _begin_manual_step(self, mode: Mode) -> None:
         self._taps.begin_block(mode)
 
     def _end_manual_step(self) -> None:
         self._taps.end_block()
+        self.recorder.end_step()
 
     # Values from the user
 

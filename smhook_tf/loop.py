@@ -3,15 +3,18 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from smhook.adapter import OpenStep
+from smhook.adapter import Kind, OpenStep
 from smhook.capture.listener import Listener
 from smhook.exceptions import StopTraining
 from smhook.model.mode import Mode
 from smhook_tf import optimizers
 from smhook_tf.capture import Shared, StepCapture
 from smhook_tf.ending import StepEnder
+from smhook_tf.graphs import INNER_KINDS
 from smhook_tf.profiling import Phases
 from smhook_tf.sightings import Sighting
+
+_OF_A_PASS = INNER_KINDS | {Kind.BATCH, Kind.LABEL}
 
 
 class Loop(Listener):
@@ -60,6 +63,15 @@ class Loop(Listener):
             is_over = self._is_complete
         return self.begin(mode) if is_over else capture
 
+    def wants_tensors(self) -> bool:
+        """Whether the pass now running should show more than its loss."""
+        capture = self.capture
+        if capture is None or not self._shared.writes:
+            return False
+        # After an update, the pass may turn out to be the next step's.
+        plans = [capture.step.plan, *([self._recorder.peek(Mode.TRAIN)] if capture.updates else [])]
+        return self._shared.traces_incidents or any(plan.kinds & _OF_A_PASS for plan in plans)
+
     def before_update(self, optimizer: Any, variables: Sequence[Any], is_compiled: bool) -> bool:
         """Whether the optimizer will update, and not just accumulate."""
         if not optimizers.will_update(optimizer):
@@ -68,7 +80,9 @@ class Loop(Listener):
         capture.before_update(optimizer, variables, is_compiled)
         return True
 
-    def end_pass(self, sightings: Sequence[Sighting], applied: Collection[Any], goes_on: bool) -> None:
+    def end_pass(
+        self, sightings: Sequence[Sighting], applied: Collection[Any], goes_on: bool
+    ) -> None:
         """Store a pass. `goes_on` if more passes must follow before the step is complete."""
         capture = self.capture
         if capture is None:

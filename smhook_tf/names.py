@@ -71,6 +71,9 @@ class Names:
                 self.survey(candidate, is_model and candidate is root)
         return self._places[layer]
 
+    def has(self, layer: Any) -> bool:
+        return layer in self._places
+
     def knows(self, variable: Any) -> bool:
         known = self._variables.get(id(variable))
         return known is not None and known[0]() is variable
@@ -167,7 +170,9 @@ def children(layer: Any) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def _walk(layer: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[Any, tuple[str, ...]]]:
+def _walk(
+    layer: Any, path: tuple[str, ...], seen: set[int]
+) -> Iterator[tuple[Any, tuple[str, ...]]]:
     seen.add(id(layer))
     yield layer, path
     siblings: set[str] = set()

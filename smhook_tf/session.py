@@ -56,7 +56,9 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
             self._losses.append(loss)
             return original(loss, *args, **kwargs)
 
-        def apply(original: Any, /, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+        def apply(
+            original: Any, /, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+        ) -> Any:
             pairs = list(grads_and_vars)
             self._applied += pairs
             return original(pairs, *args, **kwargs)
@@ -112,10 +114,16 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
         # Fetched beside the update, a variable could be read on either side of it.
         watched = [graph.update_of[entry] for entry in run.updated]
         wanted = {*step.plan.wanted(list(graph.variables))}
-        wanted |= {x for x, update in zip(run.updated, watched, strict=True) if step.plan.request(update)}
+        wanted |= {
+            x for x, update in zip(run.updated, watched, strict=True) if step.plan.request(update)
+        }
         values = self._read(context, [x for x in graph.variables if x in wanted])
         step.capture(values, values.values())
-        self._before = {x: values[x].copy() for x in run.updated if x in values and Kind.UPDATE in step.plan.kinds}
+        self._before = {
+            x: values[x].copy()
+            for x in run.updated
+            if x in values and Kind.UPDATE in step.plan.kinds
+        }
         for entry, rate in graph.fixed_rates.items() if run.updated else ():
             step.scalar(entry, rate)
         return {entry.name: run.tensors[entry] for entry in step.plan.wanted(list(run.tensors))}
@@ -151,7 +159,9 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
 
 def _dense(value: Any) -> Any:
     if isinstance(value, bytes) or getattr(value, "dtype", None) == np.object_:
-        texts = [item.decode(errors="backslashreplace") for item in np.ravel(np.array(value, object))]
+        texts = [
+            item.decode(errors="backslashreplace") for item in np.ravel(np.array(value, object))
+        ]
         return np.array(texts, str).reshape(np.shape(value))
     if not hasattr(value, "dense_shape"):
         return value

@@ -25,7 +25,14 @@ _LAYER_OPS = frozenset(
     {"MatMul", "BiasAdd", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool"}
     | {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Softmax"}
 )
-_UPDATES = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseApply", "Scatter", "ResourceScatter")
+_UPDATES = (
+    "Apply",
+    "ResourceApply",
+    "SparseApply",
+    "ResourceSparseApply",
+    "Scatter",
+    "ResourceScatter",
+)
 _ASSIGNMENTS = ("AssignSub", "AssignAdd")
 _BOOKKEEPING = ("gradients", "save", "report_uninitialized", "init")
 _RATES = ("_learning_rate", "_lr")
@@ -73,7 +80,9 @@ class SessionGraph:
     def run_of(self, fetches: Any, feeds: Any) -> Run | None:
         """What can be taken from a `run` without making it do more. None if it is no step."""
         asked = [self._element(each) for each in tf.nest.flatten(fetches, expand_composites=True)]
-        fed = frozenset(map(self._element, tf.nest.flatten(list(feeds or ()), expand_composites=True)))
+        fed = frozenset(
+            map(self._element, tf.nest.flatten(list(feeds or ()), expand_composites=True))
+        )
         key = (*asked, fed)
         if key not in self._runs:
             self._runs[key] = self._work_out(asked, fed)
@@ -146,7 +155,9 @@ class SessionGraph:
             if isinstance(rate, float | int):
                 self.fixed_rates[self._recorder.declare(name, Kind.SIGNAL)] = rate
             elif tf.is_tensor(rate) and rate.graph is self._graph:
-                self._tensors[self._recorder.declare(name, Kind.SIGNAL)] = tf.convert_to_tensor(rate)
+                self._tensors[self._recorder.declare(name, Kind.SIGNAL)] = tf.convert_to_tensor(
+                    rate
+                )
 
     def _declare_ops(self) -> None:
         catalog = self._recorder.catalog

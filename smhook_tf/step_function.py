@@ -50,7 +50,7 @@ class StepFunction:
         if key not in self._graphs:
             self._loop.phases.runs_as_one()
             self._loop.phases.misses_data_wait()
-            self._graphs[key] = Graphs(self._shared, self._function, self._source, in_fit=False)
+            self._graphs[key] = Graphs(self._shared, self._function, self._source)
         return self._graphs[key]
 
     def _mode_of(self, outline: list[Sighting]) -> Mode:

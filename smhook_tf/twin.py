@@ -1,10 +1,13 @@
 """A second graph of a step, traced from the same Python, that also returns what it saw."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
 
 from smhook_tf.sightings import Sighting
 from smhook_tf.watch import Watch
@@ -17,27 +20,32 @@ class Source:
     function: Callable[..., Any]
     jit_compile: bool = False
     input_signature: Any = None
+    parameters: inspect.Signature | None = None
+
+    def arguments(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """With an input signature, a twin takes its arguments by position."""
+        if self.parameters is None:
+            return args, kwargs
+        bound = self.parameters.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args[: len(self.input_signature)], {}
 
 
 def source_of(function: Any) -> Source:
     """A `tf.function` is opened, since nothing can be taken out of a graph inside a graph."""
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
         return Source(function)
-    python = function.python_function
+    python, status = function.python_function, ag_ctx.Status.DISABLED
+    signature = inspect.signature(python) if function.input_signature is not None else None
+    if function._autograph:
+        status = ag_ctx.Status.ENABLED
+        python = py_func_from_autograph(python, function._experimental_autograph_options)
 
-    def converted(*args: Any, **kwargs: Any) -> Any:
-        autograph = tf.__internal__.autograph
-        convert = tf.autograph.experimental.do_not_convert
-        if function._autograph:
-            unspecified = type(autograph.control_status_ctx())
-            status = type(autograph.control_status_ctx().status).ENABLED
-            return autograph.tf_convert(python, unspecified(status), user_requested=True)(
-                *args, **kwargs
-            )
-        return convert(python)(*args, **kwargs)
+    def body(*args: Any, **kwargs: Any) -> Any:
+        with ag_ctx.ControlStatusCtx(status):
+            return python(*args, **kwargs)
 
-    body = tf.__internal__.decorator.make_decorator(python, converted)
-    return Source(body, bool(function._jit_compile), function.input_signature)
+    return Source(body, bool(function._jit_compile), function.input_signature, signature)
 
 
 class Twin:
@@ -63,8 +71,7 @@ class Twin:
             # TensorFlow picks among the traces by the arguments, so each says which it is.
             return result, len(self.traces) - 1, [seen[index].value for index in kept]
 
-        if source.input_signature is not None:
-            traced = tf.__internal__.decorator.make_decorator(source.function, traced)
+        self._source = source
         self._function = tf.function(
             traced,
             input_signature=source.input_signature,
@@ -75,9 +82,11 @@ class Twin:
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """Make the graph without running it. This builds a model that was not built yet."""
+        args, kwargs = self._source.arguments(args, kwargs)
         return self._function.get_concrete_function(*args, **kwargs).graph
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Sighting]]:
+        args, kwargs = self._source.arguments(args, kwargs)
         result, trace, values = self._function(*args, **kwargs)
         seen, kept = self.traces[int(trace)]
         sightings = list(seen)

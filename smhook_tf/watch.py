@@ -109,7 +109,9 @@ class Watch:
 
     # What stands in for the framework's methods
 
-    def _call_layer(self, call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_layer(
+        self, call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not isinstance(layer, keras.Layer) or not self._sees_caller():
             return call(layer, *args, **kwargs)
         callers = self._thread.layers
@@ -170,7 +172,12 @@ class Watch:
         return scaled
 
     def gradient(
-        self, gradient: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any,
+        self,
+        gradient: Callable[..., Any],
+        tape: Any,
+        target: Any,
+        sources: Any,
+        *args: Any,
         **kwargs: Any,
     ) -> Any:
         variables = tf.nest.flatten(sources)
@@ -251,7 +258,9 @@ class Watch:
             return self.graph is None and is_ours
         graph = tf.compat.v1.get_default_graph()
         # Keras runs a layer in a scratch graph to build it.
-        while graph is not self.graph and not getattr(graph, "name", "").startswith("scratch_graph"):
+        while graph is not self.graph and not getattr(graph, "name", "").startswith(
+            "scratch_graph"
+        ):
             graph = getattr(graph, "outer_graph", None)
             if graph is None:
                 return False

@@ -15,7 +15,7 @@ _SAMPLED = 8
 class Fingerprint:
     """The parameters' state at one moment. `p.data -= ...` shows only in their values."""
 
-    def __init__(self, variables: Sequence[Variable]) -> None:
+    def __init__(self, variables: Sequence[Variable], after_backward: bool) -> None:
         self._parameters = [
             x.tensor
             for x in variables
@@ -26,7 +26,7 @@ class Fingerprint:
         with_gradient = [each for each in self._parameters if each.grad is not None]
         self._sample = sorted(with_gradient or self._parameters, key=Tensor.numel)[:_SAMPLED]
         self._weights = _checksums(self._sample)
-        self._had_gradients = self._has_gradients()
+        self._had_gradients = after_backward and self._has_gradients()
 
     def weights_changed(self) -> bool:
         # A NaN differs from itself, which is as well: it hides any later update.

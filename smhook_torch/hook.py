@@ -1,7 +1,5 @@
 """The PyTorch hook."""
 
-import contextlib
-import importlib
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from smhook.current import current_hook
 from smhook.exceptions import ConfigError
 from smhook.hook import Location
 from smhook.model.mode import Mode
-from smhook_torch import patches
+from smhook_torch import diagnosis, patches, profiling
 from smhook_torch.activations import Activations
 from smhook_torch.backend import TorchBackend
 from smhook_torch.forward import Forward
@@ -132,10 +130,7 @@ class Hook(BaseHook):
         self._record_loss = patches.untraced(self.recorder.guard("record_loss", self._add_loss))
         if self.recorder.active:
             self.recorder.add_listeners([steps])
-            for package in ("diagnosis", "profiling"):
-                with contextlib.suppress(ModuleNotFoundError):
-                    module = importlib.import_module(f"smhook_torch.{package}")
-                    job.add_observers(module.observers(job))
+            job.add_observers([*diagnosis.observers(job), *profiling.observers(job)])
 
     def _detach(self) -> None:
         try:

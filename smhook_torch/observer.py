@@ -1,7 +1,7 @@
 """How diagnosis and profiling follow a PyTorch job, without hooks of their own."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,6 +121,10 @@ class Job:
             for event in _EVENTS:
                 if getattr(type(observer), event) is not getattr(Observer, event):
                     self.calls[event].append(getattr(observer, event))
+
+    def remove_observers(self, observers: Collection[Observer]) -> None:
+        for event, calls in self.calls.items():
+            self.calls[event] = [x for x in calls if getattr(x, "__self__", None) not in observers]
 
     def tell(self, event: str, *arguments: object) -> None:
         for call in self.calls[event]:

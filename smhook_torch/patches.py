@@ -12,11 +12,14 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
+from torch.jit._recursive import ignored_attributes
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+
+from smhook_torch.taps import SLOT
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -39,6 +42,9 @@ def follow(follower: Follower) -> None:
     if not _followers:
         _replace(torch.autograd, "backward", _wrap_backward)
         _replace(GradScaler, "scale", _wrap_scale)
+        # TorchScript would fail on the annotation of the attribute that holds a tap.
+        ignored_attributes.append(SLOT)
+        _undo.append(functools.partial(ignored_attributes.remove, SLOT))
         _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
         _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
     if follower not in _followers:

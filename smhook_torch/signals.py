@@ -9,8 +9,7 @@ from torch import Tensor
 
 from smhook.adapter import Entry, Kind, OpenStep, Shard, Spec
 from smhook.model.mode import Mode
-from smhook_torch import shards
-from smhook_torch.devices import is_on_host
+from smhook_torch import devices, shards
 from smhook_torch.models import Variable
 from smhook_torch.observer import Job, Number
 from smhook_torch.reductions.norms import norm_of_norms, norms
@@ -35,7 +34,7 @@ def as_number(value: Any) -> Number:
     if not isinstance(value, Tensor):
         return float(value)
     value = shards.local(value)
-    if is_on_host(value):
+    if devices.is_on_host(value):
         return float(value.item())
     dtype = torch.promote_types(value.dtype, torch.float32)
     return value.detach().reshape(()).to(dtype, copy=True)

@@ -31,6 +31,8 @@ class Progress:
     called: set[Layer] = field(default_factory=set)
     forwards: int = 0
     backwards: int = 0
+    #: Whether a forward pass with gradients has come since the last backward pass.
+    awaits_backward: bool = False
     #: Whether a forward pass has built a graph to train on.
     is_training: bool = False
     #: Who has updated, or was skipped by a scaler; None stands for the loop's own code.
@@ -108,12 +110,14 @@ class Steps(Listener):
             self.catch_up(step)
             step = self._recorder.step
         if step is None or not (self._recorder.manual or self._continues(step, opening)):
+            self._recorder.end_step()  # how it ended bears on the guess
             step = self.begin(Mode.TRAIN if self._expects_training(opening) else Mode.EVAL)
         progress = self.progress
         if progress.opening is None and not progress.backwards:
             progress.opening = opening
         progress.called.add(layer)
         progress.forwards += 1
+        progress.awaits_backward = has_grad or progress.awaits_backward
         step.finished_at = None
         if has_grad and (training or self._led_to_training.get(opening)):
             progress.is_training = True
@@ -153,7 +157,7 @@ class Steps(Listener):
             return not (training and progress.opening == (layer, True, False))
         if layer in progress.called or not progress.called:
             return False
-        return step.mode is Mode.TRAIN or not (has_grad and training)
+        return step.mode is Mode.TRAIN or not self._expects_training(opening)
 
     def _resume(self, step: OpenStep) -> bool:
         """After an update: keep the step open if another optimizer's turn may be coming."""
@@ -190,10 +194,14 @@ class Steps(Listener):
             self.catch_up(step)
             step = self._recorder.step
         if step is None or not (self._recorder.manual or self._takes_gradients(step)):
+            earlier = self.progress
             step = self.begin(Mode.TRAIN)
+            if earlier.awaits_backward:  # it came before the last step was known to be over
+                self.progress.called = earlier.called
         elif step.mode is Mode.EVAL:
             self._file_as_training(step)
         self.progress.backwards += 1
+        self.progress.awaits_backward = False
         step.finished_at = None
         return step
 
@@ -204,13 +212,11 @@ class Steps(Listener):
         if progress.updated and not progress.is_resumed:
             return self._resume(step)
         # After a batch without gradients, these must come from a forward pass that went unseen.
-        is_inference = progress.opening is not None and not progress.opening[1]
-        return progress.is_training or not is_inference or self._may_be_checkpointed()
-
-    def _may_be_checkpointed(self) -> bool:
-        """Reentrant checkpointing runs a model that it trains without gradients at first."""
-        opening = self.progress.opening
-        return opening is not None and opening[2] and self._led_to_training.get(None) is None
+        if progress.is_training or progress.opening is None:
+            return True
+        _, has_grad, training = progress.opening
+        # Unless that batch was reentrant checkpointing's first pass.
+        return has_grad or (training and None not in self._led_to_training)
 
     def update_begins(self, known: Known | None) -> OpenStep:
         step, progress = self._recorder.step, self.progress

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from smhook_torch.models import Layer
 
-_SLOT = "_compiled_call_impl"
+SLOT = "_compiled_call_impl"
 
 #: Takes the tap, Dynamo's frame callback if a compiled call is under way, and the arguments.
 Handler = Callable[["Tap", Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -31,9 +31,9 @@ class Tap:
         self.module = module
         self.layer = layer
         self.handler = handler
-        self.displaced: Callable[..., Any] | None = vars(module).get(_SLOT)
+        self.displaced: Callable[..., Any] | None = vars(module).get(SLOT)
         self._thread = get_ident()
-        vars(module)[_SLOT] = self
+        vars(module)[SLOT] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -62,21 +62,21 @@ class Tap:
     @property
     def is_installed(self) -> bool:
         """False once removed, or overwritten by `Module.compile`."""
-        return vars(self.module).get(_SLOT) is self or self._tap_above() is not None
+        return vars(self.module).get(SLOT) is self or self._tap_above() is not None
 
     def remove(self) -> None:
         attributes = vars(self.module)
-        if attributes.get(_SLOT) is not self:
+        if attributes.get(SLOT) is not self:
             if (above := self._tap_above()) is not None:
                 above.displaced = self.displaced
         elif self.displaced is None:
-            del attributes[_SLOT]
+            del attributes[SLOT]
         else:
-            attributes[_SLOT] = self.displaced
+            attributes[SLOT] = self.displaced
 
     def _tap_above(self) -> "Tap | None":
         """Another hook's tap that was put over this one."""
-        tap = vars(self.module).get(_SLOT)
+        tap = vars(self.module).get(SLOT)
         while isinstance(tap, Tap) and tap.displaced is not self:
             tap = tap.displaced
         return tap if isinstance(tap, Tap) else None

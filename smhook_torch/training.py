@@ -140,7 +140,7 @@ class Training:
             self._signals.measure_gradients(variables.parameters, job.loss_scale)
         if not self._optimizers.any_is_used and job.scaler is None:
             # No optimizer may ever come, and the loop may clear the gradients unseen.
-            self._fingerprint = step, Fingerprint(variables.parameters)
+            self._fingerprint = step, Fingerprint(variables.parameters, after_backward=True)
             if Kind.GRADIENT in step.plan.kinds:
                 reached = [x for x in variables.parameters if x.tensor.grad is not None]
                 variables.take_gradients(step, reached)
@@ -312,7 +312,7 @@ class Training:
         step = self._recorder.step
         is_watched = self._fingerprint is not None and self._fingerprint[0] is step
         if step is not None and not is_watched:
-            self._fingerprint = step, Fingerprint(self._variables.parameters)
+            self._fingerprint = step, Fingerprint(self._variables.parameters, after_backward=False)
 
 
 def _tensors_among(values: Any) -> list[Tensor]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.optim import optimizer as optimizer_module
 
 import smhook
 import smhook_torch
@@ -56,7 +57,7 @@ def train(model, steps, optimizer=None, call=None):
     optimizer, truth = optimizer or sgd(model), []
     for x, y in batches(steps):
         optimizer.zero_grad()
-        loss = F.cross_entropy((call or model)(x), y)
+        loss = F.cross_entropy((model if call is None else call)(x), y)
         loss.backward()
         truth.append({"loss": loss.item(), "weights": weights(model), "grads": gradients(model)})
         optimizer.step()
@@ -97,3 +98,15 @@ def modes_of(trial):
 
 def names_of_kind(trial, kind):
     return {name for name in trial.tensor_names() if trial.tensor(name).info.kind is Kind(kind)}
+
+
+def attached_to(model):
+    return (
+        torch.autograd.backward,
+        torch.amp.GradScaler.scale,
+        len(optimizer_module._global_optimizer_pre_hooks),
+        len(optimizer_module._global_optimizer_post_hooks),
+        len(nn.modules.module._global_forward_hooks),
+        list(torch.jit._recursive.ignored_attributes),
+        [set(vars(module)) for module in model.modules()],
+    )

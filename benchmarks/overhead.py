@@ -1,0 +1,190 @@
+"""What recording a PyTorch job costs, beside smdebug, tensorboardX and wandb.
+
+    python benchmarks/overhead.py                     the cases that have a peer
+    python benchmarks/overhead.py read limits         opening a long run; the machine's limits
+    python benchmarks/overhead.py resnet18 distilgpt2 the default hook
+
+Each tool runs in a process of its own, with one compute thread. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+HERE = pathlib.Path(__file__).resolve().parent
+TOOLS = ("smhook", "smdebug", "tensorboardX", "wandb")
+
+#: By tool, then case.
+Results = dict[str, dict[str, dict[str, float]]]
+
+
+class Case(NamedTuple):
+    title: str
+    #: How many times less than smdebug's smhook's cost should be.
+    target: float
+    #: The arguments of `measure.added` for each tool. A slow tool needs fewer steps.
+    runs: dict[str, tuple[object, ...]]
+
+
+def _case(title: str, target: float, model: str, saves: str, **sizes: tuple[int, int]) -> Case:
+    runs = {tool: ("added", model, saves, *size) for tool, size in sizes.items()}
+    return Case(f"{model}, {title}", target, runs)
+
+
+PEERS = {
+    "small-nothing": _case(
+        "a step that saves nothing", 15, "small", "nothing", smhook=(150, 25), smdebug=(100, 5)
+    ),
+    "small-loss": _case(
+        *("loss on every step", 20, "small", "loss"),
+        smhook=(200, 15),
+        smdebug=(100, 5),
+        tensorboardX=(200, 3),
+        wandb=(200, 3),
+    ),
+    "small-statistics": _case(
+        *("statistics on every step", 100, "small", "statistics"),
+        smhook=(100, 7),
+        smdebug=(6, 3),
+        tensorboardX=(10, 3),
+        wandb=(10, 3),
+    ),
+    "small-tensors": _case(
+        "whole tensors on every step", 20, "small", "tensors", smhook=(100, 7), smdebug=(20, 3)
+    ),
+    "wide-statistics": _case(
+        *("statistics on every step", 12, "wide", "statistics"),
+        smhook=(20, 5),
+        smdebug=(6, 3),
+        tensorboardX=(6, 3),
+        wandb=(4, 2),
+    ),
+    "wide-tensors": _case(
+        "whole tensors on every step", 2.5, "wide", "tensors", smhook=(12, 3), smdebug=(12, 3)
+    ),
+}
+READ = Case("open 10,000 steps and read the loss", 50, dict.fromkeys(TOOLS[:2], ("reading",)))
+DEFAULT_HOOK = ("resnet18", "distilgpt2")
+RUNS = {
+    **{name: case.runs for name, case in {**PEERS, "read": READ}.items()},
+    "limits": {"smhook": ("limits",)},
+    **{model: {"smhook": ("default_hook", model)} for model in DEFAULT_HOOK},
+}
+
+
+def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, float]]:
+    requests = {case: RUNS[case][tool] for case in cases if tool in RUNS[case]}
+    if not requests:
+        return {}
+    print(f"timing {tool}", file=sys.stderr)
+    environment = os.environ | {
+        "PYTHONPATH": str(HERE),
+        "OMP_NUM_THREADS": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    python = sys.executable
+    if tool == "smdebug":
+        maker = [str(HERE / "make-smdebug-env")]
+        python = subprocess.check_output(maker, text=True, env=environment | {"PYTHON": python})
+    with tempfile.TemporaryDirectory() as folder:
+        result = pathlib.Path(folder, "result.json")
+        command = [python.strip(), "-m", "torch_overhead.measure", tool, clock]
+        command += [json.dumps(requests), str(result)]
+        process = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if process.returncode:
+            sys.exit(f"{tool} failed:\n{process.stderr[-4000:]}")
+        return json.loads(result.read_text())
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if abs(seconds) < 1 else f"{seconds:.3g} s"
+
+
+def comparison(results: Results, name: str, case: Case) -> list[str]:
+    found = {tool: results[tool][name] for tool in results if name in results[tool]}
+    plain = next((ms(each["plain"]) for each in found.values() if "plain" in each), "")
+    cells = [
+        ms(found[tool]["added"]) + (f", {found[tool]['files']} files" if name == "read" else "")
+        if tool in found
+        else ""
+        for tool in TOOLS
+    ]
+    ratio = ""
+    if "smhook" in found and "smdebug" in found:
+        ours, theirs = found["smhook"]["added"], found["smdebug"]["added"]
+        ratio = f"{theirs / ours:.1f}x" if ours > 0 else "below the noise"
+    return [case.title, plain, *cells, ratio, f"{case.target:g}x"]
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    if rows:
+        for row in (header, ["---"] * len(header), *rows):
+            print("| " + " | ".join(row) + " |")
+        print()
+
+
+def report(results: Results, cases: list[str]) -> None:
+    compared = {**PEERS, "read": READ}
+    print_table(
+        ["Case", "Plain step", *TOOLS, "Less than smdebug", "Target"],
+        [comparison(results, name, compared[name]) for name in cases if name in compared],
+    )
+    ours = results.get("smhook", {})
+    if limits := ours.get("limits"):
+        costs = [("The pause for one whole save", limits["pause"], "copy")]
+        if "wide-statistics" in ours:
+            costs.append(("Statistics", ours["wide-statistics"]["added"], "read"))
+        if "wide-tensors" in ours:
+            costs.append(("Whole tensors, until written", ours["wide-tensors"]["added"], "copy"))
+        print_table(
+            ["wide (84 MB a step)", "Time", "Limit", "Times the limit"],
+            [
+                [
+                    title,
+                    ms(cost),
+                    f"one {limit}: {ms(limits[limit])}",
+                    f"{cost / limits[limit]:.1f}",
+                ]
+                for title, cost, limit in costs
+            ],
+        )
+    print_table(
+        ["Default hook on", "Plain step", "Added", "The hook's own time"],
+        [
+            [name, ms(x["plain"]), *(f"{x[key] / x['plain']:.2%}" for key in ("added", "own"))]
+            for name, x in ours.items()
+            if name in DEFAULT_HOOK
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all, {', '.join(RUNS)}")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument(
+        "--clock", choices=("wall", "cpu"), default="wall", help="cpu, on a busy machine"
+    )
+    parser.add_argument("--json", action="store_true", help="print the raw figures, in seconds")
+    options = parser.parse_args()
+    cases = list(RUNS) if "all" in options.cases else options.cases or [*PEERS, "limits"]
+    if unknown := set(cases) - RUNS.keys():
+        parser.error(f"no such case: {', '.join(sorted(unknown))}. Choose from {', '.join(RUNS)}.")
+    results = {tool: run_tool(tool, cases, options.clock) for tool in options.tools}
+    if options.json:
+        print(json.dumps(results, indent=2))
+    else:
+        report(results, cases)
+
+
+if __name__ == "__main__":
+    main()

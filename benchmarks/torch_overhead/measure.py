@@ -1,0 +1,129 @@
+"""Runs one tool's measurements in this process, and writes them to a JSON file."""
+
+import functools
+import importlib
+import json
+import pathlib
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+from torch_overhead.models import MODELS
+from torch_overhead.tools import TOOLS, make_hook
+
+Clock = Callable[[], float]
+Result = dict[str, float]
+
+_WARM_UP_STEPS = 3
+#: smhook estimates its own cost over its first steps, which a long job does not notice.
+_SETTLING_STEPS = 25
+_LONG_RUN = 10_000
+
+
+def _timed(clock: Clock, *actions: Callable[[], object]) -> float:
+    began = clock()
+    for action in actions:
+        action()
+    return clock() - began
+
+
+def added(tool: str, clock: Clock, model: str, saves: str, steps: int, blocks: int) -> Result:
+    """Plain and hooked blocks alternate. During a plain one no tool is attached to anything."""
+    plain, extra = [], []
+    for _ in range(blocks):
+        job = MODELS[model]()
+        block = functools.partial(job.train, steps)
+        job.train(_WARM_UP_STEPS)
+        plain.append(_timed(clock, block) / steps)
+        with tempfile.TemporaryDirectory() as folder, TOOLS[tool](job, saves, folder) as written:
+            job.train(_SETTLING_STEPS if steps > _SETTLING_STEPS else _WARM_UP_STEPS)
+            written()
+            extra.append(_timed(clock, block, written) / steps - plain[-1])
+    return {"plain": median(plain), "added": median(extra)}
+
+
+def reading(tool: str, clock: Clock) -> Result:
+    package = importlib.import_module({"smhook": "smhook_torch"}.get(tool, "smdebug.pytorch"))
+    trials = importlib.import_module(f"{tool}.trials")
+    job = MODELS["tiny"]()
+    name = "loss" if tool == "smhook" else "CrossEntropyLoss_output_0"
+    with tempfile.TemporaryDirectory() as folder:
+        hook = make_hook(package, job, "loss", folder)
+        job.train(_LONG_RUN)
+        hook.close()
+        began = clock()
+        curve = trials.create_trial(folder).tensor(name).values()
+        seconds = clock() - began
+        if len(curve) != _LONG_RUN:
+            raise RuntimeError(f"{tool} gave back {len(curve)} of {_LONG_RUN} steps")
+        files = sum(path.is_file() for path in pathlib.Path(folder).rglob("*"))
+    return {"added": seconds, "files": files}
+
+
+def limits(tool: str, clock: Clock) -> Result:
+    """One read and one copy of the wide model's tensors, and the pause of one whole save."""
+    import smhook_torch
+
+    job = MODELS["wide"]()
+    job.train(1)
+    copies = [torch.zeros_like(each) for each in job.model.parameters() for _ in range(2)]
+
+    def tensors() -> list[torch.Tensor]:
+        return [each for x in job.model.parameters() for each in (x.detach(), x.grad)]
+
+    def after_a_step(action: Callable[[], object]) -> float:
+        job.train(1)
+        return _timed(clock, action)
+
+    read = median(after_a_step(lambda: [each.sum() for each in tensors()]) for _ in range(15))
+    copy = median(after_a_step(lambda: torch._foreach_copy_(copies, tensors())) for _ in range(15))
+    pauses = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        make_hook(smhook_torch, job, "tensors", folder, every=2) as hook,
+    ):
+        for _ in range(10):
+            before = hook.recorder.own_seconds
+            job.train(2)
+            pauses.append(hook.recorder.own_seconds - before)
+            hook.flush()  # so that the writer keeps up
+    return {"read": read, "copy": copy, "pause": median(pauses[1:])}
+
+
+def default_hook(tool: str, clock: Clock, model: str) -> Result:
+    """25 steps, which is once round the schedule, between two halves of as many plain ones."""
+    import smhook_torch
+
+    job = MODELS[model]()
+    job.train(2)
+    plain = _timed(clock, lambda: job.train(12))
+    with tempfile.TemporaryDirectory() as folder, smhook_torch.Hook(folder) as hook:
+        hook.load_state_dict({"steps": {"global_step": 24, "TRAIN": 24}})
+        hook.register_module(job.model)
+        job.train(3)
+        hook.flush()
+        before = hook.recorder.own_seconds
+        hooked = _timed(clock, lambda: job.train(25), hook.flush)
+        own = hook.recorder.own_seconds - before
+    plain += _timed(clock, lambda: job.train(13))
+    return {"plain": plain / 25, "added": (hooked - plain) / 25, "own": own / 25}
+
+
+def main(tool: str, clock_name: str, requests: str, result_file: str) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    clock = {"wall": time.perf_counter, "cpu": time.process_time}[clock_name]
+    measures = {each.__name__: each for each in (added, reading, limits, default_hook)}
+    results = {
+        case: measures[measure](tool, clock, *arguments)
+        for case, (measure, *arguments) in json.loads(requests).items()
+    }
+    pathlib.Path(result_file).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

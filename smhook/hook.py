@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, ClassVar, TypeVar
@@ -265,7 +266,7 @@ class BaseHook:
 
     def close(self) -> None:
         """Commit the open step, write everything and detach. Later calls do nothing."""
-        self._close("finished")
+        self._close(*lifecycle.ending_of(sys.exc_info()[1]))  # set inside a `finally`
 
     def __enter__(self: H) -> H:
         return self
@@ -316,5 +317,5 @@ class BaseHook:
                 recorder.notice("unused", f"No step was recorded: {self.how_to_attach}.")
             self._end_attempt(outcome, detail)
         finally:
-            recorder.active = False
+            recorder.shut_down()
             lifecycle.unregister(self)

@@ -4,10 +4,15 @@ import pytest
 
 from smhook import lifecycle
 
+pytest_plugins = ["tests.s3.fixtures"]
+
+SETTINGS = ("AWS_", "SMDEBUG_", "SMPROFILER_", "TENSORBOARD_", "USE_SM")
+LAUNCHERS = ("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "TF_CONFIG", "DMLC_", "TORCHELASTIC_")
+
 # Set on import, so that every process that a test starts has them too.
 for name in list(os.environ):
     is_ours = name.startswith("SMHOOK_") and not name.startswith("SMHOOK_TEST_")
-    if is_ours or name.startswith(("AWS_", "SMDEBUG_", "SMPROFILER_", "TENSORBOARD_", "USE_SM")):
+    if is_ours or name.startswith(SETTINGS + LAUNCHERS):
         del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

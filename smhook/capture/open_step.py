@@ -156,6 +156,8 @@ class OpenStep:
             self._pending = {}
         if not (data.specs or data.notes):
             return None
+        if len(data.blocks) > 1:
+            data.blocks = _last_of_each_name(data.blocks)
         data.mode, data.mode_step, data.wall_time = self.mode, self.mode_step, time.time()
         return data, self._buffers
 
@@ -251,6 +253,15 @@ class OpenStep:
         buffer = self._recorder.buffers.take(size)
         self._buffers.append(buffer)
         return buffer
+
+
+def _last_of_each_name(blocks: list[Block]) -> list[Block]:
+    kept: list[Block] = []
+    later: set[str] = set()
+    for block in reversed(blocks):
+        kept.append(block if later.isdisjoint(block.names) else block.without(later))
+        later.update(block.names)
+    return [block for block in reversed(kept) if block.names]
 
 
 def _fits_a_float(array: Array) -> bool:

@@ -360,6 +360,12 @@ class Recorder:
                 if getattr(type(listener), event) is not getattr(Listener, event):
                     self._calls[event].append(getattr(listener, event))
 
+    def shut_down(self) -> None:
+        """Do nothing from now on, and let go of the listeners, which may hold the model."""
+        self.active = False
+        self._listeners.clear()
+        self._calls = {event: [] for event in _EVENTS}
+
     def listener(self, kind: type[L]) -> L | None:
         return next((each for each in self._listeners if isinstance(each, kind)), None)
 

@@ -1,7 +1,7 @@
 """One worker's data for one step. Rules see this same type inside the job and from a reader."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,10 @@ class Block(NamedTuple):
     names: tuple[str, ...]
     columns: tuple[str, ...]
     values: Floats
+
+    def without(self, names: Container[str]) -> "Block":
+        kept = [row for row, name in enumerate(self.names) if name not in names]
+        return Block(tuple(self.names[row] for row in kept), self.columns, self.values[kept])
 
 
 @dataclass(slots=True)

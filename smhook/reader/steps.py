@@ -9,7 +9,7 @@ import numpy as np
 
 from smhook.model.mode import Mode
 from smhook.model.statistics import Array
-from smhook.model.step import Block, Note, Step
+from smhook.model.step import Note, Step
 from smhook.reader.journal import Integers
 from smhook.reader.timeline import View
 
@@ -41,17 +41,11 @@ def without(step: Step, names: Container[str]) -> Step:
     for name in step.tensors:
         if name not in names:
             tensors.loaders[name] = functools.partial(step.tensors.__getitem__, name)
-    blocks = []
-    for block in step.blocks:
-        kept = [row for row, name in enumerate(block.names) if name not in names]
-        blocks.append(
-            Block(tuple(block.names[row] for row in kept), block.columns, block.values[kept])
-        )
     return replace(
         step,
         specs={name: spec for name, spec in step.specs.items() if name not in names},
         scalars={name: value for name, value in step.scalars.items() if name not in names},
-        blocks=blocks,
+        blocks=[block.without(names) for block in step.blocks],
         tensors=tensors,
     )
 
@@ -89,6 +83,6 @@ def _read_rows(view: View, rows: Sequence[int]) -> Iterator[Step]:
             if detail.specs:
                 step.specs.update(zip(layout.shaped, detail.specs, strict=True))
                 step.blocks += detail.blocks
-            for name in layout.whole:
+            for name in () if journal.is_evicted(row) else layout.whole:
                 tensors.loaders[name] = functools.partial(journal.tensor, row, name)
         yield step

@@ -65,6 +65,7 @@ class Tensor:
             return view.journal.tensor(row, self.name)  # one read: the index gives its place
         value = self._step(step_num, mode, worker).value(self.name)
         if value is None:
+            self._refuse_if_evicted(step_num, mode, worker)
             raise TensorUnavailableForStep(
                 f"Step {step_num} has only statistics of {self.name}: use reduction_value. "
                 f"To save it whole, {self._how_to_save()}."
@@ -116,6 +117,8 @@ class Tensor:
         if value is not None:
             return value
         stored = self._stored(step)
+        if not stored:
+            self._refuse_if_evicted(step_num, mode, worker)
         if column not in statistics.ALL:
             hint = nearest(column, {*statistics.ALL, *stored})
             raise ValueError(f"{column!r} is not a reduction. {hint}")
@@ -151,6 +154,13 @@ class Tensor:
                 row = block.values[block.names.index(self.name)].tolist()
                 stored.update(zip(block.columns, row, strict=True))
         return stored
+
+    def _refuse_if_evicted(self, step_num: int, mode: Mode, worker: str | None) -> None:
+        for view, row in self._holders(step_num, mode, worker)[1]:
+            if self.name in view.journal.layout(row).whole and view.journal.is_evicted(row):
+                raise TensorUnavailableForStep(
+                    f"{self.name} at step {step_num} was removed to keep the run under max_bytes."
+                )
 
     def _how_to_save(self) -> str:
         named = [name for name in self.info.collections if name not in ("all", "health", "default")]

@@ -8,6 +8,7 @@ LEARNING_RATE = "learning_rate"
 GRADIENT_NORM = "gradient_norm"
 LOSS_SCALE = "loss_scale"
 UPDATE_SKIPPED = "update_skipped"
+BATCH_SIZE = "batch_size"  # only where the loss is a sum over the batch
 
 # Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
 DEAD = "probe/dead/"

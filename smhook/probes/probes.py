@@ -72,9 +72,8 @@ class Probes(Listener):
                 self._store(step, names.SATURATED + name, 1 - shares.mean(), source=name, **place)
                 return
             window = self._windows.setdefault(name, UnitWindow()).add(shares, len(sample))
-            if window is not None:
-                dead = (window < _DEAD_BELOW).mean()
-                self._store(step, names.DEAD + name, dead, source=name, **place)
+            dead = (window < _DEAD_BELOW).mean()
+            self._store(step, names.DEAD + name, dead, source=name, **place)
 
         self._on_host(step, [sample_units(output, unit_axis)], measure)
 
@@ -205,11 +204,10 @@ class Probes(Listener):
         step.note(names.NON_FINITE, origin=origin, detail=detail, **place, **more)
 
     def _on_host(self, step: OpenStep, tensors: list[Any], use: Callable[..., None]) -> None:
-        backend = self._recorder.backend
         if all(isinstance(tensor, np.ndarray) for tensor in tensors):
             use(*tensors)
         else:
-            use(*backend.fetch(backend.snapshot(tensors, lambda size: np.empty(size, np.uint8))))
+            step.on_host(tensors, use)
 
     def _store(self, step: OpenStep, name: str, value: Any, **details: Any) -> None:
         step.scalar(self._recorder.declare(name, Kind.PROBE, **details), float(value))

@@ -32,8 +32,8 @@ class UnitWindow:
     def __init__(self) -> None:
         self._batches: deque[tuple[int, Array]] = deque()
 
-    def add(self, shares: Array, examples: int) -> Array | None:
-        """Each unit's responsive share over the window, or None while it is too short."""
+    def add(self, shares: Array, examples: int) -> Array:
+        """Each unit's responsive share over the window."""
         batches = self._batches
         if batches and batches[-1][1].shape != shares.shape:
             batches.clear()
@@ -41,6 +41,4 @@ class UnitWindow:
         total = sum(count for count, _ in batches)
         while len(batches) > _BATCHES and total - batches[0][0] >= _EXAMPLES:
             total -= batches.popleft()[0]
-        if total < _EXAMPLES:
-            return None
         return np.asarray(sum(count * each for count, each in batches)) / total

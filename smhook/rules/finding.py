@@ -29,9 +29,14 @@ class Finding:
         consequences = [each.to_json() for each in self.consequences]
         return vars(self) | {"mode": self.mode.name, "consequences": consequences}
 
+    @property
+    def heading(self) -> str:
+        layer = f" in {self.layer}" if self.layer else ""
+        worker = "" if self.worker == "worker_0" else f" on {self.worker}"
+        return f"{self.rule}{layer} at {self.mode.name} step {self.step}{worker}"
+
     def __str__(self) -> str:
-        where = f" in {self.layer}" if self.layer else ""
-        return f"{self.rule}{where} at {self.mode.name} step {self.step}: {self.message}"
+        return f"{self.heading}: {self.message}"
 
 
 @dataclass(frozen=True)

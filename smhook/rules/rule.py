@@ -1,14 +1,20 @@
 """The base of all rules."""
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from smhook._messages import log
+from smhook.exceptions import ConfigError, RuleEvaluationConditionMet
+from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.rules.finding import SEVERITIES, Finding, Severity
+from smhook.rules.rule_invoker import NOT_SAVED, RequiredTensors
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial
+    from smhook.rules.context import Context
 
 Verdict = Finding | Iterable[Finding] | None
 
@@ -28,30 +34,58 @@ class Rule:
     every_step: ClassVar[bool] = True
     #: True to see each worker's steps, and not only the chief's.
     all_workers: ClassVar[bool] = False
+    #: The kinds of tensor of which a selection must have one for the rule to be fed.
+    reads: ClassVar[tuple[Kind, ...]] = ()
     #: False for a rule that runs only when it is named.
     by_default: ClassVar[bool] = True
-    #: The rules whose findings are shown beneath this one's, when they come no earlier.
+    #: The rules whose findings go beneath this one's, unless they were made earlier. "*" is all.
     explains: ClassVar[tuple[str, ...]] = ()
 
     has_data = False
     #: The run, beside the job and afterwards. None inside the job.
     base_trial: "Trial | None" = None
+    attempt = 0
+    #: What all rules share: the course of the loss, and the step's statistics as a table.
+    context: "Context"
+
+    def __init__(
+        self,
+        base_trial: "Trial | None" = None,
+        action_str: str = "",
+        other_trials: "Sequence[Trial] | None" = None,
+    ) -> None:
+        """smdebug's arguments, which only `invoke_rule` needs. `action_str` is ignored."""
+        self.base_trial = base_trial
+        self.other_trials = other_trials
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__)
             cls.name = cls.name.lower()
+        if "invoke_at_step" in vars(cls) and not cls.needs:
+            cls.needs = "the tensors that it reads"
 
     def start(self) -> None:
         """An attempt begins: set up the state."""
 
     def observe(self, step: Step) -> Verdict:
         """Look at a step. Return or yield findings; keep nothing that grows with the run."""
+        try:
+            has_fired = self._fires_at(step.global_step)
+        except NOT_SAVED:
+            return None
+        self.has_data = True
+        return (
+            self.finding(step, f"The condition of {self.rule_name} is met.") if has_fired else None
+        )
+
+    def wait(self, seconds: float) -> Verdict:
+        """Outside the job: it is running, and has written no step for this long."""
         return None
 
     def conclude(self) -> Verdict:
-        """The attempt has ended, or there are no more steps for now and no more will be shown."""
+        """The attempt's last step has been shown."""
         return None
 
     def finding(
@@ -71,3 +105,41 @@ class Rule:
             layer = step.infos[tensor].layer
         place = (step.mode, step.mode_step, step.global_step, step.worker, layer, tensor)
         return Finding(self.name, severity, *place, message, advice)
+
+    # smdebug's interface: override `invoke_at_step` in place of `observe`.
+
+    other_trials: Any = None
+    logger = log
+
+    @functools.cached_property
+    def rule_name(self) -> str:
+        return type(self).__name__
+
+    @functools.cached_property
+    def req_tensors(self) -> RequiredTensors:
+        return RequiredTensors(self)
+
+    @property
+    def trials(self) -> "list[Trial]":
+        if self.base_trial is None:
+            raise ConfigError(f"{self.rule_name} reads a trial, and was given none.")
+        return [self.base_trial, *(self.other_trials or ())]
+
+    def set_required_tensors(self, step: int) -> None:
+        """Name what `invoke_at_step` will read, with `self.req_tensors.add`."""
+
+    def invoke_at_step(self, step: int) -> bool:
+        """Whether the rule fires at this global step of `self.base_trial`."""
+        return False
+
+    def invoke(self, step: int) -> None:
+        """Wait for a global step, and raise RuleEvaluationConditionMet if the rule fires at it."""
+        self.trials[0].wait_for_steps([step])
+        if self._fires_at(step):
+            raise RuleEvaluationConditionMet(f"{self.rule_name} fired at step {step}.")
+
+    def _fires_at(self, step: int) -> bool:
+        self.req_tensors.clear()
+        self.set_required_tensors(step)
+        self.req_tensors.fetch()
+        return bool(self.invoke_at_step(step))

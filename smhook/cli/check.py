@@ -1,0 +1,96 @@
+"""`smhook check`."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from smhook._messages import printable
+from smhook.cli.output import JsonOption, RunArgument, print_json, say
+from smhook.config import values
+from smhook.exceptions import ConfigError
+from smhook.rules import Finding, Findings, check
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+
+
+def command(
+    run: RunArgument,
+    rules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--rules",
+            metavar="NAMES",
+            help='Rules to run, between commas: names, "default", or module:Class.',
+        ),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="RULE.PARAMETER=VALUE", help="Set a rule's parameter."),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on checking until the job ends.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Stop following after this many seconds without a step.")
+    ] = 3600.0,
+    as_json: JsonOption = False,
+) -> None:
+    """Say what went wrong in a run, in which layer and at which step.
+
+    The exit status is 1 if there is an error or a warning.
+
+    Example: smhook check runs/a --set dead_relu.threshold_layer=50
+    """
+    chosen = [name for each in rules or ["default"] for name in values.as_list("--rules", each)]
+    if any(":" in name for name in chosen):
+        sys.path.append(os.getcwd())  # for a rule in a file beside the script
+    result = check(
+        run,
+        [*chosen, _parameters(settings or [])],
+        follow=follow,
+        timeout=timeout,
+        on_finding=_announce if follow else None,
+    )
+    if as_json:
+        print_json(result.to_json())
+    else:
+        print_findings(result)
+    if not result.ok:
+        raise typer.Exit(1)
+
+
+def _parameters(settings: list[str]) -> dict[str, dict[str, Any]]:
+    parameters: dict[str, dict[str, Any]] = {}
+    for setting in settings:
+        key, is_set, value = setting.partition("=")
+        rule, _, parameter = key.rpartition(".")
+        if not (is_set and rule):
+            raise ConfigError(f"--set takes RULE.PARAMETER=VALUE, not {setting!r}.")
+        parameters.setdefault(rule, {})[parameter] = value
+    return parameters
+
+
+def _announce(finding: Finding) -> None:
+    print(printable(f"{finding.severity}: {finding}"), file=sys.stderr, flush=True)
+
+
+def print_findings(result: Findings) -> None:
+    for finding in result.findings:
+        say(f"{finding.severity}: {finding.heading}", _STYLES[finding.severity])
+        say(f"  {finding.message}")
+        if finding.advice:
+            say(f"  Try: {finding.advice}")
+        by_rule: dict[str, list[Finding]] = {}
+        for consequence in finding.consequences:
+            by_rule.setdefault(consequence.rule, []).append(consequence)
+        for first, *others in by_rule.values():
+            more = f" (and {len(others)} more like it)" if others else ""
+            say(f"  With it: {first}{more}", "dim")
+        say()
+    for each in result.skipped:
+        say(f"skipped {each.rule}: {each.reason}", "dim")
+    counts = f"{len(result.passed)} rules passed, {len(result.skipped)} skipped"
+    found = len(result.findings)
+    say(f"{found or 'No'} finding{'' if found == 1 else 's'}; {counts}.")

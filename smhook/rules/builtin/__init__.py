@@ -1,0 +1,27 @@
+"""The rules that come with smhook."""
+
+from smhook.rules.builtin.activations import DeadRelu, SaturatedActivation
+from smhook.rules.builtin.classes import ClassImbalance, Confusion
+from smhook.rules.builtin.generalization import Overfit, Overtraining
+from smhook.rules.builtin.gradients import VanishingGradient
+from smhook.rules.builtin.initialization import PoorWeightInitialization
+from smhook.rules.builtin.inputs import CheckInputImages, NlpSequenceRatio, RepeatedBatch
+from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterNotUpdated, WrongMode
+from smhook.rules.builtin.losses import LossNotDecreasing, LossSpike
+from smhook.rules.builtin.non_finite import ExplodingTensor
+from smhook.rules.builtin.precision import HalfPrecisionRange
+from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns, StalledTrainingRule
+from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTensor
+from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
+from smhook.rules.builtin.updates import WeightUpdateRatio
+from smhook.rules.rule import Rule
+
+#: Of two findings made together that explain each other, the one that is first here leads.
+RULES: tuple[type[Rule], ...] = (
+    *(ExplodingTensor, ReplicaDivergence, ParameterNotUpdated, MissingZeroGrad, DoubleSoftmax),
+    *(WrongMode, RepeatedBatch, CheckInputImages, HalfPrecisionRange, SaturatedActivation),
+    *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
+    *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
+    *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),
+    *(TensorVariance, NlpSequenceRatio, SimilarAcrossRuns),
+)

@@ -1,0 +1,220 @@
+"""A classifier's labels and mistakes."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.mode import Mode
+from smhook.model.statistics import Array
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.probes.classes import MOST_CLASSES, confusion_matrix
+from smhook.rules.context import is_training, place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Count, Pattern, Share
+from smhook.rules.rule import Rule
+from smhook.rules.table import is_chosen
+
+_FEWEST_SAMPLES = 100
+_SETTLED = 40  # saved steps before a verdict inside the job: data may be sorted, and models learn
+
+
+def _bounds(count: float, total: float) -> tuple[float, float]:
+    """Wilson's interval for a share, at about 99% on each side."""
+    if not total:
+        return 0.0, 1.0
+    z2 = 2.3**2
+    half = math.sqrt(z2 * (count * (total - count) / total + z2 / 4))
+    return (count + z2 / 2 - half) / (total + z2), (count + z2 / 2 + half) / (total + z2)
+
+
+def _first(step: Step, kind: Kind, collection: str | None, pattern: str | None) -> Array | None:
+    for name in step.tensors:
+        info = step.infos[name]
+        is_wanted = is_chosen(info, [collection] if collection else [], pattern)
+        if is_wanted if pattern or collection else info.kind is kind:
+            return step.tensors[name]
+    return None
+
+
+class _Counts:
+    """Confusion matrices of the latest steps."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, Array]] = deque(maxlen=64)
+        self.last: Step | None = None
+        self.looks = 0
+
+    def add(self, step: Step, matrix: Array) -> None:
+        if self._recent and self._recent[-1][1].shape != matrix.shape:
+            self._recent.clear()
+        self._recent.append((step.global_step, matrix))
+        self.last = place_of(step)
+        self.looks += 1
+
+    def since(self, global_step: float) -> Array:
+        empty = 0 * self._recent[-1][1]
+        return sum((matrix for at, matrix in self._recent if at >= global_step), empty)
+
+    def later_half(self) -> Array:
+        """What a model got wrong early on says nothing about it."""
+        return self.since(self._recent[-1][0] / 2)
+
+
+def _noted(step: Step) -> Array | None:
+    counts = [note.data["counts"] for note in step.notes if note.kind == names.CLASSES]
+    return np.array(counts[0]) if counts else None
+
+
+@dataclass(kw_only=True, eq=False)
+class ClassImbalance(Rule):
+    """Some classes are far rarer than others in the training labels."""
+
+    threshold_imbalance: Count = 10
+    threshold_misprediction: Share = 0.3
+    samples: Count = 500
+    argmax: bool = False
+    labels_regex: Pattern | None = None
+    predictions_regex: Pattern | None = None
+
+    needs = "a classifier's labels: 100 or more, of at most 32 classes"
+    reads = (Kind.PROBE, Kind.LABEL)
+    every_step = False
+    explains = ("confusion",)
+
+    def start(self) -> None:
+        self._counts = _Counts()
+        self._has_predictions = True
+
+    def observe(self, step: Step) -> Finding | None:
+        matrix = self._matrix(step) if is_training(step) else None
+        if matrix is None:
+            return None
+        self._counts.add(step, matrix)
+        is_due = self._counts.looks % _SETTLED == 0
+        return self.conclude() if is_due and self._counts.since(0).sum() >= self.samples else None
+
+    def _matrix(self, step: Step) -> Array | None:
+        if not self.labels_regex and (noted := _noted(step)) is not None:
+            return noted
+        labels = _first(step, Kind.LABEL, None, self.labels_regex)
+        if labels is None or not labels.size:
+            return None
+        scores = _first(step, Kind.PREDICTION, None, self.predictions_regex)
+        if self.argmax and labels.ndim > 1 and labels.shape[-1] > 1:
+            labels = labels.argmax(axis=-1)
+        self._has_predictions = scores is not None
+        if scores is None and labels.ndim == 1 and 0 <= labels.max() < MOST_CLASSES:
+            scores = np.zeros((len(labels), MOST_CLASSES))
+        return None if scores is None else confusion_matrix(labels, scores)
+
+    def conclude(self) -> Finding | None:
+        if self._counts.last is None:
+            return None
+        labels = self._counts.since(0).sum(axis=1)
+        total = int(labels.sum())
+        if total < min(self.samples, _FEWEST_SAMPLES):
+            return None
+        self.has_data = True
+        common = int(labels.argmax())
+        # A head may have more outputs than the data has classes.
+        others = [
+            k for k in range(len(labels)) if k != common and (labels[k] or labels[common] == total)
+        ]
+        rare = min(others, key=lambda k: labels[k])
+        most, least = int(labels[common]), int(labels[rare])
+        ratio = 1 / _bounds(least, most + least)[1] - 1
+        if ratio <= self.threshold_imbalance:
+            return None
+        message = f"Of {total} training labels, class {common} has {most} and class {rare} {least}."
+        row = self._counts.later_half()[rare]
+        is_coping = False
+        if self._has_predictions and row.sum():
+            missed = 1 - row[rare] / row.sum()
+            message += f" The model lately missed {missed:.0%} of class {rare}."
+            is_coping = missed <= self.threshold_misprediction and row.sum() >= 5
+        return self.finding(
+            self._counts.last,
+            message,
+            "Weight the classes or resample them, and judge the model by each class's recall.",
+            severity="info"
+            if is_coping and most < 3 * self.threshold_imbalance * least
+            else "warning",
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class Confusion(Rule):
+    """A model that tells most classes apart takes one for another."""
+
+    category_no: Count | None = None
+    labels: Pattern | None = None
+    predictions: Pattern | None = None
+    labels_collection: str | None = None
+    predictions_collection: str | None = None
+    min_diag: Share | None = None
+    max_off_diag: Share | None = None
+
+    needs = "a classifier's labels and predictions: 100 or more in the later half of the run"
+    reads = (Kind.PROBE, Kind.LABEL)
+    every_step = False
+
+    def start(self) -> None:
+        self._counts = {Mode.TRAIN: _Counts(), Mode.EVAL: _Counts()}
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        labels = _first(step, Kind.LABEL, self.labels_collection, self.labels)
+        scores = _first(step, Kind.PREDICTION, self.predictions_collection, self.predictions)
+        if labels is None or scores is None:
+            matrix = _noted(step)
+        else:
+            matrix = confusion_matrix(labels, scores, self.category_no or MOST_CLASSES)
+        if matrix is not None:
+            counts = self._counts[Mode.TRAIN if is_training(step) else Mode.EVAL]
+            counts.add(step, matrix)
+            if counts.looks % (2 * _SETTLED) == 0:
+                yield from self._judge(counts)
+
+    def conclude(self) -> Iterator[Finding]:
+        trained = self._counts[Mode.TRAIN].last
+        for counts in self._counts.values():
+            if counts.last and 2 * counts.last.global_step >= (
+                trained.global_step if trained else 0
+            ):
+                yield from self._judge(counts)
+
+    def _judge(self, counts: _Counts) -> Iterator[Finding]:
+        matrix = counts.later_half()
+        if counts.last is None or matrix.sum() < _FEWEST_SAMPLES:
+            return
+        self.has_data = True
+        totals = matrix.sum(axis=1)
+        for actual in sorted(np.flatnonzero(totals), key=lambda k: matrix[k, k] / totals[k]):
+            row, total = matrix[actual], totals[actual]
+            mistaken = int(np.where(np.arange(len(row)) == actual, -1, row).argmax())
+            if self._is_confused(matrix, actual, mistaken):
+                yield self.finding(
+                    counts.last,
+                    f"Of {total} examples of class {actual}, {row[actual]} were predicted as such "
+                    f"and {row[mistaken]} as class {mistaken}.",
+                    "Check the labels of both classes, and that training and evaluation number "
+                    "the classes alike.",
+                )
+
+    def _is_confused(self, matrix: Array, actual: int, mistaken: int) -> bool:
+        totals = matrix.sum(axis=1)
+        right, wrong, total = matrix[actual, actual], matrix[actual, mistaken], totals[actual]
+        if self.min_diag is not None or self.max_off_diag is not None:
+            limit = 1.0 if self.max_off_diag is None else self.max_off_diag
+            return bool(right < (self.min_diag or 0) * total or wrong > limit * total)
+        others = [k for k in np.flatnonzero(totals) if k not in (actual, mistaken)]
+        if not others:
+            return False
+        knows_the_rest = matrix[others, others].sum() > 0.85 * totals[others].sum()
+        is_common = total > 0.5 * np.median(totals[others])
+        is_mixed_up = _bounds(right, total)[1] < 0.65 and _bounds(wrong, total)[0] > 0.3
+        return bool(knows_the_rest and is_common and is_mixed_up)

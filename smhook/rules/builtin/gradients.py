@@ -1,0 +1,74 @@
+"""Gradients that are too small to learn from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.statistics import Array
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Share
+from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.table import Table
+
+_RECOVERY = 5.0
+
+
+def gradients_of_matrices(table: Table) -> Array:
+    """Their rows, in execution order. A bias before a norm layer rightly has no gradient."""
+    layout = table.layout
+    rows = layout.gradient_of[layout.matrices]
+    rows = rows[rows >= 0]
+    if len(rows):
+        return rows
+    rows = layout.of(Kind.GRADIENT)
+    dense = [x for x in rows if len(layout.spec(x).shape) != 1 and "bias" not in layout.names[x]]
+    return np.array(dense, int) if dense else rows
+
+
+@dataclass(kw_only=True, eq=False)
+class VanishingGradient(PersistentRule):
+    """The gradient fades before it reaches the first layers."""
+
+    threshold: Amount = 1e-7
+    threshold_ratio: Share = 2e-4
+
+    needs = "gradients or their statistics on three training steps"
+    reads = (Kind.GRADIENT,)
+    explains = ("weight_update_ratio", "unchanged_tensor", "all_zero", "loss_not_decreasing")
+    looks = 10
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        table = self.context.table(step)
+        rows = gradients_of_matrices(table)
+        rows = rows[table.typical[rows] >= 0]
+        if not len(rows) or step.scalars.get(names.UPDATE_SKIPPED):
+            return None
+        sizes = table.typical[rows]
+        self._largest = (table.names[rows[sizes.argmax()]], float(sizes.max()))
+        faint = (sizes < self.threshold) | (sizes < self.threshold_ratio * sizes.max())
+        if self.threshold <= VanishingGradient.threshold:
+            # One faint layer among strong ones is a gated or zero-initialised branch, and small
+            # gradients after a large fall of the loss are convergence.
+            fades = faint[0] and (len(rows) < 3 or faint[1] or sizes[1] < 1e-2 * sizes.max())
+            is_converged = self.context.has_learnt and not self.streaks
+            if not fades or not sizes[0] or is_converged:
+                return {}
+        found = table.where(rows, faint & (sizes > 0), sizes)
+        for name, size in found.items():
+            if name in self.streaks and size > _RECOVERY * self.streaks[name].first_value:
+                del self.streaks[name]
+        return found
+
+    def describe(self, streak: Streak) -> Finding:
+        name, largest = self._largest
+        beside = f", against {largest:.2g} in {name}" if largest > 10 * streak.value else ""
+        return self.finding(
+            streak.began,
+            f"The mean magnitude of {streak.name} is {streak.value:.2g}{beside}.",
+            "Use ReLU in place of sigmoid or tanh, add residual connections or normalisation, "
+            "or initialise with Kaiming's or Xavier's scale.",
+            tensor=streak.name,
+        )

@@ -1,0 +1,225 @@
+"""What the model is fed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.context import is_training, place_of
+from smhook.rules.finding import Finding, Severity
+from smhook.rules.parameters import Amount, Count, Numbers, Pattern
+from smhook.rules.rule import Rule
+from smhook.rules.table import Table
+
+_RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
+_SAME_LOOKS = 5
+_TYPICAL_BATCH = 128
+
+
+@dataclass(kw_only=True, eq=False)
+class CheckInputImages(Rule):
+    """Images reach the model's first layer without having been normalised."""
+
+    threshold_mean: Amount | None = None
+    threshold_samples: Count = 64
+    regex: Pattern | None = None
+    channel: int = 1
+
+    needs = "a model input that is a batch of images"
+    reads = (Kind.BATCH,)
+    every_step = False
+    explains = (
+        *("saturated_activation", "dead_relu", "weight_update_ratio", "half_precision_range"),
+        *("vanishing_gradient", "loss_spike", "loss_not_decreasing", "confusion"),
+    )
+
+    def start(self) -> None:
+        self._sums: dict[str, np.ndarray] = {}
+        self._judged: set[str] = set()
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        table = self.context.table(step)
+        layout = table.layout
+        rows = layout.chosen((), self.regex) if self.regex else layout.of(Kind.BATCH)
+        for row in rows if is_training(step) else ():
+            name, shape = table.names[row], layout.spec(row).shape
+            if name in self._judged or not (self.regex or _is_images(table, row)):
+                continue
+            mean = self._mean(step, table, row)
+            if math.isfinite(mean) and shape:
+                sums = self._sums.setdefault(name, np.zeros(3))
+                sums += shape[0] * np.array([1, mean, table.std[row]])
+                if sums[0] >= self.threshold_samples:
+                    self.has_data = True
+                    self._judged.add(name)
+                    yield from self._judge(step, table, row, *sums[1:] / sums[0])
+
+    def _mean(self, step: Step, table: Table, row: int) -> float:
+        """That of the channel furthest from 0, where the whole tensor tells them apart."""
+        name = table.names[row]
+        if name not in step.tensors or len(step.specs[name].shape) != 4 or not table.size[row]:
+            return float(table.mean[row])
+        channels = np.moveaxis(step.tensors[name], self.channel, 0)
+        if len(channels) > 4:
+            return float(table.mean[row])
+        return float(max(channels.mean(axis=(1, 2, 3), dtype=np.float64), key=abs))
+
+    def _judge(
+        self, step: Step, table: Table, row: int, mean: float, std: float
+    ) -> Iterator[Finding]:
+        if self.threshold_mean is None:
+            size = math.hypot(mean, std)
+            outputs = table.rms[table.layout.of(Kind.OUTPUT)[:2]]
+            is_rescaled_inside = (outputs < 0.05 * size).any() and not outputs[0] > 0.1 * size
+            is_raw = size > _RAW_PIXELS or abs(mean) > max(3 * std, 2)
+            if not is_raw or is_rescaled_inside:
+                return
+        elif abs(mean) <= self.threshold_mean:
+            return
+        yield self.finding(
+            step,
+            f"{table.names[row]} has a mean of {mean:.3g} and a deviation of {std:.3g}, with "
+            f"values from {table.min[row]:.3g} to {table.max[row]:.3g}.",
+            "Divide pixels by 255, then subtract the data's mean and divide by its deviation.",
+            tensor=table.names[row],
+        )
+
+
+def _is_images(table: Table, row: int) -> bool:
+    dtype, shape = table.layout.spec(row)
+    if not ("float" in dtype or dtype == "uint8"):
+        return False
+    if len(shape) == 4:
+        return bool(table.min[row] > -1e3)  # else an attention mask
+    side = math.isqrt(math.prod(shape[1:]))
+    is_square = len(shape) in (2, 3) and side >= 8 and side * side == math.prod(shape[1:])
+    return is_square and table.min[row] == 0 and table.max[row] <= 256
+
+
+@dataclass(kw_only=True, eq=False)
+class NlpSequenceRatio(Rule):
+    """Chosen tokens, such as padding, fill too much of the input."""
+
+    tensor_regex: Pattern | None = None
+    token_values: Numbers = (0,)
+    token_thresholds_percent: Numbers = (50,)
+
+    needs = "whole token inputs; `health` is enough for the token 0"
+    by_default = False
+    every_step = False
+
+    def start(self) -> None:
+        limits, tokens = list(self.token_thresholds_percent), self.token_values
+        if len(limits) not in (1, len(tokens)):
+            raise ValueError("give one of token_thresholds_percent, or one for each token")
+        self._limits = dict(zip(tokens, limits * len(tokens), strict=False))
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        table = self.context.table(step)
+        layout = table.layout
+        rows = layout.chosen((), self.tensor_regex)
+        if self.tensor_regex is None:  # later integer inputs are masks and token types
+            inputs = [*layout.of(Kind.BATCH), *layout.of(Kind.INPUT)]
+            rows = np.array([row for row in inputs if "int" in layout.spec(row).dtype][:1], int)
+        for row in rows:
+            name = table.names[row]
+            for token, limit in self._limits.items():
+                if name in step.tensors:
+                    count = np.count_nonzero(step.tensors[name] == token)
+                else:
+                    count = table.zeros[row] if token == 0 else np.nan
+                percent = 100 * count / table.size[row]
+                self.has_data |= bool(percent >= 0)
+                if percent > limit:
+                    yield self.finding(
+                        step,
+                        f"The token {token:g} is {percent:.0f}% of {name}, above {limit:g}%.",
+                        "For padding, batch sequences of like length. For unknown words, check "
+                        "the tokenizer and its vocabulary.",
+                        tensor=name,
+                    )
+
+
+@dataclass(kw_only=True, eq=False)
+class RepeatedBatch(Rule):
+    """The same batch comes step after step, or on several ranks at once."""
+
+    needs = "`health` on five training steps"
+    reads = (Kind.PROBE,)
+    every_step = False
+    all_workers = True
+    explains = ("overfit", "overtraining", "class_imbalance", "confusion")
+
+    def start(self) -> None:
+        self._chief: str | None = None
+        self._at_step_0: float | None = None
+        self._latest: tuple[int, float] = (-2, math.nan)
+        self._began: Step | None = None
+        self._looks = self._same = self._neighbours = self._repeats = self._shared = 0
+        self._rows, self._batches = 0.0, math.nan
+
+    def observe(self, step: Step) -> Finding | None:
+        fingerprint = step.scalars.get(names.FINGERPRINT)
+        if fingerprint is None:
+            return None
+        self._chief = self._chief or step.worker
+        if step.worker != self._chief:
+            return self._compare_ranks(step, fingerprint)
+        self._looks += 1
+        self.has_data = self._looks >= _SAME_LOOKS
+        self._rows = step.scalars[names.BATCH_ROWS]
+        self._batches = step.scalars.get(names.BATCHES, math.nan)
+        if step.mode_step == 0:
+            self._at_step_0 = fingerprint
+        (previous, earlier), self._latest = self._latest, (step.mode_step, fingerprint)
+        if fingerprint == earlier:
+            self._same += 1
+            self._neighbours += step.mode_step == previous + 1
+            is_sure = self._batches >= 2 or step.mode_step >= 50
+            return self.conclude() if is_sure else None
+        self._repeats += self._neighbours > 0
+        began, times = self._began, self._neighbours + 1
+        self._began, self._same, self._neighbours = place_of(step), 1, 0
+        if self._repeats == 2 and began is not None and times > 1:
+            return self.finding(
+                began,
+                f"Each batch comes {times} times in a row.",
+                "Give each loader worker its own seed and its own part of the data.",
+            )
+        return None
+
+    def conclude(self) -> Finding | None:
+        began, (last, fingerprint) = self._began, self._latest
+        if began is None or self._same < _SAME_LOOKS or self._batches < 2:
+            return None
+        # Unshuffled epochs can put the same batch on every saved step, and then on step 0 too.
+        if not self._neighbours and self._at_step_0 in (None, fingerprint):
+            return None
+        if math.isnan(self._batches) and last - began.mode_step < 20:
+            return None
+        # A batch of any other size is more likely to be all of the data.
+        is_minibatch = self._rows <= _TYPICAL_BATCH and self._rows % 8 == 0
+        severity: Severity = "warning" if self._batches >= 2 or is_minibatch else "info"
+        return self.finding(
+            began,
+            f"The same batch of {self._rows:.0f} examples was fed on all {self._same} saved "
+            f"steps from {began.mode_step} to {last}.",
+            "Make the loader's iterator once, outside the loop, and do not reseed inside it. "
+            "If the batch is all of the data, nothing is wrong.",
+            severity=severity,
+        )
+
+    def _compare_ranks(self, step: Step, fingerprint: float) -> Finding | None:
+        is_shared = (step.mode_step, fingerprint) == self._latest
+        self._shared = self._shared + 1 if is_shared else 0
+        if self._shared != _SAME_LOOKS:
+            return None
+        return self.finding(
+            step,
+            f"{step.worker} gets the same batches as {self._chief}.",
+            "Use a distributed sampler, unless these ranks share one model between them.",
+        )

@@ -1,0 +1,175 @@
+"""Mistakes in the training loop, from the facts that adapters note."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.mode import Mode
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.context import is_training, place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Count
+from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.rule import Rule
+
+_SLOW_LEARNING = ("loss_not_decreasing", "confusion")
+
+
+def _noted(step: Step, kind: str) -> Iterator[Mapping[str, Any]]:
+    return (note.data for note in step.notes if note.kind == kind)
+
+
+@dataclass(kw_only=True, eq=False)
+class ParameterNotUpdated(PersistentRule):
+    """A trainable parameter is in no optimizer, or the loss does not depend on it."""
+
+    needs = "`health` on three training steps of a neural network"
+    reads = (Kind.PROBE,)
+    explains = ("unchanged_tensor", "all_zero", "vanishing_gradient", *_SLOW_LEARNING)
+    looks = 9
+
+    def start(self) -> None:
+        super().start()
+        self._outside: set[str] = set()
+        self._suspects: dict[str, float] | None = None
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        for state in _noted(step, names.PARAMETERS):
+            self._outside = set(state["outside_optimizer"])
+            # With neither an optimizer nor a gradient, it is a teacher or a fixed backbone.
+            faulty = self._outside.symmetric_difference(state["without_gradient"])
+            listed = [*state["outside_optimizer"], *state["without_gradient"]]
+            self._suspects = {name: len(faulty) for name in listed if name in faulty}
+        return None if step.scalars.get(names.UPDATE_SKIPPED) else self._suspects
+
+    def describe(self, streak: Streak) -> Finding:
+        name, others = streak.name, int(streak.value) - 1
+        if name in self._outside:
+            fault = "gets gradients, but no optimizer holds it"
+            advice = "Make the optimizer after the model is complete, from all its parameters."
+        else:
+            fault = "is in the optimizer, but gets no gradient: the loss does not depend on it"
+            advice = "Look after this layer for detach, no_grad, a copy through NumPy or an "
+            advice += "unused result."
+        count = f" {others} more parameters are not updated either." if others else ""
+        return self.finding(
+            streak.began,
+            f"{name} {fault}.{count}",
+            f"{advice} If it is meant to stay fixed, freeze it.",
+            # Pretrained encoders come with a pooler that most heads leave unused.
+            severity="info" if "pooler" in name and name not in self._outside else "warning",
+            tensor=name,
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class MissingZeroGrad(PersistentRule):
+    """Gradients that an update has used are added to, and used again."""
+
+    needs = "`health` on three training steps of a loop that clears its own gradients"
+    reads = (Kind.PROBE,)
+    explains = (
+        *("weight_update_ratio", "loss_spike", "dead_relu", "saturated_activation"),
+        *("vanishing_gradient", "all_zero", "overtraining", *_SLOW_LEARNING),
+    )
+    looks = 3
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        are_stale = step.scalars.get(names.STALE_GRADIENTS)
+        if are_stale is None:
+            return None
+        norm = step.scalars.get(names.GRADIENT_NORM, np.nan)
+        return {names.GRADIENT_NORM: norm} if are_stale else {}
+
+    def describe(self, streak: Streak) -> Finding:
+        growth = f" Their norm went from {streak.first_value:.3g} to {streak.value:.3g}."
+        return self.finding(
+            streak.began,
+            f"On {streak.looks} saved steps in a row, the backward pass added to gradients that "
+            f"the last update had already used.{growth if streak.value > 0 else ''}",
+            "Call zero_grad() once between each update and the next backward pass.",
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class DoubleSoftmax(Rule):
+    """A loss that takes logits is given probabilities."""
+
+    needs = "`health` and a loss that takes logits, or that loss's whole input"
+    reads = (Kind.PROBE, Kind.INPUT)
+    every_step = False
+    explains = ("vanishing_gradient", "saturated_activation", *_SLOW_LEARNING)
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        for state in _noted(step, names.SQUASHED_LOGITS):
+            self.has_data = True
+            if state["function"]:
+                yield self._describe(step, state["loss"], state["function"], state["layer"])
+        for name in step.tensors if names.FINGERPRINT not in step.infos else ():
+            if name.startswith("CrossEntropyLoss") and name.endswith("_input_0"):
+                self.has_data = True
+                scores = step.tensors[name].astype(np.float64)
+                if scores.ndim > 1 and scores.min() >= 0 and np.allclose(scores.sum(1), 1, 1e-3):
+                    yield self._describe(step, "CrossEntropyLoss", "softmax", None)
+
+    def _describe(self, step: Step, loss: str, function: str, layer: str | None) -> Finding:
+        return self.finding(
+            step,
+            f"{loss} takes logits, but gets the output of a {function}: values from 0 to 1. "
+            "The loss cannot come near 0, and its gradient is weak.",
+            f"Remove the {function} from the model, and apply it only to make predictions.",
+            layer=layer,
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class WrongMode(Rule):
+    """Dropout or batch norm is in evaluation mode during training, or the reverse."""
+
+    patience: Count = 2
+
+    needs = "`health`, and a model with dropout or batch norm"
+    reads = (Kind.PROBE,)
+    every_step = False
+    explains = ("overfit", "overtraining", "loss_spike", *_SLOW_LEARNING)
+
+    def start(self) -> None:
+        self._wrong: dict[Mode, tuple[Step, Mapping[str, Any], int]] = {}
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        for state in _noted(step, names.LAYER_MODES):
+            self.has_data |= state["layers"] > 0
+            self._wrong[step.mode] = (place_of(step), state, 0)
+        if step.mode in self._wrong:
+            began, state, looks = self._wrong[step.mode]
+            self._wrong[step.mode] = (began, state, looks + 1)
+            if looks + 1 == self.patience:
+                yield from self._describe(began, state)
+
+    def conclude(self) -> Iterator[Finding]:
+        for began, state, looks in self._wrong.values():
+            # One forward pass before training is a check of shapes, not an evaluation.
+            if looks < self.patience and began.global_step > 0:
+                yield from self._describe(began, state)
+
+    def _describe(self, step: Step, state: Mapping[str, Any]) -> Iterator[Finding]:
+        wrong, count = state["wrong"], f"{len(state['wrong'])} of {state['layers']} such layers"
+        only_norms = all("norm" in kind.lower() for _, kind in wrong)
+        if is_training(step):
+            fault = f"is in evaluation mode during training, as are {count}"
+            advice = "Call model.train() before training, and again after each evaluation."
+            # Fine-tuning often holds the running statistics still and leaves dropout on.
+            is_meant = only_norms and len(wrong) < state["layers"]
+        else:
+            fault = f"is in training mode during evaluation, as are {count}"
+            advice = "Call model.eval() before evaluating."
+            is_meant = self.context.is_a_game  # generators are commonly sampled this way
+        for layer, kind in wrong:
+            message = f"{layer} ({kind}) {fault}."
+            yield self.finding(
+                step, message, advice, severity="info" if is_meant else "warning", layer=layer
+            )

@@ -1,0 +1,180 @@
+"""The first NaN or infinity."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Names, Pattern
+from smhook.rules.rule import Rule
+from smhook.rules.table import is_chosen
+
+#: Kinds in the order in which a step computes them.
+_FORWARD = (Kind.WEIGHT, Kind.BIAS, Kind.BATCH, Kind.LABEL, Kind.INPUT, Kind.OUTPUT)
+_STAGE = {
+    **{kind: stage for stage, kind in zip((0, 0, 1, 1, 2, 2), _FORWARD, strict=True)},
+    Kind.PREDICTION: 3, Kind.LOSS: 4, Kind.GRADIENT: 5, Kind.SIGNAL: 6, Kind.UPDATE: 7,
+}
+#: These may hold masks and missing values on purpose.
+_MAY_MEAN_IT = frozenset(
+    {Kind.BATCH, Kind.LABEL, Kind.INPUT, Kind.OUTPUT, Kind.PREDICTION, Kind.BUFFER, Kind.CUSTOM}
+)
+#: A scaler that still overflows below this scale is not overflowing because of its scale.
+_SMALLEST_SCALE = 2**-4
+
+_ORIGINS = {
+    "forward": (
+        "in the forward pass",
+        "Look in that layer for a log, root, division or exponential that leaves its domain. "
+        "If its input or weights are huge, lower the learning rate or clip the gradients.",
+    ),
+    "backward": (
+        "in the backward pass",
+        "Look in that layer for a root, norm, power or division at 0, whose value is finite and "
+        "whose slope is not, and add an epsilon.",
+    ),
+    "batch": ("in the batch", "Check this batch's examples, and the preprocessing that made them."),
+    "loss": (
+        "in the loss function; the model's outputs were finite",
+        "Check the targets, and the loss for a log of 0, a division by 0 or an empty mask. "
+        "If the outputs are huge, lower the learning rate.",
+    ),
+    "weights": (
+        "in the weights, before this step's forward pass",
+        "Check the checkpoint, the optimizer's epsilon and the learning rate.",
+    ),
+    "other_rank": ("on another rank", "Give every rank a hook, and read that rank's finding."),
+    "unknown": (
+        "in this step, and could not be reproduced or placed",
+        "Lower the learning rate, clip the gradients, and check this step's batch.",
+    ),
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class ExplodingTensor(Rule):
+    """A NaN or an infinity has arisen."""
+
+    collection_names: Names = ()
+    tensor_regex: Pattern | None = None
+    only_nan: bool = False
+
+    needs = "a loss, or any tensor or its statistics"
+    all_workers = True
+    explains = ("*",)
+
+    def start(self) -> None:
+        self._has_fired = False
+        self._is_narrowed = bool(self.collection_names or self.tensor_regex)
+
+    def observe(self, step: Step) -> Finding | None:
+        if self._has_fired:
+            return None
+        is_plain = not (step.blocks or step.tensors or step.notes or self._is_narrowed)
+        if is_plain and self.has_data and math.isfinite(sum(step.scalars.values())):
+            return None
+        finding = self._from_incident(step) or self._from_values(step)
+        self._has_fired = finding is not None
+        return finding
+
+    def _from_incident(self, step: Step) -> Finding | None:
+        notes = [note for note in step.notes if note.kind == names.NON_FINITE]
+        if not notes or self._is_narrowed or (self.only_nan and not self._from_values(step)):
+            return None
+        note = notes[0]
+        if note.data["origin"] in ("other_rank", "unknown") and self.base_trial is not None:
+            for other in self.base_trial.notes(names.NON_FINITE):
+                is_same = (other.attempt, other.global_step) == (note.attempt, note.global_step)
+                if is_same and other.data["origin"] not in ("other_rank", "unknown"):
+                    note = other
+                    break
+        return replace(self._describe_incident(step, note.data), worker=note.worker or step.worker)
+
+    def _describe_incident(self, step: Step, data: Mapping[str, Any]) -> Finding:
+        where, advice = _ORIGINS[data["origin"]]
+        layer, tensor = data.get("layer"), data.get("tensor")
+        if data["origin"] in ("forward", "backward"):
+            where += f" of {layer or 'the model itself'}"
+            where += "".join(f" ({data[x]})" for x in ("layer_type", "operation") if data.get(x))
+        sentences = [f"A NaN or infinity first arose {where}.", data.get("detail"), self._lead_up()]
+        message = " ".join(filter(None, sentences))
+        return self.finding(step, message, advice, severity="error", tensor=tensor, layer=layer)
+
+    def _from_values(self, step: Step) -> Finding | None:
+        bad = {**self._bad_numbers(step), **self._bad_tensors(step)}
+        if not self._is_narrowed:
+            bad = {name: what for name, what in bad.items() if not self._is_meant(step, name, what)}
+        if not bad:
+            return None
+
+        def place(name: str) -> tuple[int, int, bool]:
+            info = step.infos[name]
+            order = -(info.order or 0) if info.kind is Kind.GRADIENT else info.order or 0
+            return _STAGE.get(info.kind, 8), order, info.kind is not Kind.OUTPUT
+
+        first = min(bad, key=place)
+        kind = step.infos[first].kind
+        origin = {Kind.BATCH: "batch", Kind.LABEL: "batch", Kind.OUTPUT: "forward"}.get(kind)
+        sentences = [
+            f"{first} is the first saved value that is not finite: it holds {bad[first]}.",
+            "It came from the batch." if origin == "batch" else "",
+            f"{len(bad) - 1} more of this step's tensors are affected." if len(bad) > 1 else "",
+            self._lead_up(),
+        ]
+        message, advice = " ".join(filter(None, sentences)), _ORIGINS[origin or "unknown"][1]
+        return self.finding(step, message, advice, severity="error", tensor=first)
+
+    def _bad_numbers(self, step: Step) -> dict[str, str]:
+        if self._is_narrowed:
+            choice = (self.collection_names, self.tensor_regex)
+            watched = [name for name in step.scalars if is_chosen(step.infos[name], *choice)]
+        else:
+            curves = (*self.context.curves.choose(step), names.GRADIENT_NORM)
+            watched = [x for x in step.scalars if x in curves or step.infos[x].kind is Kind.LOSS]
+        self.has_data |= bool(watched)
+        values = {name: step.scalars[name] for name in watched}
+        return {
+            name: "NaN" if math.isnan(value) else f"{value:+}"
+            for name, value in values.items()
+            if math.isnan(value) or (math.isinf(value) and not self.only_nan)
+        }
+
+    def _bad_tensors(self, step: Step) -> dict[str, str]:
+        if not (step.blocks or step.tensors):
+            return {}
+        table = self.context.table(step)
+        rows = np.arange(len(table.names))
+        if self._is_narrowed:
+            rows = table.layout.chosen(self.collection_names, self.tensor_regex)
+        self.has_data |= bool((table.nans[rows] >= 0).any())
+        bad = {}
+        for row in rows[(table.nans[rows] > 0) | ((table.infs[rows] > 0) & (not self.only_nan))]:
+            is_mask = table.max[row] < math.inf
+            bad[table.names[row]] = "NaN" if table.nans[row] else "-inf" if is_mask else "+inf"
+        return bad
+
+    def _is_meant(self, step: Step, name: str, what: str) -> bool:
+        kind, numbers = step.infos[name].kind, step.scalars
+        if kind in (Kind.GRADIENT, Kind.SIGNAL):
+            is_skipped = bool(numbers.get(names.UPDATE_SKIPPED))
+            return is_skipped and numbers.get(names.LOSS_SCALE, 1.0) >= _SMALLEST_SCALE
+        if kind not in _MAY_MEAN_IT or (what == "-inf" and kind is not Kind.CUSTOM):
+            return kind in _MAY_MEAN_IT
+        if kind is Kind.CUSTOM:
+            return what == "-inf"
+        loss = numbers.get(self.context.curves.choose(step)[0] or "", math.nan)
+        is_harmless = what == "+inf" or kind in (Kind.BATCH, Kind.LABEL, Kind.BUFFER)
+        has_sound_gradient = math.isfinite(numbers.get(names.GRADIENT_NORM, math.nan))
+        return math.isfinite(loss) and (is_harmless or has_sound_gradient)
+
+    def _lead_up(self) -> str:
+        first, peak = self.context.first_loss, self.context.peak_loss
+        if peak > 100 * abs(first):
+            return f"Training was diverging: the loss had grown from {first:.3g} to {peak:.3g}."
+        return ""

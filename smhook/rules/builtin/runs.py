@@ -1,0 +1,193 @@
+"""Comparisons between workers and between runs, and a job that stands still."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.statistics import Array
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.reader.trial import Trial, create_trial
+from smhook.rules.context import is_training, place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Names, Pattern
+from smhook.rules.rule import Rule
+from smhook.rules.table import Table, is_chosen
+
+_COMPARED = ("min", "max", "mean", "std", "l2")
+_NOT_COMPARED = (Kind.TIMING, Kind.PROBE, Kind.TABLE)
+_SYNC = (
+    "Call the distributed wrapper and not the module inside it, end each accumulation outside "
+    "no_sync(), and apply every change to the weights on all ranks."
+)
+
+
+@dataclass(kw_only=True, eq=False)
+class ReplicaDivergence(Rule):
+    """Ranks that should hold the same weights do not."""
+
+    rtol: Amount = 1e-6
+
+    needs = "several ranks: `health` under PyTorch, or the weights of each"
+    reads = (Kind.PROBE, Kind.WEIGHT)
+    every_step = False
+    all_workers = True
+
+    def start(self) -> None:
+        self._first: tuple[int, str, Table] | None = None
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        for note in step.notes:
+            if note.kind == names.REPLICAS:
+                self.has_data = True
+                yield from self._from_note(step, **note.data)
+        table = self.context.table(step)
+        rows = table.layout.of(Kind.WEIGHT, Kind.BIAS)
+        if not is_training(step) or not len(rows):
+            return
+        if self._first is None or self._first[0] != step.global_step:
+            self._first = (step.global_step, step.worker, table)
+            return
+        _, worker, other = self._first
+        theirs = np.array([other.layout.row.get(table.names[row], -1) for row in rows])
+        self.has_data = True
+        gaps = np.fmax(
+            np.abs(table.rms[rows] - other.rms[theirs]),
+            np.abs(table.mean[rows] - other.mean[theirs]),
+        ) / np.fmax(table.rms[rows], other.rms[theirs])
+        for name, gap in table.where(rows, gaps > self.rtol, gaps).items():
+            if step.infos[name].shard is None:
+                message = (
+                    f"{name} differs between {worker} and {step.worker}, by {gap:.1g} or more."
+                )
+                yield self.finding(step, message, _SYNC, severity="error", tensor=name)
+
+    def _from_note(
+        self, at: Step, step: int, worker: str, differing: list[str]
+    ) -> Iterator[Finding]:
+        # The ranks' checksums arrive some steps late. Evaluation in between is not counted.
+        began = replace(
+            place_of(at), mode_step=step, global_step=at.global_step - at.mode_step + step
+        )
+        for name in differing:
+            message = (
+                f"{name} differs between {at.worker} and {worker}; {len(differing)} parameters do."
+            )
+            finding = self.finding(began, message, _SYNC, severity="error", tensor=name)
+            yield replace(finding, worker=worker)
+
+
+@dataclass(kw_only=True, eq=False)
+class SimilarAcrossRuns(Rule):
+    """A tensor differs from the same one, at the same step, in another run."""
+
+    other_trials: Any = ()
+    collection_names: Names = ()
+    tensor_regex: Pattern | None = None
+    rtol: Amount = 1e-5
+    atol: Amount = 1e-8
+
+    needs = "other_trials, with a step and a tensor in common"
+    by_default = False
+
+    def start(self) -> None:
+        given = self.other_trials
+        runs = [given] if isinstance(given, str | os.PathLike | Trial) else given
+        trials = [run if isinstance(run, Trial) else create_trial(run) for run in runs]
+        self._others = [(trial.path, trial.iter_steps()) for trial in trials]
+        self._next: dict[str, Step | None] = {path: next(x, None) for path, x in self._others}
+
+    def observe(self, step: Step) -> Finding | None:
+        for path, steps in self._others:
+            other = self._next[path]
+            while other is not None and other.global_step < step.global_step:
+                other = self._next[path] = next(steps, None)
+            if other is None or (other.global_step, other.mode) != (step.global_step, step.mode):
+                continue
+            for name in self._shared(step, other):
+                if difference := self._difference(step, other, name):
+                    self._others = []  # all that follows differs too
+                    message = f"{name} differs from that of {path}: {difference}."
+                    advice = "Compare the runs' seeds, data order and settings with `smhook diff`."
+                    return self.finding(step, message, advice, tensor=name)
+        return None
+
+    def _shared(self, step: Step, other: Step) -> list[str]:
+        choice = (self.collection_names, self.tensor_regex)
+        infos = [step.infos[name] for name in step.specs if name in other.specs]
+        infos.sort(key=lambda info: (info.order is None, info.order or 0))
+        if any(choice):
+            return [info.name for info in infos if is_chosen(info, *choice)]
+        return [info.name for info in infos if info.kind not in _NOT_COMPARED]
+
+    def _difference(self, step: Step, other: Step, name: str) -> str | None:
+        if step.specs[name].shape != other.specs[name].shape:
+            return f"its shape is {step.specs[name].shape} against {other.specs[name].shape}"
+        ours, theirs = step.value(name), other.value(name)
+        if ours is None or theirs is None:
+            ours, theirs = _statistics(step, name), _statistics(other, name)
+            known = ~(np.isnan(ours) | np.isnan(theirs))
+            ours, theirs = ours[known], theirs[known]
+        self.has_data |= bool(ours.size)
+        if step.specs[name].dtype == "string":
+            return None if np.array_equal(ours, theirs) else "its text is another"
+        ours, theirs = ours.astype(np.complex128), theirs.astype(np.complex128)
+        if np.allclose(ours, theirs, self.rtol, self.atol, equal_nan=True):
+            return None
+        return f"by up to {np.abs(ours - theirs).max():.3g}"
+
+
+def _statistics(step: Step, name: str) -> Array:
+    return np.array([step.statistic(name, column) for column in _COMPARED], float)
+
+
+@dataclass(kw_only=True, eq=False)
+class StalledTrainingRule(Rule):
+    """No step came for a long time."""
+
+    threshold: Amount = 1800.0
+    #: SageMaker's means of stopping a job. Here `on_finding` is that.
+    stop_training_on_fire: bool = False
+    training_job_name_prefix: str | None = None
+
+    needs = "two saved steps, or a job that is still running"
+
+    def start(self) -> None:
+        self._last: Step | None = None
+        self._usual_gap = 0.0
+
+    def observe(self, step: Step) -> Finding | None:
+        last, self._last = self._last, step
+        if last is None:
+            return None
+        self.has_data = True
+        gap = step.wall_time - last.wall_time
+        if gap <= self._usual_gap:
+            return None
+        # A sparse schedule leaves long gaps between saved steps while the job makes progress.
+        finding = None
+        if gap > self.threshold * (1 if self._usual_gap else step.global_step - last.global_step):
+            finding = self.wait(gap, last)
+        if finding is None:
+            self._usual_gap = gap
+        return finding
+
+    def wait(self, seconds: float, since: Step | None = None) -> Finding | None:
+        since = since or self._last
+        if since is None:
+            return None
+        self.has_data = True
+        if seconds <= max(self.threshold, 3 * self._usual_gap):
+            return None
+        return self.finding(
+            since,
+            f"No step came for {seconds:.0f} s after this one; the longest wait before was "
+            f"{self._usual_gap:.2g} s.",
+            "Look for a rank that waits in a collective, a stuck loader or a full disk. "
+            "`py-spy dump` shows where a process is.",
+            severity="error" if self.stop_training_on_fire else "warning",
+        )

@@ -1,0 +1,211 @@
+"""Tensors that are all zero, never change, or vary too much or too little."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.statistics import Array
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.builtin.gradients import gradients_of_matrices
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Count, Names, Pattern, Percent
+from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.rule import Rule
+from smhook.rules.table import Table
+
+_EMPTY_BATCH_LOOKS = 4
+
+
+@dataclass(kw_only=True, eq=False)
+class _Selecting(Rule):
+    collection_names: Names = ()
+    tensor_regex: Pattern | None = None
+
+    every_step = False
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.collection_names or self.tensor_regex)
+
+    def chosen_rows(self, table: Table) -> Array:
+        return table.layout.chosen(self.collection_names, self.tensor_regex)
+
+
+@dataclass(kw_only=True, eq=False)
+class AllZero(_Selecting, PersistentRule):
+    """A batch, weight, layer output or gradient holds nothing but zeros."""
+
+    threshold: Percent = 100.0
+
+    needs = "tensors or their statistics on three training steps"
+    reads = (Kind.WEIGHT, Kind.GRADIENT, Kind.OUTPUT, Kind.BATCH)
+    explains = (
+        *("dead_relu", "vanishing_gradient", "unchanged_tensor", "weight_update_ratio"),
+        *("repeated_batch", "loss_not_decreasing", "confusion"),
+    )
+    looks = 10
+
+    def start(self) -> None:
+        super().start()
+        self._is_at_the_source = False
+
+    def looks_needed(self) -> int:
+        if self.is_narrowed:
+            return 1
+        return _EMPTY_BATCH_LOOKS if self._is_at_the_source else self.looks
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        table = self.context.table(step)
+        largest = np.fmax(table.l2, table.abs_max)
+        counted = np.minimum(np.nan_to_num(table.zeros / table.size), 1 - 1e-12)
+        shares = np.where(largest == 0, 1.0, np.where(largest > 0, counted, np.nan))
+        is_zero = (100 * shares >= self.threshold) & (table.size > 0)
+        rows = self.chosen_rows(table) if self.is_narrowed else self._watched(table, is_zero)
+        if not (shares[rows] >= 0).any() or step.scalars.get(names.UPDATE_SKIPPED):
+            return None
+        return table.where(rows, is_zero[rows], shares[rows])
+
+    def _watched(self, table: Table, is_zero: Array) -> Array:
+        """The rows in which zeros are a fault, the nearest to its source first."""
+        layout = table.layout
+        batch = layout.of(Kind.BATCH)
+        # Token types, masks and first states are zero on purpose, but never all the inputs.
+        self._is_at_the_source = bool(len(batch) and is_zero[batch].all())
+        weights, outputs = layout.matrices, layout.of(Kind.OUTPUT, Kind.PREDICTION)
+        gradients = gradients_of_matrices(table)[::-1]
+        if len(gradients):  # a frozen weight may be anything
+            weights = weights[layout.gradient_of[weights] >= 0]
+        if self.context.has_learnt and not self.streaks:  # a hinge loss ends with no gradient
+            gradients = gradients[~is_zero[gradients]]
+        if self.context.learning_rate == 0:
+            weights = outputs = gradients = gradients[:0]
+        custom = layout.of(Kind.CUSTOM) if len(layout.of(Kind.CUSTOM)) == len(table.names) else []
+        parts = (batch[: len(batch) * self._is_at_the_source], weights, outputs, gradients, custom)
+        return np.concatenate(parts).astype(int)
+
+    def describe(self, streak: Streak) -> Finding:
+        advice = {
+            Kind.BATCH: "Check the loader and the preprocessing, such as a cast to integers.",
+            Kind.GRADIENT: "Look after this layer for a factor of 0, a mask, rounding or a clamp, "
+            "and for gradients that are cleared before the update.",
+        }.get(streak.began.infos[streak.name].kind)
+        extent = "all zeros" if streak.value == 1 else f"{streak.value:.1%} zeros"
+        return self.finding(
+            streak.began,
+            f"{streak.name} is {extent} on {streak.looks} saved steps in a row.",
+            advice or "Look in this layer for a factor of 0, a full mask or a dropout rate of 1.",
+            tensor=streak.name,
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class UnchangedTensor(_Selecting, PersistentRule):
+    """A weight has gradients and yet stays as it is."""
+
+    num_steps: Count | None = None
+    rtol: Amount = 0.0
+    atol: Amount = 0.0
+    equal_nan: bool = False
+
+    needs = "weights and gradients, or their statistics, on three training steps"
+    reads = (Kind.WEIGHT,)
+    explains = ("weight_update_ratio", "loss_not_decreasing")
+    looks = 11
+
+    def start(self) -> None:
+        super().start()
+        self._earlier: Table | None = None
+        self._excused: set[str] = set()
+
+    def looks_needed(self) -> int:
+        if self.num_steps is None and not self.is_narrowed:
+            return self.looks
+        return max((self.num_steps or 3) - 1, 1)
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        table = self.context.table(step)
+        if self.is_narrowed:
+            return self._compare_chosen(table)
+        for note in step.notes:
+            if note.kind == names.PARAMETERS:  # parameter_not_updated says why
+                self._excused.update(note.data["outside_optimizer"], note.data["without_gradient"])
+        rows = table.layout.matrices
+        gradients = table.abs_max[table.layout.gradient_of[rows]]
+        gradients = np.fmax(gradients, table.l2[table.layout.gradient_of[rows]])
+        is_known = (table.change[rows] >= 0) & (gradients >= 0)
+        if not is_known.any() or step.scalars.get(names.UPDATE_SKIPPED):
+            return None
+        allowed = self.atol * np.sqrt(table.size[rows]) + self.rtol * table.l2[rows]
+        is_still = table.change[rows] <= allowed
+        found = table.where(rows, is_still & (gradients > 0), gradients)
+        # Weights that moved and then came to rest have converged, or their schedule has ended.
+        if len(self._excused) < len(rows):
+            self._excused.update(table.where(rows, is_known & ~is_still, gradients))
+        if is_still.all() and (self.context.resumed or self.context.is_warming_up):
+            return {}
+        return {name: value for name, value in found.items() if name not in self._excused}
+
+    def _compare_chosen(self, table: Table) -> dict[str, float] | None:
+        rows = self.chosen_rows(table)
+        if not len(rows):
+            return None
+        earlier, self._earlier = self._earlier, table
+        if earlier is None:
+            return None
+        found = {}
+        for row in rows:
+            old = earlier.layout.row.get(table.names[row], -1)
+            now, before = _summary(table, row), _summary(earlier, old)
+            is_alike = old >= 0 and now.shape == before.shape and now.size
+            if is_alike and np.allclose(now, before, self.rtol, self.atol, self.equal_nan):
+                found[table.names[row]] = np.nan
+        return found
+
+    def describe(self, streak: Streak) -> Finding:
+        despite = f", though its gradient's norm is {streak.value:.2g}" if streak.value > 0 else ""
+        rate = " It is 0 now." if self.context.learning_rate == 0 else ""
+        return self.finding(
+            streak.began,
+            f"{streak.name} has not changed over {streak.looks} saved steps{despite}.",
+            f"Check that the optimizer is stepped, and this parameter's learning rate.{rate}",
+            tensor=streak.name,
+        )
+
+
+def _summary(table: Table, row: int) -> Array:
+    """What is known of a tensor's values."""
+    columns = (table.min, table.max, table.mean, table.std, table.l2, table.abs_mean)
+    known = [column[row] for column in columns if table.nans[row] or not np.isnan(column[row])]
+    return np.concatenate([table.samples.get(row, []), known])
+
+
+@dataclass(kw_only=True, eq=False)
+class TensorVariance(_Selecting):
+    """A tensor's variance is outside the bounds given."""
+
+    max_threshold: Amount | None = None
+    min_threshold: Amount | None = None
+
+    needs = "max_threshold or min_threshold, and the chosen tensors or their statistics"
+    by_default = False
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        low, high = self.min_threshold, self.max_threshold
+        if low is None and high is None:
+            return
+        table = self.context.table(step)
+        rows = self.chosen_rows(table) if self.is_narrowed else table.layout.of(Kind.WEIGHT)
+        variances = table.std[rows] ** 2
+        self.has_data |= bool((variances >= 0).any())
+        is_out = (variances < (low or 0)) | (variances > (np.inf if high is None else high))
+        for name, variance in table.where(rows, is_out, variances).items():
+            bound = f"below {low:g}" if variance < (low or 0) else f"above {high:g}"
+            yield self.finding(
+                step,
+                f"The variance of {name} is {variance:.3g}, {bound}.",
+                "Check this layer's initialisation and normalisation, and the learning rate.",
+                tensor=name,
+            )

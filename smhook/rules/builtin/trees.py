@@ -1,0 +1,118 @@
+"""Boosted trees."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from smhook.model.info import Kind
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.context import place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Count, Pattern, Share
+from smhook.rules.rule import Rule
+
+_ROUNDS = 10  # the first trees all split on the strongest feature
+_FEWEST_FEATURES = 4
+_DEEP = 12
+_ROWS_IN_A_LEAF = 20
+
+
+@dataclass(kw_only=True, eq=False)
+class FeatureImportanceOverweight(Rule):
+    """A few features hold nearly all the importance, as when one leaks the label."""
+
+    threshold: Share = 0.92
+    nfeatures: Count = 1
+    tensor_regex: Pattern | None = None
+
+    needs = "the feature importances of boosted trees"
+    reads = (Kind.PROBE, Kind.TABLE)
+    every_step = False
+    explains = ("tree_depth",)
+
+    def start(self) -> None:
+        self._latest: tuple[Step, dict[str, float], float] | None = None
+
+    def observe(self, step: Step) -> Finding | None:
+        pattern = self.tensor_regex or "^feature_importance/total_gain/"
+        shares = {name: x for name, x in step.scalars.items() if re.search(pattern, name)}
+        total = sum(shares.values())
+        shares = {name.rpartition("/")[2]: x / total for name, x in shares.items() if total > 0}
+        features = self._latest[2] if self._latest else len(shares)
+        for note in step.notes:
+            if note.kind == names.IMPORTANCE:
+                shares, features = shares or dict(note.data["shares"]), note.data["features"]
+        if not shares:
+            return None
+        self.has_data = True
+        self._latest = (place_of(step), shares, max(features, len(shares)))
+        return self.conclude() if step.mode_step >= _ROUNDS - 1 else None
+
+    def conclude(self) -> Finding | None:
+        if self._latest is None:
+            return None
+        step, shares, features = self._latest
+        top = sorted(shares, key=lambda name: -shares[name])[: self.nfeatures]
+        held = sum(shares[name] for name in top)
+        if held <= self.threshold or features < self.nfeatures + _FEWEST_FEATURES:
+            return None
+        return self.finding(
+            step,
+            f"{', '.join(top)} holds {held:.0%} of the importance of {features} features.",
+            "Check that it does not leak the label, and is known when predictions are made.",
+            tensor=top[0],
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class TreeDepth(Rule):
+    """The first trees cannot grow, or grow until they memorise the data."""
+
+    depth: Count | None = None
+
+    needs = "the depth of boosted trees"
+    reads = (Kind.PROBE, Kind.TABLE)
+    every_step = False
+    explains = ("loss_not_decreasing", "overfit", "overtraining", "feature_importance_overweight")
+
+    def start(self) -> None:
+        self._first: Step | None = None
+        self._depths: list[float] = []
+        self._numbers: dict[str, float] = {}
+
+    def observe(self, step: Step) -> Finding | None:
+        depth = step.scalars.get(names.TREE_DEPTH)
+        if depth is None and "trees/Node" in step.tensors:
+            depth = math.floor(math.log2(step.tensors["trees/Node"].max(initial=0) + 1))
+        # Later trees are rightly small: little is left for them to fit.
+        if depth is None or len(self._depths) >= _ROUNDS:
+            return None
+        if self._first is None:
+            self._first, self._numbers = place_of(step), dict(step.scalars)
+        self.has_data = True
+        self._depths.append(depth)
+        is_deep = len(self._depths) == 3 and min(self._depths) > _DEEP
+        return self.conclude() if is_deep or len(self._depths) == _ROUNDS else None
+
+    def conclude(self) -> Finding | None:
+        if self._first is None:
+            return None
+        deepest, limit = max(self._depths), self._numbers.get(names.TREE_DEPTH_LIMIT, 0)
+        leaves, rows = (self._numbers.get(x, 0) for x in (names.TREE_LEAVES, names.TREE_ROWS))
+        if self.depth is not None:
+            is_shallow = deepest < self.depth
+        else:
+            is_stunted = deepest <= 1 and not 0 < limit <= 2 and not self.context.has_learnt
+            is_shallow = deepest == 0 or (is_stunted and not self.context.resumed)
+        if is_shallow:
+            allowed = f", where max_depth is {limit:.0f}" if limit else ""
+            message = f"The first trees are at most {deepest:.0f} deep{allowed}."
+            advice = "Lower gamma, min_child_weight and alpha, and check the labels and features."
+        elif self.depth is None and deepest > _DEEP and leaves * _ROWS_IN_A_LEAF >= rows:
+            size = f", with {leaves:.0f} leaves for {rows:.0f} rows" if rows else ""
+            message = f"The first trees are up to {deepest:.0f} deep{size}."
+            advice = "Set max_depth to between 4 and 8, or raise min_child_weight."
+        else:
+            return None
+        return self.finding(self._first, message, advice)

@@ -1,0 +1,146 @@
+"""Steps that are too long or too short for the weights."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.statistics import Array
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.context import place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Count
+from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.table import Layout, Table
+
+_SLOW_LOOKS = 11
+_COLLAPSED = 1e-4  # of the peak learning rate
+
+
+@dataclass(kw_only=True, eq=False)
+class WeightUpdateRatio(PersistentRule):
+    """An update is far too large, or all are far too small, beside the weights."""
+
+    num_steps: Count | None = None
+    large_threshold: Amount = 0.5
+    small_threshold: Amount = 1e-5
+    epsilon: Amount = 1e-9
+
+    needs = "`health`, or whole weights, on three training steps"
+    reads = (Kind.UPDATE, Kind.WEIGHT)
+    explains = (
+        *("dead_relu", "saturated_activation", "vanishing_gradient", "all_zero"),
+        *("unchanged_tensor", "loss_spike", "loss_not_decreasing", "confusion"),
+    )
+    looks = 5
+
+    def start(self) -> None:
+        super().start()
+        self._last_step = -math.inf
+        self._floors: tuple[Layout | None, Array] = (None, np.empty(0))
+        self._size_before: dict[str, float] = {}
+        self._has_moved = False
+        self._slow: Streak | None = None
+        self._slow_until = 0
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        table = self.context.table(step)
+        rows = table.layout.matrices
+        is_known = table.change[rows] >= 0
+        is_due = step.mode_step - self._last_step >= (self.num_steps or 0)
+        if not is_known.any() or not is_due or step.scalars.get(names.UPDATE_SKIPPED):
+            return None
+        self._last_step = step.mode_step
+        sizes = np.maximum(table.l2[rows], self._natural_sizes(table)) + self.epsilon
+        self._watch_slowness(step, table, rows[is_known], (table.change[rows] / sizes)[is_known])
+        # Huge updates make huge weights, so compare with the weights before the first of them.
+        for at in np.flatnonzero(
+            np.isin(rows, [table.layout.row.get(x, -1) for x in self.streaks])
+        ):
+            sizes[at] = self._size_before[table.names[rows[at]]]
+        ratios = table.change[rows] / sizes
+        is_large = ratios > self.large_threshold
+        self._size_before = table.where(rows, is_large, sizes)
+        return table.where(rows, is_large, ratios)
+
+    def _natural_sizes(self, table: Table) -> Array:
+        """About the norms of a usual initialisation: a layer that starts at 0 must move freely."""
+        layout = table.layout
+        if self._floors[0] is not layout:
+            shapes = [layout.spec(row).shape for row in layout.matrices]
+            units = [min(shape) if len(shape) == 2 else max(shape) for shape in shapes]
+            self._floors = (layout, 0.5 * np.sqrt(units))
+        return self._floors[1]
+
+    def describe(self, streak: Streak) -> Finding | None:
+        context = self.context
+        first, loss = abs(context.first_loss), context.training_loss
+        is_running_away = loss is not None and loss > 10 * context.previous_loss > 10 * first
+        does_well = context.level < 0.9 * first or context.looks_trained
+        has_blown_up = context.peak_loss > 3 * first
+        is_harmless = (does_well or streak.looks < 10) and not (has_blown_up and not does_well)
+        is_tuned = self.large_threshold != WeightUpdateRatio.large_threshold
+        # A runaway ends in exploding_tensor, which says it better.
+        if is_running_away or (is_harmless and not math.isnan(first) and not is_tuned):
+            return None
+        loss_went = f" The loss went from {first:.3g} up to {context.peak_loss:.3g}."
+        return self.finding(
+            streak.began,
+            f"One update of {streak.name} is {max(streak.first_value, streak.value):.2g} times "
+            f"the size of the weights; 0.001 to 0.1 is usual.{loss_went if has_blown_up else ''}",
+            f"Lower the learning rate{self._rate()}, warm it up, or clip the gradients.",
+            tensor=streak.name,
+        )
+
+    def _watch_slowness(self, step: Step, table: Table, rows: Array, ratios: Array) -> None:
+        context, fastest = self.context, float(ratios.max())
+        has_collapsed = context.learning_rate < _COLLAPSED * context.peak_rate
+        self._has_moved |= fastest >= self.small_threshold
+        # Weights that never move at all are the matter of unchanged_tensor.
+        is_slow = has_collapsed if self._has_moved else fastest > 0 and not context.resumed
+        is_speeding_up = self._slow is not None and fastest > 3 * self._slow.first_value > 0
+        if fastest >= self.small_threshold or not is_slow or is_speeding_up:
+            self._slow = None
+        elif not context.is_warming_up:
+            name = table.names[rows[ratios.argmax()]]
+            self._slow = self._slow or Streak(name, place_of(step), fastest, fastest)
+            self._slow.looks += 1
+            self._slow_until = step.mode_step
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        yield from super().observe(step)
+        slow = self._slow
+        if slow is not None:
+            span = self._slow_until - slow.began.mode_step
+            # A schedule may end at 0, but not for most of the run.
+            is_long = slow.looks >= 3 and span >= max(slow.began.mode_step, 50)
+            if is_long or (slow.looks >= _SLOW_LOOKS and not self._has_moved):
+                yield from self._too_slow(slow)
+
+    def conclude(self) -> Iterator[Finding]:
+        yield from super().conclude()
+        if self._slow is not None and self._slow.looks >= 3 and not self._has_moved:
+            yield from self._too_slow(self._slow)
+
+    def _too_slow(self, slow: Streak) -> Iterator[Finding]:
+        context = self.context
+        is_converged = context.has_learnt and not context.level > 0.25 * context.first_loss
+        if slow.is_reported or is_converged or (context.looks_trained and not self._has_moved):
+            return
+        slow.is_reported = True
+        schedule = f"Check the schedule: the rate fell from {context.peak_rate:.2g}. Is it stepped "
+        schedule += "on every batch where it expects epochs?"
+        yield self.finding(
+            slow.began,
+            f"The weights hardly move: the largest update, that of {slow.name}, is "
+            f"{slow.value:.1g} of their size; 0.001 is usual.",
+            schedule if self._has_moved else f"Raise the learning rate{self._rate()}.",
+            tensor=slow.name,
+        )
+
+    def _rate(self) -> str:
+        rate = self.context.learning_rate
+        return "" if math.isnan(rate) else f" from {rate:.2g}"

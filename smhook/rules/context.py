@@ -1,0 +1,161 @@
+"""What all rules want to know, worked out once for each step."""
+
+import math
+
+import numpy as np
+
+from smhook.model.info import Kind
+from smhook.model.mode import Mode
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.curves import Curves, per_example
+from smhook.rules.table import Layout, Table, whole_names
+
+_MOST_LAYOUTS = 64
+_TRAINING = (Mode.TRAIN, Mode.GLOBAL)
+
+
+def is_training(step: Step) -> bool:
+    return step.mode in _TRAINING
+
+
+def place_of(step: Step) -> Step:
+    """The step without its data, to keep for a later finding."""
+    place = (step.global_step, step.mode, step.mode_step, step.wall_time)
+    return Step(*place, step.worker, step.attempt, step.infos)
+
+
+class Context:
+    """The attempt so far, up to and including the step that rules are being shown."""
+
+    def __init__(self) -> None:
+        #: This step's finite losses, if it has them, and their names.
+        self.training_loss: float | None = None
+        self.validation_loss: float | None = None
+        self.training_name: str | None = None
+        self.validation_name: str | None = None
+        #: The first training loss, the one before this step's, and a moving average.
+        self.first_loss = self.previous_loss = self.level = math.nan
+        self.peak_loss = -math.inf
+        #: Whether training began before this attempt, so that its first loss says little.
+        self.resumed = False
+        self.learning_rate = self.peak_rate = math.nan
+        self.is_warming_up = False
+        #: The cross-entropy of guessing, if the model's output could be scores for classes.
+        self.chance = math.nan
+        #: Whether several models or optimizers are trained, as in a GAN.
+        self.is_a_game = False
+        self.curves = Curves()
+        self._trained = 0
+        self._latest_loss = math.nan
+        self._output_variance = math.nan
+        self._accuracy_is_high = False
+        self._layouts: dict[object, Layout] = {}
+        self._table: tuple[Step, Table] | None = None
+        self._earlier: dict[str, tuple[int, Table]] = {}
+
+    def advance(self, step: Step) -> None:
+        own, validation = self.curves.choose(step)
+        self.training_loss = self.validation_loss = None
+        if step.mode is Mode.EVAL:
+            own, validation = None, own or validation
+        if validation is not None and math.isfinite(value := per_example(step, validation)):
+            self.validation_loss, self.validation_name = value, validation
+        if step.mode not in _TRAINING:
+            return
+        if not self._trained:
+            self.resumed = step.mode_step > 0
+        self._trained += 1
+        if own is not None and math.isfinite(value := per_example(step, own)):
+            self.training_loss, self.training_name = value, own
+            if self.first_loss != self.first_loss:
+                self.first_loss = self.level = value
+            self.previous_loss, self._latest_loss = self._latest_loss, value
+            self.level += 0.2 * (value - self.level)
+            if value > self.peak_loss:
+                self.peak_loss = value
+        rate = step.scalars.get(names.LEARNING_RATE)
+        if rate is not None:
+            self.is_warming_up = rate > self.peak_rate
+            self.learning_rate = rate
+            if not rate <= self.peak_rate:
+                self.peak_rate = rate
+
+    def look_closer(self, step: Step) -> None:
+        """Take in a step that has more than numbers."""
+        if not is_training(step):
+            return
+        for note in step.notes:
+            if note.kind == names.CLASSES:
+                counts = np.array(note.data["counts"])
+                errors, guessed = counts.sum() - counts.trace(), counts.sum() - counts.sum(1).max()
+                self._accuracy_is_high = errors + 2 * math.sqrt(errors + 1) < 0.7 * guessed
+        table = self.table(step)
+        layout = table.layout
+        if not self.is_a_game and self._trained < 256:
+            models = {layout.infos[row].model for row in layout.of(Kind.GRADIENT)} - {None}
+            rates = sum(name.startswith(names.LEARNING_RATE) for name in step.scalars)
+            self.is_a_game = len(models) > 1 or rates > 1
+        for row in layout.of(Kind.PREDICTION):
+            if len(shape := layout.spec(row).shape) in (1, 2, 3) and table.size[row] > 1:
+                self.chance = math.log(max(shape[-1], 2) if len(shape) > 1 else 2)
+                self._output_variance = float(table.std[row]) ** 2
+                break
+
+    @property
+    def untrained_loss(self) -> float:
+        """About the loss of a model that has learnt nothing."""
+        began_trained = self.resumed or (self.first_loss < 0.5 * self.chance and self.looks_trained)
+        if began_trained and self.chance > abs(self.first_loss):
+            return self.chance
+        return abs(self.first_loss)
+
+    @property
+    def looks_trained(self) -> bool:
+        """Whether the model's outputs explain more than they leave over, whenever it learnt to."""
+        explains = self.level < self._output_variance and self.level < 0.7 * self.chance
+        return self._accuracy_is_high or (explains and self.level < 1.5 * self.first_loss)
+
+    @property
+    def has_learnt(self) -> bool:
+        """Whether training has plainly worked, so that small gradients may mean convergence."""
+        fell = self.level < self.first_loss - 0.5 * abs(self.first_loss)
+        return self.looks_trained or (fell and not 0.8 < self.level / self.chance < 1.2)
+
+    def table(self, step: Step) -> Table:
+        if self._table is None or self._table[0] is not step:
+            whole = whole_names(step)
+            key = (step.worker, whole, *(block.names for block in step.blocks))
+            layout = self._layouts.get(key)
+            if layout is None:
+                if len(self._layouts) >= _MOST_LAYOUTS:
+                    self._layouts.clear()
+                measured = [name for block in step.blocks for name in block.names]
+                layout = self._layouts[key] = Layout(step, [*measured, *whole])
+            layout.read_specs(step)
+            self._table = (step, Table(step, layout, whole))
+            if is_training(step) and len(layout.of(Kind.WEIGHT, Kind.BIAS)):
+                self._infer_changes(step, self._table[1])
+        return self._table[1]
+
+    def release(self) -> None:
+        """Let go of the step, whose memory the hook reuses."""
+        self._table = None
+
+    def _infer_changes(self, step: Step, table: Table) -> None:
+        """Without stored updates, compare with the last saved step."""
+        if len(table.layout.of(Kind.UPDATE)):
+            return
+        then, earlier = self._earlier.get(step.worker, (0, None))
+        self._earlier[step.worker] = (step.mode_step, table)
+        if earlier is None or step.mode_step <= then:
+            return
+        for row in table.layout.of(Kind.WEIGHT, Kind.BIAS):
+            old = earlier.layout.row.get(table.names[row], -1)
+            now, before = table.samples.get(row), earlier.samples.get(old)
+            if now is not None and before is not None and 0 < now.size == before.size:
+                moved = np.linalg.norm(now - before) * math.sqrt(table.size[row] / now.size)
+                moved = max(moved, abs(table.l2[row] - earlier.l2[old]))
+                table.change[row] = moved / (step.mode_step - then)
+            elif table.l2[row] == earlier.l2[old] and table.mean[row] == earlier.mean[old]:
+                table.change[row] = 0.0

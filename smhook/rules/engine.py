@@ -1,0 +1,163 @@
+"""Runs rules over steps. The job and the reader drive this same class."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from smhook._messages import log
+from smhook.model.info import Kind
+from smhook.model.step import Step
+from smhook.rules.causes import Causes
+from smhook.rules.context import Context
+from smhook.rules.finding import SEVERITIES, Finding, Findings, Skipped
+from smhook.rules.registry import Choice
+from smhook.rules.rule import Rule, Verdict
+
+if TYPE_CHECKING:
+    from smhook.reader.trial import Trial
+
+_EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
+
+
+class Engine:
+    """Each method returns the leading findings that are new. A rule that raises is dropped."""
+
+    def __init__(
+        self,
+        choices: Sequence[Choice],
+        trial: "Trial | None" = None,
+        on_failure: Callable[[str, Exception], None] | None = None,
+    ) -> None:
+        self.attempt: int | None = None
+        self._choices = choices
+        self._trial = trial
+        self._on_failure = on_failure
+        self._context = Context()
+        self._has_steps = False
+        self._rules: list[Rule] = []
+        self._on_every_step: list[Rule] = []
+        self._leading: list[Finding] = []
+        self._fed: set[str] = set()
+        self._failures: dict[str, str] = {}
+        self._needs: dict[str, str] = {}
+        self._is_plain: dict[tuple[str, ...], bool] = {}
+
+    def begin(self, attempt: int) -> list[Finding]:
+        """Conclude the attempt before, and start the rules afresh."""
+        concluded = self.conclude()
+        self.attempt, self._context, self._has_steps = attempt, Context(), False
+        for choice in self._choices:
+            try:
+                rule = choice.make(self._trial)
+                rule.base_trial, rule.attempt, rule.context = self._trial, attempt, self._context
+                rule.has_data = False
+                rule.start()
+                self._rules.append(rule)
+            except Exception as error:
+                self._fail(choice.name, error)
+        self._on_every_step = [rule for rule in self._rules if rule.every_step]
+        self._causes = Causes({rule.name: rule.explains for rule in self._rules})
+        return concluded
+
+    def observe(self, step: Step) -> list[Finding]:
+        """Show the rules a step of the chief's."""
+        self._has_steps = True
+        self._context.advance(step)
+        if not (step.blocks or step.tensors or step.notes) and self._has_only_numbers(step):
+            return self._run(self._on_every_step, "observe", step)
+        with np.errstate(all="ignore"):
+            try:
+                self._context.look_closer(step)
+            except Exception:  # the rules that read the same data report it as their own failure
+                log.debug("smhook: a step could not be read", exc_info=True)
+            try:
+                return self._run(self._rules, "observe", step)
+            finally:
+                self._context.release()
+
+    def observe_other(self, step: Step) -> list[Finding]:
+        """Show another worker's step to the rules that want all workers."""
+        with np.errstate(all="ignore"):
+            try:
+                return self._run([x for x in self._rules if x.all_workers], "observe", step)
+            finally:
+                self._context.release()
+
+    def wait(self, seconds: float) -> list[Finding]:
+        return self._run(self._rules, "wait", seconds)
+
+    def conclude(self) -> list[Finding]:
+        with np.errstate(all="ignore"):
+            found = self._run(self._rules, "conclude")
+        for rule in self._rules:
+            self._needs[rule.name] = rule.needs
+            if rule.has_data or (self._has_steps and not rule.needs):
+                self._fed.add(rule.name)
+        self._rules, self._on_every_step = [], []
+        return found
+
+    def result(self) -> Findings:
+        """The verdicts on the attempts concluded. A cause that recurs in several is shown once."""
+        causes: dict[object, Finding] = {}
+        for finding in self._leading:
+            key = (finding.rule, finding.severity, finding.layer or finding.tensor)
+            if key in causes:
+                causes[key].consequences.append(finding)
+            else:
+                causes[key] = replace(finding, consequences=list(finding.consequences))
+        fired = {each.rule for lead in self._leading for each in (lead, *lead.consequences)}
+        passed, skipped = [], []
+        for name in (choice.name for choice in self._choices):
+            if name in self._failures:
+                skipped.append(Skipped(name, self._failures[name]))
+            elif name in self._fed - fired:
+                passed.append(name)
+            elif name not in fired:
+                needs = self._needs.get(name) or "a saved step"
+                skipped.append(Skipped(name, f"no data: it needs {needs}"))
+        ordered = sorted(
+            causes.values(), key=lambda each: (SEVERITIES.index(each.severity), each.global_step)
+        )
+        return Findings(ordered, passed, skipped)
+
+    def _has_only_numbers(self, step: Step) -> bool:
+        key = tuple(step.scalars)
+        answer = self._is_plain.get(key)
+        if answer is None:
+            if len(self._is_plain) >= 64:
+                self._is_plain.clear()
+            answer = self._is_plain[key] = all(step.infos[x].kind in _EVERY_STEP for x in key)
+        return answer
+
+    def _run(self, rules: Sequence[Rule], method: str, *arguments: object) -> list[Finding]:
+        found: list[Finding] = []
+        for rule in rules:
+            try:
+                verdict = getattr(rule, method)(*arguments)
+                if verdict is not None:
+                    found += _findings_in(verdict)
+            except Exception as error:
+                self._rules = [each for each in self._rules if each is not rule]
+                self._on_every_step = [each for each in self._rules if each.every_step]
+                self._fail(rule.name, error)
+        if not found:
+            return found
+        leading = self._causes.add(found)
+        self._leading += leading
+        return leading
+
+    def _fail(self, name: str, error: Exception) -> None:
+        log.debug("smhook: the rule %s failed", name, exc_info=error)
+        self._failures[name] = f"it raised {type(error).__name__}: {error}"
+        if self._on_failure is not None:
+            self._on_failure(name, error)
+
+
+def _findings_in(verdict: Verdict) -> list[Finding]:
+    findings = list(verdict) if isinstance(verdict, Iterable) else [verdict]
+    for finding in findings:
+        if not isinstance(finding, Finding):
+            raise TypeError(f"a rule gives None or self.finding(step, message), not {finding!r}")
+    return findings  # type: ignore[return-value]

@@ -1,0 +1,96 @@
+"""Rules inside the job."""
+
+import logging
+from collections.abc import Sequence
+
+from smhook._messages import log
+from smhook.capture.catalog import HEALTH
+from smhook.capture.listener import Listener
+from smhook.capture.plan import Scope
+from smhook.capture.recorder import Recorder
+from smhook.config.settings import Settings
+from smhook.exceptions import StopTraining
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.engine import Engine
+from smhook.rules.finding import Finding
+from smhook.rules.registry import choose
+
+
+class LiveRules(Listener):
+    """Runs `settings.rules` on each step, records what they find and acts on `on_finding`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._setting = recorder.settings.rules
+        self._choices = choose(self._setting)
+        self._engine: Engine | None = None
+        self._has_listed_unfed = False
+
+    def attempt_began(self) -> None:
+        self._engine = None
+        if self._choices:
+            self._engine = Engine(self._choices, on_failure=self._rule_failed)
+            self._engine.begin(self._recorder.attempt)
+            self._list_unfed()
+
+    def step_ended(self, step: Step) -> None:
+        engine = self._engine
+        if engine is not None:
+            # Other workers hold only shards and incidents, which most rules would misjudge.
+            sees_all = self._recorder.scope is Scope.ALL
+            findings = engine.observe(step) if sees_all else engine.observe_other(step)
+            if findings:
+                self._act(findings, may_stop=True)
+
+    def settings_changed(self, settings: Settings) -> None:
+        if settings.rules != self._setting:
+            self._choices, self._setting = choose(settings.rules), settings.rules
+            if self._recorder.started:
+                self.attempt_began()
+
+    def attempt_ending(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            self._act(engine.conclude(), may_stop=False)
+
+    def _act(self, findings: Sequence[Finding], may_stop: bool) -> None:
+        recorder = self._recorder
+        action = recorder.settings.on_finding
+        for finding in findings:
+            recorder.note(names.FINDING, **finding.to_json())
+            is_serious = finding.severity != "info"
+            level = logging.WARNING if is_serious else logging.INFO
+            log.log(level, "smhook: %s %s", finding, finding.advice)
+            reason = str(finding) if action == "stop" and is_serious else None
+            if callable(action):
+                try:
+                    action(finding)
+                except StopTraining as stop:  # by the framework's own means, and on every rank
+                    reason = str(stop) or str(finding)
+                except Exception as error:
+                    recorder.failed_in_background("on_finding", error)
+            if may_stop and recorder.stop_reason is None:
+                recorder.stop_reason = reason
+
+    def _rule_failed(self, name: str, error: Exception) -> None:
+        self._recorder.failed_in_background(f"the rule {name}", error)
+
+    def _list_unfed(self) -> None:
+        recorder = self._recorder
+        selected, catalog = recorder.selection.names(), recorder.catalog
+        if HEALTH in selected or self._has_listed_unfed or recorder.scope is not Scope.ALL:
+            return
+        self._has_listed_unfed = True
+        saved = {kind for name in selected for kind in catalog.possible_kinds(name)}
+        unfed = [
+            choice.name
+            for choice in self._choices
+            if saved.isdisjoint(choice.rule.reads)
+            and not catalog.kinds_of[HEALTH].isdisjoint(choice.rule.reads)
+        ]
+        if unfed:
+            log.info(
+                'smhook: without "health" in include_collections, these rules go unfed: %s.',
+                ", ".join(unfed),
+            )

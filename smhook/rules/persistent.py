@@ -1,0 +1,76 @@
+"""Rules about a state that must last before it counts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from smhook.model.step import Step
+from smhook.rules.context import is_training, place_of
+from smhook.rules.finding import Finding
+from smhook.rules.rule import Rule
+
+_FEWEST_LOOKS = 3
+_LONG_ENOUGH = 50  # steps
+
+
+@dataclass(slots=True)
+class Streak:
+    name: str
+    began: Step
+    first_value: float
+    value: float
+    looks: int = 0
+    is_reported: bool = False
+
+
+class PersistentRule(Rule, ABC):
+    """Reports a tensor that is suspect on `looks` saved training steps in a row.
+
+    Three are enough if they span 50 steps, or are all that the run has. The finding names the
+    first of them. Causes are given fewer `looks` than their effects, so that they lead.
+    """
+
+    every_step = False
+    looks: ClassVar[int]
+
+    def start(self) -> None:
+        self.streaks: dict[str, Streak] = {}
+        self._looks_so_far = 0
+
+    @abstractmethod
+    def suspects(self, step: Step) -> Mapping[str, float] | None:
+        """The tensors that look wrong, with the telling number; None if the step cannot tell."""
+
+    @abstractmethod
+    def describe(self, streak: Streak) -> Finding | None:
+        """The finding, or None to wait."""
+
+    def looks_needed(self) -> int:
+        return self.looks
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        suspects = self.suspects(step) if is_training(step) else None
+        if suspects is None:
+            return
+        self._looks_so_far += 1
+        needed = self.looks_needed()
+        self.has_data = self._looks_so_far >= min(_FEWEST_LOOKS, needed)
+        place, earlier, self.streaks = place_of(step), self.streaks, {}
+        for name, value in suspects.items():
+            streak = self.streaks[name] = earlier.get(name) or Streak(name, place, value, value)
+            streak.looks, streak.value = streak.looks + 1, value
+            is_long = step.mode_step - streak.began.mode_step >= _LONG_ENOUGH
+            if streak.looks >= needed or (is_long and streak.looks >= _FEWEST_LOOKS):
+                yield from self._report(streak)
+
+    def conclude(self) -> Iterator[Finding]:
+        for streak in self.streaks.values():
+            if streak.looks == self._looks_so_far >= _FEWEST_LOOKS:
+                yield from self._report(streak)
+
+    def _report(self, streak: Streak) -> Iterator[Finding]:
+        finding = None if streak.is_reported else self.describe(streak)
+        if finding is not None:
+            streak.is_reported = True
+            yield finding

@@ -1,0 +1,143 @@
+"""From what a user says in `rules=` to the rules to run."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from smhook._messages import log, nearest
+from smhook.config import values
+from smhook.exceptions import ConfigError
+from smhook.rules.builtin import RULES
+from smhook.rules.parameters import read_parameters
+from smhook.rules.rule import Rule
+
+if TYPE_CHECKING:
+    from smhook.reader.trial import Trial
+
+ENTRY_POINTS = "smhook.rules"
+_BUILT_IN = {rule.name: rule for rule in RULES}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A class is made anew for each attempt. An instance is only started anew."""
+
+    rule: type[Rule] | Rule
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.rule.name
+
+    def make(self, trial: "Trial | None") -> Rule:
+        if isinstance(self.rule, Rule):
+            return self.rule
+        wants_trial = "base_trial" in _arguments(self.rule)
+        return self.rule(**({"base_trial": trial} if wants_trial else {}), **self.parameters)
+
+
+def choose(rules: Any = None, *, profiled: bool = False) -> list[Choice]:
+    """The rules that `rules` asks for; docs/rules.md lists its forms. Raises ConfigError.
+
+    `profiled` adds the profiler's rules to the default set.
+    """
+    if rules is None or isinstance(rules, bool):
+        rules = [] if rules is False else ["default"]
+    # A table alone adjusts the default set. A list names the whole set.
+    items = ["default", rules] if isinstance(rules, Mapping) else _items(rules)
+    chosen: dict[str, Choice] = {}
+    for item in items:
+        if item == "default":
+            defaults = [*_BUILT_IN.values(), *_installed().values()]
+            defaults += _of_the_profiler().values() if profiled else ()
+            chosen = {x.name: Choice(x) for x in defaults if x.by_default} | chosen
+        elif item != "none":
+            for key, setting in item.items() if isinstance(item, Mapping) else [(item, True)]:
+                rule = _find(key)
+                if values.is_flag(setting) and not values.as_flag(rule.name, setting):
+                    chosen.pop(rule.name, None)
+                else:
+                    chosen[rule.name] = _configure(rule, setting)
+    return list(chosen.values())
+
+
+def _items(rules: Any) -> list[Any]:
+    if isinstance(rules, str):
+        return values.as_list("rules", rules)
+    return list(rules) if isinstance(rules, Iterable) else [rules]
+
+
+def _configure(rule: type[Rule] | Rule, setting: Any) -> Choice:
+    given = {} if values.is_flag(setting) else values.as_table(f"rules.{rule.name}", setting)
+    if isinstance(rule, Rule):
+        if given:
+            raise ConfigError(f"rules: give the parameters of {rule.name} to its constructor.")
+        if type(rule) in RULES:
+            fields = {x.name: getattr(rule, x.name) for x in dataclasses.fields(rule)}  # type: ignore[arg-type]
+            return _configure(type(rule), fields)
+        return Choice(rule)
+    for name, argument in _arguments(rule).items():
+        is_named = argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL)
+        if is_named and argument.default is argument.empty and name not in (*given, "base_trial"):
+            raise ConfigError(f"The rule {rule.name} needs the parameter {name!r}.")
+    return Choice(rule, read_parameters(rule.name, rule, given))
+
+
+@functools.lru_cache(maxsize=256)
+def _arguments(rule: type[Rule]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(rule).parameters
+
+
+def _find(key: Any) -> type[Rule] | Rule:
+    if isinstance(key, Rule) or _is_rule_class(key):
+        return key  # type: ignore[no-any-return]
+    if not isinstance(key, str):
+        raise ConfigError(f"rules: {key!r} is neither a rule's name nor a smhook.rules.Rule.")
+    if key in _BUILT_IN:
+        return _BUILT_IN[key]
+    if ":" in key:
+        return _load(metadata.EntryPoint(key, key, ENTRY_POINTS))
+    others = {**_of_the_profiler(), **_installed()}
+    if key not in others:
+        raise ConfigError(f"There is no rule {key!r}. {nearest(key, [*_BUILT_IN, *others])}")
+    return others[key]
+
+
+def _is_rule_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Rule)
+
+
+def _load(entry: metadata.EntryPoint) -> type[Rule]:
+    try:
+        rule: type[Rule] = entry.load()
+    except Exception as error:
+        raise ConfigError(f"The rule {entry.value} cannot be loaded: {error!r}.") from error
+    if not _is_rule_class(rule):
+        raise ConfigError(f"{entry.value} is not a subclass of smhook.rules.Rule.")
+    return rule
+
+
+@functools.cache
+def _installed() -> dict[str, type[Rule]]:
+    def load_each() -> Iterator[type[Rule]]:
+        for entry in metadata.entry_points(group=ENTRY_POINTS):
+            try:
+                yield _load(entry)
+            except ConfigError as error:  # another package's fault must not stop a job
+                log.warning("smhook: %s", error)
+
+    return {rule.name: rule for rule in load_each()}
+
+
+def _of_the_profiler() -> dict[str, type[Rule]]:
+    """Imported by name, because they are built on this package."""
+    try:
+        module = importlib.import_module("smhook.profiler.rules")
+    except ModuleNotFoundError:
+        return {}
+    return {rule.name: rule for rule in module.RULES}

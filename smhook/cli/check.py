@@ -89,8 +89,12 @@ def print_findings(result: Findings) -> None:
             more = f" (and {len(others)} more like it)" if others else ""
             say(f"  With it: {first}{more}", "dim")
         say()
+    unfed = [each.rule for each in result.skipped if each.reason.startswith("no data")]
     for each in result.skipped:
-        say(f"skipped {each.rule}: {each.reason}", "dim")
+        if each.rule not in unfed or len(unfed) <= 3:
+            say(f"Skipped {each.rule}: {each.reason}", "dim")
+    if len(unfed) > 3:
+        say(f"Skipped, with no data (--json says what each needs): {', '.join(unfed)}", "dim")
     counts = f"{len(result.passed)} rules passed, {len(result.skipped)} skipped"
     found = len(result.findings)
     say(f"{found or 'No'} finding{'' if found == 1 else 's'}; {counts}.")

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules.engine import Engine
@@ -90,8 +89,7 @@ class _Feed:
         return engine.result()
 
     def _make_engine(self) -> Engine:
-        profiled = bool(self._trial.infos(Kind.TIMING))
-        self._engine = Engine(choose(self._rules, profiled=profiled), self._trial)
+        self._engine = Engine(choose(self._rules, outside_the_job=True), self._trial)
         return self._engine
 
     def _rewind_for_new_attempts(self) -> None:

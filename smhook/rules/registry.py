@@ -41,10 +41,10 @@ class Choice:
         return self.rule(**({"base_trial": trial} if wants_trial else {}), **self.parameters)
 
 
-def choose(rules: Any = None, *, profiled: bool = False) -> list[Choice]:
+def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
     """The rules that `rules` asks for; docs/rules.md lists its forms. Raises ConfigError.
 
-    `profiled` adds the profiler's rules to the default set.
+    The default set has the profiler's rules only `outside_the_job`.
     """
     if rules is None or isinstance(rules, bool):
         rules = [] if rules is False else ["default"]
@@ -54,7 +54,7 @@ def choose(rules: Any = None, *, profiled: bool = False) -> list[Choice]:
     for item in items:
         if item == "default":
             defaults = [*_BUILT_IN.values(), *_installed().values()]
-            defaults += _of_the_profiler().values() if profiled else ()
+            defaults += _of_the_profiler().values() if outside_the_job else ()
             chosen = {x.name: Choice(x) for x in defaults if x.by_default} | chosen
         elif item != "none":
             for key, setting in item.items() if isinstance(item, Mapping) else [(item, True)]:

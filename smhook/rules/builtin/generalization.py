@@ -105,7 +105,7 @@ class Overfit(_ValidationRule):
             step,
             f"The validation loss is {validation:.3g} and the training loss {training:.3g}. "
             f"The best validation loss was {min(self.best, validation):.3g}.",
-            "Use more data, augmentation, dropout, weight decay or a smaller model, and stop early.",
+            "Use more data, dropout, weight decay or a smaller model, and stop early.",
             tensor=self.context.validation_name,
         )
 

@@ -19,7 +19,11 @@ from smhook.rules.table import is_chosen
 _FORWARD = (Kind.WEIGHT, Kind.BIAS, Kind.BATCH, Kind.LABEL, Kind.INPUT, Kind.OUTPUT)
 _STAGE = {
     **{kind: stage for stage, kind in zip((0, 0, 1, 1, 2, 2), _FORWARD, strict=True)},
-    Kind.PREDICTION: 3, Kind.LOSS: 4, Kind.GRADIENT: 5, Kind.SIGNAL: 6, Kind.UPDATE: 7,
+    Kind.PREDICTION: 3,
+    Kind.LOSS: 4,
+    Kind.GRADIENT: 5,
+    Kind.SIGNAL: 6,
+    Kind.UPDATE: 7,
 }
 #: These may hold masks and missing values on purpose.
 _MAY_MEAN_IT = frozenset(

@@ -147,6 +147,10 @@ class Probes(Listener):
         """Whether the step's backward pass added to gradients that an update had already used."""
         self._store(step, names.STALE_GRADIENTS, are_stale)
 
+    def rivals(self, step: OpenStep) -> None:
+        """The step made several updates, each for a loss of its own, as a GAN's does."""
+        self._store(step, names.RIVALS, 1)
+
     def layer_modes(self, step: OpenStep, layers: Iterable[LayerMode]) -> None:
         """The dropout and batch-norm layers of the models that ran, in execution order."""
         layers = list(layers)

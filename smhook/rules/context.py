@@ -43,7 +43,7 @@ class Context:
         self.is_warming_up = False
         #: The cross-entropy of guessing, if the model's output could be scores for classes.
         self.chance = math.nan
-        #: Whether several models or optimizers are trained, as in a GAN.
+        #: Whether several models or losses are trained, as in a GAN.
         self.is_a_game = False
         self.curves = Curves()
         self._trained = 0
@@ -94,8 +94,7 @@ class Context:
         layout = table.layout
         if not self.is_a_game and self._trained < 256:
             models = {layout.infos[row].model for row in layout.of(Kind.GRADIENT)} - {None}
-            rates = sum(name.startswith(names.LEARNING_RATE) for name in step.scalars)
-            self.is_a_game = len(models) > 1 or rates > 1
+            self.is_a_game = len(models) > 1 or names.RIVALS in step.scalars
         for row in layout.of(Kind.PREDICTION):
             if len(shape := layout.spec(row).shape) in (1, 2, 3) and table.size[row] > 1:
                 self.chance = math.log(max(shape[-1], 2) if len(shape) > 1 else 2)

@@ -72,7 +72,7 @@ class Activations(Observer):
         self._passages.append(_Passage(number, layer, self._unit_axis))
         function = next((x for kind, x in _MODULES.items() if isinstance(layer.module, kind)), None)
         if function and entry.name not in self._shown and _has_units(output):
-            sample = sample_units(output, self._unit_axis).clone()
+            sample = _copy_of_sample(output, self._unit_axis)
             show = partial(self._show, step, entry.name, function, sample, self._unit_axis, layer)
             self._maybe_hidden.append(show)
 
@@ -121,10 +121,17 @@ class Activations(Observer):
             result = saved(node, "result")
             if result is not None and counts[layer] <= _MOST_PER_LAYER and _has_units(result):
                 name = f"{layer.model.name}_{layer.path}.{function}_{counts[layer] - 1}"
-                self._show(step, name, function, result, before.unit_axis, layer)
+                self._show(
+                    step,
+                    name,
+                    function,
+                    _copy_of_sample(result, before.unit_axis),
+                    before.unit_axis,
+                    layer,
+                )
 
     def _show(
-        self, step: OpenStep, name: str, function: str, output: Tensor, unit_axis: int, layer: Layer
+        self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, layer: Layer
     ) -> None:
         self._shown.add(name)
         self._probes.activation(
@@ -134,6 +141,12 @@ class Activations(Observer):
             order=layer.order,
             model=layer.model.name,
         )
+
+
+def _copy_of_sample(output: Tensor, unit_axis: int) -> Any:
+    if output.is_cpu and output.dtype is torch.float32:  # NumPy is quicker on small arrays
+        return sample_units(output.numpy(), unit_axis).copy()
+    return sample_units(output, unit_axis).clone()
 
 
 def _has_parameters(layer: Layer) -> bool:

@@ -26,9 +26,9 @@ class GroupStop(Observer):
         self._has_posted = False
         self._is_agreed = False
 
-    def step_began(self, step: OpenStep) -> None:
+    def begin(self, step: OpenStep) -> None:
         recorder = self._recorder
-        if self._board is None and recorder.settings.on_finding == "stop" and Board.is_possible():
+        if self._board is None and Board.is_possible():
             self._board = Board("stop")
             self._board.add("members", 1)
         board = self._board

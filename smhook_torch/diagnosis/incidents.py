@@ -45,9 +45,9 @@ class Incidents(Observer):
         self._replays_left = float(_SPARE_REPLAYS)
         self._refilled_at = 0
 
-    def step_began(self, step: OpenStep) -> None:
+    def begin(self, step: OpenStep) -> None:
         kept = self._recorder.settings.incidents
-        self._is_on = step.plan.health and self._reported < MOST_INCIDENTS
+        self._is_on = self._reported < MOST_INCIDENTS
         self._is_taping = self._is_on and kept != "off"
         self._tape.thorough = kept == "full"
         self._was_updated = False
@@ -191,7 +191,8 @@ class Incidents(Observer):
             tensor = first_bad
             if cause.origin == "unknown":
                 detail += f" The first bad gradient is {tensor}."
-                layer = gradient.layer
+                if loss is None or math.isfinite(loss):  # else all gradients are bad
+                    layer = gradient.layer
         incident = {
             "value": cause.value,
             "model": call and call.model.name,

@@ -2,11 +2,9 @@
 
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import Any
+from pathlib import PurePath
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from smhook.adapter import OpenStep
 from smhook.exceptions import StopTraining
@@ -23,38 +21,19 @@ _MOST_INPUTS = 32
 class LastStep(Observer):
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._step: OpenStep | None = None
+        #: The latest step, which outlives the recorder's.
+        self.step: OpenStep | None = None
         self._call: Call | None = None
-        self._phase = ""
         # One that was reported before the hook was made, as in a notebook, is not this job's.
         self._earlier_error = id(getattr(sys, "last_value", None))
 
-    def step_began(self, step: OpenStep) -> None:
-        self._step, self._call = step, None
-
     def forward_began(self, call: Call) -> None:
-        self._phase = "forward"
         if not call.model.root.is_loss:
             self._call = call
 
-    def forward_ended(self, call: Call, output: Any) -> None:
-        self._phase = "after forward"
-
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        self._phase = "backward"
-
-    def backward_ended(self) -> None:
-        self._phase = "after backward"
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        self._phase = "update"
-
-    def after_update(self, optimizer: Optimizer | None) -> None:
-        self._phase = "after update"
-
-    def detach(self) -> None:
+    def write(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        step, call, self._call = self._step, self._call, None
+        step, call, self._call = self.step, self._call, None
         is_news = isinstance(error, Exception) and id(error) != self._earlier_error
         if step is None or error is None or not is_news or isinstance(error, StopTraining):
             return
@@ -64,19 +43,22 @@ class LastStep(Observer):
             {"name": path, "shape": _shape(x), "dtype": str(x.dtype), "device": str(x.device)}
             for path, x in arguments.items()
         ]
-        frames = traceback.extract_tb(error.__traceback__)[-_MOST_FRAMES:]
+        frames = traceback.extract_tb(error.__traceback__)
         self._job.recorder.note(
             LAST_STEP,
             exception=f"{type(error).__name__}: {error}"[:1000],
             mode=step.mode.name,
             step=step.mode_step,
-            phase=self._phase,
+            phase=_phase_of(frames, layer),
+            finished=step.finished_at is not None,
             layer=name_of(layer),
             layer_type=layer.type if layer else None,
             inputs=inputs[:_MOST_INPUTS],
             # Not those on an accelerator, which may be what has failed.
             loss=repr(self._job.loss) if isinstance(self._job.loss, float) else None,
-            traceback=[f"{each.filename}:{each.lineno} in {each.name}" for each in frames],
+            traceback=[
+                f"{each.filename}:{each.lineno} in {each.name}" for each in frames[-_MOST_FRAMES:]
+            ],
         )
 
     def _layer_that_raised(self, error: BaseException) -> Layer | None:
@@ -85,6 +67,15 @@ class LastStep(Observer):
         for frame, _ in traceback.walk_tb(error.__traceback__):
             found = layers.get(id(frame.f_locals.get("self")), found)
         return found
+
+
+def _phase_of(frames: traceback.StackSummary, layer: Layer | None) -> str:
+    folders = {PurePath(each.filename).parts[-3:-1] for each in frames}
+    if ("torch", "autograd") in folders and any(each.name == "backward" for each in frames):
+        return "backward"
+    if layer is not None:
+        return "forward"
+    return "update" if ("torch", "optim") in folders else "script"
 
 
 def _shape(tensor: Tensor) -> list[int] | None:

@@ -21,7 +21,7 @@ from smhook_torch.diagnosis.nested import (
 from smhook_torch.diagnosis.sandbox import sandbox
 from smhook_torch.diagnosis.tape import Output, TapedCall, corner
 from smhook_torch.diagnosis.tracer import CannotReplay, Cause, Site, Tracer
-from smhook_torch.models import Layer
+from smhook_torch.models import Layer, Model
 
 #: A gradient this small overflows nowhere, so what it turns non-finite is a real fault.
 _SMALL_GRADIENT = 2.0**-8
@@ -40,24 +40,23 @@ class Replay:
     layers: list[dict[str, Any]] = field(default_factory=list)
 
 
-def obstacle_in(model: nn.Module) -> str | None:
+def _obstacle_in(model: Model) -> str | None:
     """Why one rank cannot run this model alone, if so."""
-    for module in model.modules():
-        classes = {each.__name__ for each in type(module).__mro__}
-        if classes & {"FullyShardedDataParallel", "FSDPModule"}:
-            return "the model is sharded with FSDP"
+    if model.is_sharded or model.is_flattened:
+        return "the model is sharded, as by FSDP"
+    for module in model.module.modules():
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             return "SyncBatchNorm needs all ranks"
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             return f"a part of the model is wrapped in {type(module).__name__}"
-    if any(hasattr(each, "to_local") or hasattr(each, "ds_id") for each in model.parameters()):
-        return "the model's parameters are sharded"
+    if any(hasattr(each.tensor, "ds_id") for each in model.parameters):
+        return "the model is sharded by DeepSpeed"
     return None
 
 
 def replay(call: TapedCall, loss_scale: float | None = None) -> Replay:
     """Leaves the model and all random state as they were. Raises CannotReplay."""
-    if obstacle := obstacle_in(call.module):
+    if obstacle := _obstacle_in(call.model):
         raise CannotReplay(obstacle)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -92,8 +91,11 @@ class _Run:
         self.result = Replay()
         self._call = call
         self._tracer = tracer
+        # Only these have stand-ins: a subclass of Parameter is the script's own.
         self._leaves: list[Tensor] = [
-            each for each in call.module.parameters() if each.requires_grad
+            each
+            for each in call.module.parameters()
+            if type(each) is nn.Parameter and each.requires_grad
         ]
         if call.module.training != call.training:
             call.module.train(call.training)
@@ -123,6 +125,13 @@ class _Run:
         args, kwargs = map_tensors(fresh, self._call.inputs)
         for path, tensor in arguments_in(args, kwargs).items():
             self._tracer.admit(tensor, Cause("batch", holder=path, rank=-1), is_copy=True)
+        for name, value in (*enumerate(args), *kwargs.items()):
+            is_opaque = not tensors_in(value) and not isinstance(value, nn.Module)
+            for path, tensor in tensors_in(
+                getattr(value, "__dict__", None) if is_opaque else None
+            ).items():
+                cause = Cause("batch", holder=f"{name}{path}", rank=-1)
+                self._tracer.admit(tensor, cause, is_copy=False)
         return args, kwargs
 
     def _admit_state(self) -> None:

@@ -31,7 +31,7 @@ class Replicas(Observer):
         self._twins: set[int] = set()
         self._turn = 0
 
-    def step_began(self, step: OpenStep) -> None:
+    def begin(self, step: OpenStep) -> None:
         if not (step.plan.health_due and step.mode is Mode.TRAIN and Board.is_possible()):
             return
         if self._board is None or not self._board.is_open:

@@ -23,20 +23,23 @@ class Output:
     gradient the two extremes.
     """
 
-    __slots__ = ("gradient", "is_whole", "reached", "value", "version")
+    __slots__ = ("gradient", "is_whole", "number", "reached", "value", "version")
 
-    def __init__(self, value: Tensor, is_whole: bool) -> None:
+    def __init__(self, value: Tensor, is_whole: bool, number: int = 0) -> None:
         self.value = value
+        #: Which of its autograd node's outputs it is.
+        self.number = number
         self.is_whole = is_whole
         self.version = value._version
         self.gradient: Tensor | None = None
         #: Whether a backward pass came here.
         self.reached = False
 
-    def receive(self, gradient: Tensor | None) -> None:
-        self.reached = True
+    def receive(self, gradients: tuple[Tensor | None, ...]) -> None:
+        gradient = gradients[self.number]
         if gradient is None or gradient.layout is not torch.strided:
             return
+        self.reached = True
         if gradient.requires_grad:
             gradient = gradient.detach()
         self.gradient = gradient if self.is_whole else torch.stack(torch.aminmax(gradient))
@@ -140,6 +143,7 @@ class Tape:
             call.autocast = torch.get_autocast_dtype(kind)
         if self.thorough:
             call.buffers = {k: x.detach().clone() for k, x in live.module.named_buffers()}
+            call.size += sum(each.nbytes for each in call.buffers.values() if not each.is_sparse)
         if self.calls:
             self._make_room(call)
         self._input_bytes += call.size
@@ -160,13 +164,13 @@ class Tape:
             size = tensor.nbytes
             if self._output_bytes + size <= MOST_OUTPUT_BYTES or size <= 64:
                 self._output_bytes += size
-                output = Output(tensor.detach(), True)
+                output = Output(tensor.detach(), True, tensor.output_nr)
             else:
-                output = Output(corner(tensor.detach()).clone(), False)
+                output = Output(corner(tensor.detach()).clone(), False, tensor.output_nr)
             outputs[path] = output
             # After a loss that the model returns, the replay can work out a large gradient itself.
-            if tensor.grad_fn is not None and (output.is_whole or not has_loss):
-                tensor.register_hook(output.receive)
+            if (node := tensor.grad_fn) is not None and (output.is_whole or not has_loss):
+                node.register_prehook(output.receive)  # one on the tensor makes torch.save warn
                 has_loss = has_loss or not tensor.dim()
 
     def lost_inputs(self, call: TapedCall) -> bool:

@@ -30,6 +30,7 @@ class Loop(Observer):
     def _reset(self) -> None:
         self._is_used = False
         self._has_batch = False
+        self._was_updated = False
         #: Each layer's modes in this step, apart for calls with and without autograd.
         self._modes: dict[bool, dict[Layer, LayerMode]] = {True: {}, False: {}}
         #: Whether each optimizer's gradients were clear before some backward pass; None for all.
@@ -52,8 +53,10 @@ class Loop(Observer):
                 self._show_batch(step, call)
 
     def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        if self._due_step() is None:
+        if (step := self._due_step()) is None:
             return
+        if self._was_updated:
+            self._probes.rivals(step)
         for optimizer in self._optimizers():
             if not self._were_clear.get(optimizer):
                 self._were_clear[optimizer] = _are_clear(self._parameters_of(optimizer))
@@ -68,6 +71,7 @@ class Loop(Observer):
                 self._with_gradient = None
             self._note_gradients()
             self._judge_staleness(optimizer)
+            self._was_updated = True
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         if optimizer is None and self._due_step() is not None:

@@ -106,38 +106,29 @@ def test_keras_and_xgboost_names_give_kinds():
     }
 
 
-@pytest.mark.parametrize(
-    ("losses", "expected"),
-    [
-        (
-            ".*loss._(?!input).*output",
-            {
-                "dense0_weight": ("weight", "dense0"),
-                "batchnorm0_beta": ("bias", "batchnorm0"),
-                "batchnorm0_running_var": ("buffer", "batchnorm0"),
-                "gradient/dense0_weight": ("gradient", "dense0"),
-                "dense0_output_0": ("output", "dense0"),
-                "hybridsequential0_input_0": ("batch", None),
-                "softmaxcrossentropyloss0_output_0": ("loss", None),
-            },
-        ),
-        (
-            "[Ll]oss_(?!input).*output",
-            {
-                "DistributedDataParallel_module.fc_1.weight": ("weight", "fc_1"),
-                "module.fc_1_output_0": ("output", "fc_1"),
-                "gradient/OptimizedModule__orig_mod.0.weight": ("gradient", "0"),
-                "nll_loss_output_0": ("loss", None),
-                "weights/dense/kernel:0": ("weight", "dense"),
-                "gradients/dense/kernelGrad": ("gradient", "dense"),
-                "dense/outputs": ("output", "dense"),
-                "my_tensor": ("custom", None),
-            },
-        ),
-    ],
-)
-def test_names_that_no_sample_has(out_dir, losses, expected):
-    write_collections(out_dir, losses=[losses])
+def test_mxnet_names_give_kinds_and_layers():
+    assert described(sample("mxnet")).items() >= {
+        ("dense0_weight", ("weight", "dense0")),
+        ("batchnorm0_beta", ("bias", "batchnorm0")),
+        ("batchnorm0_running_var", ("buffer", "batchnorm0")),
+        ("gradient/batchnorm0_gamma", ("gradient", "batchnorm0")),
+        ("dense0_relu_output_0", ("output", "dense0_relu")),
+        ("hybridsequential0_input_0", ("batch", None)),
+        ("softmaxcrossentropyloss0_output_0", ("loss", None)),
+    }
+
+
+def test_names_that_no_sample_has(out_dir):
+    expected = {
+        "DistributedDataParallel_module.fc_1.weight": ("weight", "fc_1"),
+        "module.fc_1_output_0": ("output", "fc_1"),
+        "gradient/OptimizedModule__orig_mod.0.weight": ("gradient", "0"),
+        "nll_loss_output_0": ("loss", None),
+        "weights/dense/kernel:0": ("weight", "dense"),
+        "gradients/dense/kernelGrad": ("gradient", "dense"),
+        "dense/outputs": ("output", "dense"),
+        "my_tensor": ("custom", None),
+    }
     write_step(out_dir, 0, dict.fromkeys(expected, np.ones(2)))
     assert described(out_dir) == expected
 

@@ -13,7 +13,7 @@ from smhook.format import dtypes, frames
 from smhook.format.event_pb2 import Event
 
 SAMPLES = Path(__file__).parent
-NAMES = ("torch_full", "torch_reductions", "keras", "xgboost")
+NAMES = ("torch_full", "torch_reductions", "keras", "xgboost", "mxnet")
 
 
 def sample(name):
@@ -94,13 +94,12 @@ def write_step(run, step, tensors, worker="worker_0", mode="TRAIN", shapes=None)
     put(run, f"index/{step // 1000:09}/{step:012}_{worker}.json", json.dumps(index).encode())
 
 
-def write_collections(run, worker="worker_0", workers=1, **patterns):
+def write_collections(run, workers):
     document = json.loads(next(sample("torch_full").glob("collections/*/*")).read_text())
     document["_meta"]["num_workers"] = workers
-    for name, collection in document["collections"].items():
+    for collection in document["collections"].values():
         collection["tensor_names"] = []
-        collection["include_regex"] = patterns.get(name, collection["include_regex"])
-    put(run, f"collections/000000000/{worker}_collections.json", json.dumps(document).encode())
+    put(run, "collections/000000000/worker_0_collections.json", json.dumps(document).encode())
 
 
 def put(run, path, data=b""):

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from smhook.capture.backend import Backend
 from smhook.capture.catalog import Entry
-from smhook.capture.plan import Plan
+from smhook.capture.plan import Plan, Scope
 from smhook.format import dtypes
 from smhook.model import statistics
 from smhook.model.info import NUMBER_KINDS, Spec
@@ -85,6 +85,14 @@ class OpenStep:
                 data = self._open_data()
                 data.scalars[entry.name] = value
                 data.specs[entry.name] = spec
+
+    def timings(self, values: Mapping[str, float]) -> None:
+        """Add the profiler's numbers, by their declared names. Every worker stores those."""
+        if self._recorder.scope is not Scope.NOTHING:
+            with self._recorder.lock:
+                data = self._open_data()
+                data.scalars.update(values)
+                data.specs.update(dict.fromkeys(values, _FLOAT))
 
     def statistics(
         self,

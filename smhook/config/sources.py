@@ -20,12 +20,7 @@ _VARIABLES = {f"SMHOOK_{key.upper().replace('.', '_')}": key for key in keys.HOO
 
 def resolve_settings(arguments: Mapping[str, Any]) -> Settings:
     """Settings from the arguments that a hook was given; those left out are absent."""
-    for variable in os.environ.keys() - _VARIABLES.keys():
-        if variable.startswith("SMHOOK_"):
-            for meant in difflib.get_close_matches(
-                variable, [*_VARIABLES, "SMHOOK_CONFIG"], 1, 0.9
-            ):
-                log.warning("smhook: %s is not known. Did you mean %s?", variable, meant)
+    _warn_of_misspelt_variables()
     sources = Sources.gather(arguments)
     path = sources.path
     return sources.settle(document.parse_hook_file(files.read_bytes(path), path) if path else {})
@@ -103,6 +98,14 @@ def _naming(path: str | None) -> Iterator[None]:
         if path is None or path in str(error):
             raise
         raise type(error)(f"{error} (The configuration file is {path}.)") from None
+
+
+def _warn_of_misspelt_variables() -> None:
+    known = {*_VARIABLES, "SMHOOK_CONFIG"}
+    for variable in os.environ.keys() - known:
+        if variable.startswith("SMHOOK_"):
+            for meant in difflib.get_close_matches(variable, known, n=1, cutoff=0.9):
+                log.warning("smhook: %s is not known. Did you mean %s?", variable, meant)
 
 
 def _variable(name: str) -> str:

@@ -207,6 +207,7 @@ def test_mistakes_in_the_environment(monkeypatch, caplog):
         monkeypatch.setenv(variable, "soon")
         with pytest.raises(ConfigError, match="soon"):
             BaseHook("run")
+    assert "SMHOOK_CONFIG" not in caplog.text and "SMHOOK_FLUSH_SECS" not in caplog.text
 
 
 def test_get_hook_gives_one_hook_while_it_is_open(write, monkeypatch):

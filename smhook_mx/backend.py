@@ -80,4 +80,5 @@ def _start_copy(array: NDArray) -> NDArray:
 
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
     is_bfloat16 = np.dtype(dtype).names == ("bfloat16",)  # MXNet wraps its bits in a record
-    return np.dtype(ml_dtypes.bfloat16 if is_bfloat16 else dtype)
+    found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if is_bfloat16 else dtype)
+    return found

@@ -6,6 +6,7 @@ from mxnet import gluon
 
 from smhook import StopTraining, modes
 from smhook.adapter import OpenStep, Recorder
+from smhook.group_stop import GroupStop
 from smhook_mx.models import Models
 
 
@@ -16,13 +17,19 @@ class Clock:
     """
 
     def __init__(
-        self, recorder: Recorder, models: Models, on_begin: Callable[[OpenStep], None]
+        self,
+        recorder: Recorder,
+        models: Models,
+        group_stop: GroupStop,
+        on_begin: Callable[[OpenStep], None],
     ) -> None:
         self._recorder = recorder
         self._models = models
         self._on_begin = on_begin
+        self.group_stop = group_stop
         #: Trainers that sat out a whole step, and so are not waited for.
         self._idle: set[int] = set()
+        self.has_seen_training = False
         self._forget_step(is_training=False)
 
     def _forget_step(self, is_training: bool) -> None:
@@ -34,8 +41,9 @@ class Clock:
     def begin(self, mode: modes) -> OpenStep:
         recorder = self._recorder
         recorder.end_step()
-        if recorder.stop_reason is not None:
-            raise StopTraining(recorder.stop_reason)
+        recorder.ensure_started()
+        if mode is modes.TRAIN and (reason := self.group_stop.reason()) is not None:
+            raise StopTraining(reason)
         step = recorder.begin_step(mode)
         self._forget_step(is_training=mode is modes.TRAIN)
         self._on_begin(step)
@@ -48,6 +56,7 @@ class Clock:
         """
         recorder = self._recorder
         step, fixed = recorder.step, recorder.fixed_mode
+        self.has_seen_training |= is_recorded
         if recorder.manual:
             return step
         if step is not None and fixed not in (None, step.mode):

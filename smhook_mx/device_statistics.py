@@ -51,7 +51,7 @@ def _needed(columns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _pieces(tensor: NDArray) -> Iterator[NDArray]:
-    if not tensor.size:
+    if 0 in tensor.shape:
         return
     flat = (tensor if tensor.stype == "default" else tensor.tostype("default")).reshape(-1)
     for first in range(0, flat.size, _PIECE):

@@ -23,9 +23,9 @@ class Squares:
         for parameter, gradient in gradients.items():
             gradient = classic(gradient)
             if gradient.stype != "default":
-                self._parts.append(([parameter], gradient.norm().square()))
+                self._parts.append(([parameter], _as_float32(gradient).norm().square().reshape(1)))
             elif gradient.size <= _SMALL:
-                small.setdefault((gradient.dtype, gradient.context), {})[parameter] = gradient
+                small.setdefault(gradient.context, {})[parameter] = _as_float32(gradient)
             else:
                 self._parts += [([parameter], square) for square in _in_pieces(gradient)]
         for group in small.values():
@@ -34,7 +34,7 @@ class Squares:
 
     @property
     def vectors(self) -> list[NDArray]:
-        return [vector.astype("float32", copy=False).reshape(-1) for _, vector in self._parts]
+        return [vector for _, vector in self._parts]
 
     def by_parameter(self, fetched: list[Any]) -> dict[Parameter, float]:
         """`fetched` is `vectors`, on the host."""
@@ -48,4 +48,8 @@ class Squares:
 def _in_pieces(gradient: NDArray) -> list[NDArray]:
     flat = gradient.reshape(-1)
     pieces = (flat[at : at + _PIECE] for at in range(0, flat.size, _PIECE))
-    return [nd.dot(wide, wide) for wide in (x.astype("float32", copy=False) for x in pieces)]
+    return [nd.dot(piece, piece).reshape(1) for piece in map(_as_float32, pieces)]
+
+
+def _as_float32(array: NDArray) -> NDArray:
+    return array.astype("float32", copy=False)

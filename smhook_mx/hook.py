@@ -24,6 +24,8 @@ class Hook(BaseHook):
     oldest_version = "1.9"
     how_to_attach = "call hook.register_block(net) before training"
 
+    _taps: Taps | None
+
     def register_block(self, block: gluon.Block, name: str | None = None) -> None:
         """Record a network or a loss: hybridized or not, initialised or not.
 
@@ -34,7 +36,7 @@ class Hook(BaseHook):
         if name is not None and not (isinstance(name, str) and name):
             raise ConfigError(f"name must be a non-empty string, not {name!r}.")
         if self.recorder.active:
-            self._session.models.register(block, name)
+            self._session.register(block, name)
             self._taps = self._taps or Taps(self.recorder, self._session)
 
     register_hook = register_block  # smdebug's older name
@@ -47,7 +49,7 @@ class Hook(BaseHook):
 
     def _setup(self) -> None:
         self._session = Session(self.recorder, Signals(self.recorder, self._loss_was_recorded))
-        self._taps: Taps | None = None
+        self._taps = None
 
     def _detach(self) -> None:
         taps, self._taps = self._taps, None
@@ -58,6 +60,12 @@ class Hook(BaseHook):
 
     def _begin_manual_step(self, mode: modes) -> None:
         self._session.clock.begin(mode)
+
+    def _end_manual_step(self) -> None:
+        if self._session.clock.group_stop.is_alone:
+            super()._end_manual_step()
+        else:  # a group stops where it has agreed to: before a step
+            self.recorder.end_step()
 
     def _backend(self) -> Backend:
         return MXNetBackend()

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Twin:
         if symbol.name not in self._labels and symbol.get_children() is not None:
             self._labels.add(label := f"smhook{len(self._labels)}")
             symbol._set_attr(name=label)
-        return str(symbol.list_outputs()[0])
+        return _uniform(symbol.list_outputs()[0])
 
     def run(
         self,
@@ -86,8 +87,8 @@ class Twin:
         """Make the block's call with this operator. `report` gets each array, with its ports."""
 
         def report_by_name(name: str, array: NDArray) -> None:
-            if name in self._names:
-                report(self._names[name], array)
+            if ports := self._names.get(_uniform(name)):
+                report(ports, array)
 
         for name, array in zip(self._input_names, leaves(arguments), strict=False):
             report_by_name(name, array)
@@ -109,6 +110,11 @@ class Twin:
                 self._report(name.decode(), array)
             except BaseException as error:  # C++ is calling, and would drop it
                 self._error = error
+
+
+def _uniform(name: str) -> str:
+    """An operator's unnamed first output is "x_output" to a symbol, and "x_0" to the op hook."""
+    return re.sub(r"_output(\d*)$", lambda match: f"_{match[1] or 0}", name)
 
 
 def _structure(graph: Symbol) -> Any:

@@ -63,7 +63,7 @@ class NonFiniteSearch:
             origin, entry = self._first_bad(loss, bad)
             info = entry and entry.info
             place = {"layer": info.layer, "layer_type": info.layer_type} if info else {}
-            Probes.non_finite(step, origin, tensor=entry and entry.name, **place)
+            Probes.non_finite(step, origin, tensor=entry.name if entry else None, **place)
 
     def _first_bad(self, loss: float, gradients: list[Parameter]) -> tuple[Origin, Entry | None]:
         models = self._models

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mxnet import autograd, gluon
+from mxnet import autograd, gluon, nd
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Kind, OpenStep, Recorder
 from smhook.capture.listener import Listener
+from smhook.group_stop import GroupStop
 from smhook.probes import Probes
 from smhook_mx.arrays import leaves
 from smhook_mx.clock import Clock
@@ -27,6 +28,7 @@ class Session(Listener):
         self._recorder = recorder
         self.signals = signals
         self._probes = Probes(recorder)
+        self._group_stop = GroupStop(recorder, catch_up=nd.waitall)
         self._parts_for(Models(recorder))
         #: The step of the latest forward pass; None if that pass was an aside.
         self._step: OpenStep | None = None
@@ -39,7 +41,7 @@ class Session(Listener):
         recorder = self._recorder
         self.models = models
         self.passes = Passes(recorder, models)
-        self.clock = Clock(recorder, models, self._on_begin)
+        self.clock = Clock(recorder, models, self._group_stop, self._on_begin)
         self._health = Health(self._probes, models)
         self._view = StepView(recorder, models, self._health)
         self._weights = Weights(recorder, models)
@@ -56,6 +58,11 @@ class Session(Listener):
         self._health.begin()
         self._view.begin(step)
         self._weights.begin(step, self.clock.is_training)
+
+    def register(self, block: gluon.Block, name: str | None) -> None:
+        known = set(self.models.parameters.values())
+        self.models.register(block, name)
+        self._weights.also_wait_for(x for x in self.models.parameters.values() if x not in known)
 
     def release(self) -> None:
         """Let go of the user's blocks and arrays: a closed hook must not keep them alive."""
@@ -86,7 +93,7 @@ class Session(Listener):
         is_aside = self.clock.is_training and not autograd.is_recording()
         if step is not self._step or (is_aside and not self._recorder.manual):
             self._step = None
-        return layer and self._viewer_for(layer)
+        return None if layer is None else self._viewer_for(layer)
 
     def after_loss(self, block: gluon.loss.Loss, arguments: Sequence[Any], result: Any) -> None:
         step = self._step
@@ -152,6 +159,12 @@ class Session(Listener):
     # Update
 
     def before_update(self, trainer: gluon.Trainer, batch_size: float) -> OpenStep:
+        if not self.clock.has_seen_training:
+            self._recorder.notice(
+                "unseen passes",
+                "No forward pass of a registered block was seen, so no inputs or outputs are "
+                "stored. Register the outermost block that is called.",
+            )
         step = self.clock.step_for_update(trainer)
         scaler = scaler_of(trainer)
         self._loss_scale = scaler.loss_scale if scaler else 1.0

@@ -14,8 +14,6 @@ from smhook_mx.backend import fetch_together
 from smhook_mx.gradient_norm import Squares
 from smhook_mx.models import Parameter
 
-#: What `loss` is a sum over: Gluon divides by it only in the update.
-BATCH_SIZE = "batch_size"
 _FLOAT32 = Spec("float32", ())
 
 
@@ -79,7 +77,7 @@ class Signals:
             self.add_loss(step, loss, self._examples)
 
     def store_batch_size(self, step: OpenStep, batch_size: float) -> None:
-        entry = self._recorder.declare(BATCH_SIZE, Kind.SIGNAL)
+        entry = self._recorder.declare(names.BATCH_SIZE, Kind.SIGNAL)
         step.scalar(entry, float(batch_size))
 
     def add_squares(self, step: OpenStep, total: float, replaces: bool) -> None:

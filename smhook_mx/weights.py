@@ -20,13 +20,20 @@ class Weights:
         self._models = models
         self._waiting: list[Parameter] = []
         self._before: dict[Parameter, NDArray] = {}
+        self._is_due = self._keeps_before = False
 
     def begin(self, step: OpenStep, is_training: bool) -> None:
         self._before.clear()
         self._keeps_before = is_training and Kind.UPDATE in step.plan.kinds
-        is_due = not step.plan.kinds.isdisjoint(_OF_PARAMETERS)
-        self._waiting = list(self._models.parameters.values()) if is_due else []
+        self._is_due = not step.plan.kinds.isdisjoint(_OF_PARAMETERS)
+        self._waiting = []
+        self.also_wait_for(self._models.parameters.values())
         self.capture_values(step)
+
+    def also_wait_for(self, parameters: Iterable[Parameter]) -> None:
+        """Those of a model that is registered in the middle of a step."""
+        if self._is_due:
+            self._waiting.extend(parameters)
 
     def capture_values(self, step: OpenStep) -> None:
         """Those that are initialised by now, and that this step does not have yet."""

@@ -11,9 +11,12 @@ from xgboost.callback import TrainingCallback
 from smhook import lifecycle, modes
 from smhook.adapter import BaseHook, Kind, Recorder, Worker
 from smhook.current import current_hook
+from smhook.group_stop import GroupStop
 from smhook.hook import Location
 from smhook.model.mode import Position
 from smhook.probes import Probes
+from smhook.profiler.listener import Profiler
+from smhook.profiler.phases import Phase
 from smhook_xgb.copies import Family, Recipe
 from smhook_xgb.fit import EvalsLog, Fit
 from smhook_xgb.given import Given
@@ -56,6 +59,9 @@ class Hook(BaseHook, TrainingCallback):
     always_saved = "metrics"
     default_interval = 10
     how_to_attach = "pass the hook in `callbacks`, to xgboost.train or to the estimator"
+
+    _fit: Fit | None
+    _probes: Probes
 
     hyperparameters = _given("hyperparameters")
     train_data = _given("train_data")
@@ -117,7 +123,7 @@ class Hook(BaseHook, TrainingCallback):
     def _begin_round(self, evals_log: EvalsLog) -> bool:
         if self._fit is None:
             return False
-        if self.recorder.stop_reason is not None:
+        if self._group_stop.reason() is not None:
             return True
         self._fit.begin_round(evals_log)
         return False
@@ -137,8 +143,12 @@ class Hook(BaseHook, TrainingCallback):
     # What BaseHook asks of a framework
 
     def _setup(self) -> None:
-        self._fit: Fit | None = None
+        self._fit = None
         self._probes = Probes(self.recorder)
+        self._group_stop = GroupStop(self.recorder)
+        if profiler := self.recorder.listener(Profiler):
+            phases = (Phase.DATA_WAIT, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
+            profiler.cannot_tell(*phases, why="XGBoost runs a round as one call")
         self._guarded_begin = self.recorder.guard("beginning a round", self._begin_round)
         self._guarded_end = self.recorder.guard("ending a round", self._end_round)
 

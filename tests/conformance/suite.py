@@ -88,22 +88,23 @@ def counting_calls(functions):
         yield calls
 
 
-class FillTheDisk(Listener):
-    """From the third step on, every write to the run's open files fails for lack of space."""
+class FailingDisk(Listener):
+    """From the third step on, the run's open files are full and no new one can be made."""
 
     def __init__(self, hook):
         self.hook = hook
-        self.files = []
+        self.folder, self.moved = Path(hook.out_dir), Path(f"{hook.out_dir}-moved")
         hook.recorder.add_listeners([self])
 
     def step_began(self, step):
-        if step.mode_step == 2:
+        if step.mode_step == 2 and not self.moved.exists():
             assert self.hook.flush(60)
-            opened = psutil.Process().open_files()
-            self.files = [file for file in opened if file.path.startswith(self.hook.out_dir)]
             with open("/dev/full", "wb") as full:
-                for file in self.files:
-                    os.dup2(full.fileno(), file.fd)
+                for file in psutil.Process().open_files():
+                    if Path(file.path).is_relative_to(self.folder):
+                        os.dup2(full.fileno(), file.fd)
+            self.folder.rename(self.moved)
+            self.folder.touch()
 
 
 class Conformance:
@@ -243,19 +244,18 @@ class Conformance:
         assert_same_state(job.state(), plain_state)
         assert sum("failed" in message for message in warnings_of(caplog)) == 1
 
-    def test_a_disk_that_fills_does_not_stop_training(self, out_dir, plain_state, caplog):
+    def test_a_disk_that_fails_does_not_stop_training(self, out_dir, plain_state, caplog):
         job = self.driver()
-        with job.make_hook(out_dir, **self.selection()) as hook:
-            disk = FillTheDisk(hook)
+        with job.make_hook(out_dir, flush_secs=0.2, **self.selection()) as hook:
+            disk = FailingDisk(hook)
             job.train(STEPS, hook)
-        assert disk.files
         assert_same_state(job.state(), plain_state)
-        assert any("No space left" in message for message in warnings_of(caplog))
-        assert smhook.create_trial(out_dir).steps(TRAIN)[:2] == [0, 1]
+        assert any("is incomplete" in message for message in warnings_of(caplog))
+        assert smhook.create_trial(disk.moved).steps(TRAIN) == [0, 1]
 
-    def test_strict_raises_when_the_store_fails(self, out_dir):
+    def test_strict_raises_when_the_disk_fails(self, out_dir):
         job = self.driver()
-        hook = job.make_hook(out_dir, strict=True, **self.selection())
-        FillTheDisk(hook)
-        with pytest.raises(OSError, match="No space left"), hook:
+        hook = job.make_hook(out_dir, strict=True, flush_secs=0.2, **self.selection())
+        FailingDisk(hook)
+        with pytest.raises(OSError, match=r"No space left|Not a directory"), hook:
             job.train(STEPS, hook)

@@ -4,6 +4,7 @@ import xgboost
 from sklearn import datasets
 
 import smhook_xgb
+from smhook.rules import Rule
 
 BINARY = {"objective": "binary:logistic", "max_depth": 3, "nthread": 1}
 MULTICLASS = {"objective": "multi:softprob", "num_class": 3, "max_depth": 3, "nthread": 1}
@@ -44,3 +45,8 @@ def hook_for(out_dir, collections, every=1, data=(None, None), **arguments):
 
 def curve(trial, name):
     return {step: float(value) for step, value in trial.tensor(name).values().items()}
+
+
+class ObjectsToRoundFour(Rule):
+    def observe(self, step):
+        return self.finding(step, "This is round 4.", "Stop.") if step.mode_step == 4 else None

@@ -13,7 +13,7 @@ import smhook
 import smhook_xgb
 from smhook import lifecycle
 from tests.helpers import notices, run_python
-from tests.smhook_xgb.data import BINARY, RANDOM, cancer, curve, hook_for, train
+from tests.smhook_xgb.data import BINARY, RANDOM, ObjectsToRoundFour, cancer, curve, hook_for, train
 
 X, Y = datasets.load_breast_cancer(return_X_y=True)
 
@@ -108,7 +108,13 @@ def test_refreshing_a_model_counts_its_rounds_from_zero(out_dir):
 def test_cv_is_unchanged_and_stores_mean_and_deviation(out_dir):
     def run(*hook):
         stopping = EarlyStopping(rounds=2)
-        return xgboost.cv(BINARY | RANDOM, cancer()[0], 6, nfold=3, callbacks=[stopping, *hook])
+        return xgboost.cv(
+            BINARY | RANDOM,
+            cancer()[0],
+            6,
+            nfold=3,
+            callbacks=[stopping, *hook],
+        )
 
     plain = run()
     assert run(everything(out_dir, cancer())).equals(plain)
@@ -202,3 +208,19 @@ def test_get_hook_gives_the_open_hook(out_dir):
 def test_importing_without_xgboost_names_the_extra():
     result = run_python("import sys; sys.modules['xgboost'] = None; import smhook_xgb")
     assert "[xgboost] extra" in result.stderr
+
+
+def test_a_rule_stops_training_by_xgboosts_own_means(out_dir):
+    hook = smhook_xgb.Hook(out_dir, on_finding="stop", rules=[ObjectsToRoundFour])
+    assert train(BINARY, cancer(), 30, hook).num_boosted_rounds() == 5
+    assert len(xgboost.cv(BINARY, cancer()[0], 30, nfold=2, callbacks=[hook])) == 5
+    assert train(BINARY, cancer(), 3, hook).num_boosted_rounds() == 3
+    attempts = smhook.create_trial(out_dir).attempts()
+    assert [attempt.status for attempt in attempts] == ["stopped", "stopped", "finished"]
+
+
+def test_the_profiler_times_rounds_and_says_what_it_cannot_tell(out_dir):
+    train(BINARY, cancer(), 5, smhook_xgb.Hook(out_dir, profile=True))
+    trial = smhook.create_trial(out_dir)
+    assert trial.tensor("profile/step").steps() == list(range(5))
+    assert "one call" in trial.notes("profile_process")[-1].data["not_measured"]["forward"]

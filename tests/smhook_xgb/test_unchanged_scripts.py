@@ -1,0 +1,54 @@
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import xgboost
+from xgboost.callback import CallbackContainer
+
+import smhook
+from smhook_xgb import Hook
+from smhook_xgb.auto import adapter
+from tests.helpers import notices, run_python
+from tests.smhook_xgb.data import BINARY, cancer, train
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "xgboost_breast_cancer.py"
+
+
+@pytest.fixture
+def attached(out_dir):
+    plain_init = CallbackContainer.__init__
+    with Hook(out_dir, strict=True) as hook:
+        undo = adapter.auto_attach(lambda hook_class: hook)
+        yield
+        undo()
+    assert CallbackContainer.__init__ is plain_init
+
+
+def test_train_cv_and_estimators_are_each_an_attempt(out_dir, attached):
+    data = cancer()
+    train(BINARY, data, 1)
+    xgboost.cv(BINARY, data[0], 2)
+    model = xgboost.XGBRegressor(n_estimators=3).fit(data[0].get_data(), data[0].get_label())
+    steps = [smhook.create_trial(out_dir, attempt=n).steps() for n in range(3)]
+    assert steps == [[0], [0, 1], [0, 1, 2]]
+    assert model.callbacks is None
+
+
+def test_a_fit_with_its_own_hook_or_on_another_thread_is_left_alone(out_dir, tmp_path, attached):
+    train(BINARY, cancer(), 3, Hook(tmp_path / "own"))
+    train(BINARY, cancer(), 1)
+    other = threading.Thread(target=train, args=(BINARY, cancer(), 5))
+    other.start(), other.join()
+    train(BINARY, cancer(), 2)
+    trial = smhook.create_trial(out_dir)
+    assert (len(trial.attempts()), trial.steps()) == (2, [0, 1])
+    assert any("second thread" in message for message in notices(trial))
+
+
+def test_the_example(out_dir):
+    result = run_python(EXAMPLE.read_text(), out_dir)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"accuracy: (\S+)", result.stdout)[1]) > 0.93
+    assert "full_shap/worst" in result.stdout
+    assert smhook.check(out_dir).findings == []

@@ -65,6 +65,7 @@ def ending_of(error: BaseException | None) -> tuple[str, str | None]:
 def _close_all() -> None:
     # The interpreter sets last_value when it prints an uncaught exception.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    uncaught = uncaught or sys.exc_info()[1]  # multiprocessing's children get here before that
     for hook in open_hooks():
         try:
             hook._close(*ending_of(uncaught), at_exit=True)

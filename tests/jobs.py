@@ -68,7 +68,7 @@ def finish(*jobs, status=0):
     said = []
     for job in jobs:
         output, errors = job.communicate(timeout=300)
-        assert job.returncode == status and "Traceback" not in errors, errors
+        assert job.returncode == status and (status == 1 or "Traceback" not in errors), errors
         said.append([tuple(json.loads(line)) for line in output.splitlines()])
     return said
 

@@ -177,6 +177,3 @@ def test_a_hook_carries_on_after_smdebug_and_spares_its_files(tmp_path, overwrit
     assert trial.steps() == [0, 2, 4, 6, 7, 9, 12, 13]
     assert trial.tensor("w").steps(smhook.modes.TRAIN) == [7]
     assert_equals_expected(smhook.create_trial(run, attempt=0), expected_of("torch_full"))
-
-
-pytest_plugins = ["tests.s3.fixtures"]

@@ -17,6 +17,7 @@ from smhook.model.statistics import Array
 #: A protobuf message ends at 2 GiB. Larger tensors are cut into records of PART_BYTES.
 LARGEST_CONTENT = 2**31 - 2**20
 PART_BYTES = 2**30
+_LARGEST_STRINGS = 2**32
 
 _WALL_TIME = struct.Struct("<Bd")
 
@@ -114,6 +115,9 @@ def decode_tensor(parts: Sequence[Tensor]) -> Array:
     name = dtypes.NAMES.get(first.dtype or dtypes.CODES[dtypes.STRING])
     if name == dtypes.STRING:
         items = [item.decode(errors="replace") for item in first.string_val]
+        # NumPy gives each string the room of the longest.
+        if 4 * len(items) * max(map(len, items), default=0) > _LARGEST_STRINGS:
+            raise ValueError(f"its {len(items)} strings would not fit in memory")
         return np.array(items, dtype=str).reshape(shape)
     dtype: np.dtype[Any] | None = dtypes.NUMPY.get(name or "")
     if dtype is None:

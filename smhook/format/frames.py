@@ -65,8 +65,10 @@ def scan(data: Buffer, also_accept: int | None = None) -> Iterator[Frame]:
                 return
             payload = view[start + HEAD : end - TAIL]
             (stored,) = _U32.unpack_from(view, end - TAIL)
-            is_sound = stored == also_accept or stored == checksum(payload)
-            yield Frame(start, end, payload if is_sound else None)
+            matches = stored == also_accept or stored == checksum(payload)
+            if not matches and end + HEAD <= size and _length_at(view, end) is None:
+                end = _next_head(view, start + 1)  # no record follows, so the length may be wrong
+            yield Frame(start, end, payload if matches else None)
         start = end
 
 
@@ -80,6 +82,21 @@ def payloads(data: Buffer, also_accept: int | None = None) -> list[memoryview]:
     if end != len(data) or not found:
         raise ValueError("it is cut short")
     return found
+
+
+def is_sound(frame: memoryview) -> bool:
+    """Whether the payload of what is known to be one frame matches its checksum."""
+    return len(frame) > HEAD + TAIL and frame[-TAIL:] == _U32.pack(checksum(frame[HEAD:-TAIL]))
+
+
+def next_sound(data: Buffer) -> int | None:
+    """Where the first whole, sound frame after the start of `data` begins."""
+    view, start = memoryview(data), 0
+    while (start := _next_head(view, start + 1)) < len(view):
+        end = start + HEAD + (_length_at(view, start) or 0) + TAIL
+        if end <= len(view) and is_sound(view[start:end]):
+            return start
+    return None
 
 
 def _length_at(view: memoryview, start: int) -> int | None:

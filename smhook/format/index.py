@@ -21,6 +21,14 @@ ROW = np.dtype(
 _ROW_START = struct.Struct("<qdqq")
 
 
+def step_heads(rows: Any) -> list[bytes]:
+    """The bytes that begin each of these rows' step records."""
+    data = rows.tobytes()
+    return [
+        data[at : at + STEP_HEAD.size] for at in range(_ROW_START.size, len(data), ROW.itemsize)
+    ]
+
+
 class Index:
     """The writer fills one as it writes; a reader loads one, or fills one by scanning."""
 
@@ -75,7 +83,8 @@ class Index:
                 self.end += end - start
 
     def encode(self) -> bytes:
-        head = records.encode_json({"start": self.start, "end": self.end, "records": self.others})
+        fields = {"start": self.start, "end": self.end, "records": self.others}
+        head = records.encode_json(fields | {"damage": self.damage})
         parts = (head, self.rows, self.scalars, self.locations)
         return b"".join(frames.frame(bytes(part)) for part in parts)
 
@@ -87,6 +96,7 @@ class Index:
         index = cls(int(fields["start"]))
         index.end = int(fields["end"])
         index.others = [(str(tag), other) for tag, other in fields["records"]]
+        index.damage = [(int(offset), str(cause)) for offset, cause in fields.get("damage", ())]
         index.rows, index.scalars, index.locations = map(bytearray, (rows, scalars, locations))
         table = np.frombuffer(rows, ROW)
         sizes = 8 * int(table["scalars"].sum()), LOCATION.size * int(table["whole"].sum())

@@ -43,6 +43,12 @@ class Layout(NamedTuple):
         """The names whose dtype and shape each step record gives, in that order."""
         return [*(name for names, _ in self.blocks for name in names), *self.whole]
 
+    @property
+    def statistics_span(self) -> tuple[int, int]:
+        """Where the blocks start and end in a step record."""
+        start = STEP_HEAD.size + 8 * len(self.scalars) + LOCATION.size * len(self.whole)
+        return start, start + 8 * sum(len(names) * len(columns) for names, columns in self.blocks)
+
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Layout":
         layout = cls(
@@ -113,7 +119,7 @@ def encode_step(step: Step, layout: Layout, number: int, locations: Iterable[byt
 
 
 def decode_detail(content: bytes, layout: Layout) -> Detail:
-    offset = STEP_HEAD.size + 8 * len(layout.scalars) + LOCATION.size * len(layout.whole)
+    offset = layout.statistics_span[0]
     blocks, shaped = [], len(layout.whole)
     for names, columns in layout.blocks:
         values = np.frombuffer(content, "<f8", len(names) * len(columns), offset)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from smhook.exceptions import DamagedData
 from smhook.format.index import ROW
 from smhook.format.records import Detail, Layout
 from smhook.model.info import TensorInfo
@@ -71,9 +72,29 @@ class Journal(ABC):
     def details(self, rows: Sequence[int]) -> Iterator[Detail]:
         """Statistics and shapes of these rows, which are in ascending order."""
 
+    def damaged(self, rows: Sequence[int]) -> list[int]:
+        """Those of the rows for which `details` raises DamagedData."""
+        found = []
+        for row in rows:
+            try:
+                next(self.details([row]))
+            except DamagedData:
+                found.append(row)
+        return found
+
+    def statistics(self, rows: Integers) -> Iterator[tuple[Integers, Floats]]:
+        """These rows in groups of one layout, each row with all its blocks' values end to end."""
+        for place, detail in enumerate(self.details(rows.tolist())):
+            values = np.concatenate([block.values.ravel() for block in detail.blocks])
+            yield rows[place : place + 1], values[np.newaxis]
+
     @abstractmethod
     def tensor(self, row: int, name: str) -> Array:
         """One of the row's whole tensors."""
+
+    def evicted(self) -> Array:
+        """`is_evicted` for every row."""
+        return np.zeros(len(self.rows), bool)
 
     def is_evicted(self, row: int) -> bool:
         """Whether `max_bytes` has removed the row's whole tensors."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from smhook._messages import nearest
-from smhook.exceptions import InvalidWorker
+from smhook.exceptions import DamagedData, InvalidWorker
 from smhook.format.records import Layout
 from smhook.model import statistics
 from smhook.model.statistics import Array, Floats
@@ -16,6 +16,8 @@ from smhook.reader.journal import Integers
 from smhook.reader.shards import assemble
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import Timeline, View
+
+_MOST_RECORDS_HELD = 16384
 
 
 def workers(timeline: Timeline) -> list[str]:
@@ -38,13 +40,19 @@ def is_sharded(timeline: Timeline, names: Sequence[str]) -> bool:
 
 
 def rows_with(view: View, names: set[str]) -> Integers:
-    layouts = view.journal.layouts
-    numbers = [
-        number
-        for number in view.used_layouts
-        if not names.isdisjoint((*layouts[number].scalars, *layouts[number].shaped))
-    ]
-    return np.flatnonzero(np.isin(view.rows["layout"], numbers))
+    """The rows that hold any of the names, apart from whole tensors that were evicted."""
+    as_numbers, as_tensors = [], []
+    for number in view.used_layouts:
+        layout = view.journal.layouts[number]
+        measured = (name for block, _ in layout.blocks for name in block)
+        if not (names.isdisjoint(layout.scalars) and names.isdisjoint(measured)):
+            as_numbers.append(number)
+        elif not names.isdisjoint(layout.whole):
+            as_tensors.append(number)
+    holds = np.isin(view.rows["layout"], as_numbers)
+    if as_tensors:
+        holds |= np.isin(view.rows["layout"], as_tensors) & ~view.evicted
+    return np.flatnonzero(holds)
 
 
 def steps_with(timeline: Timeline, names: set[str], worker: str | None = None) -> Array:
@@ -61,19 +69,53 @@ def names_in(view: View, rows: Sequence[int] | Array) -> set[str]:
 
 
 def steps(timeline: Timeline, global_steps: Integers, worker: str | None) -> Iterator[Step]:
-    """One worker's steps as stored; with no worker, the chief's, with shards put together."""
+    """One worker's steps as stored; with no worker, the chief's, with shards put together.
+
+    A step whose record is damaged is passed over with a warning, unless it alone is asked for.
+    """
     views = views_of(timeline, worker)
+    read = read_steps if len(global_steps) == 1 else _sound_steps
     if worker is not None:
-        return itertools.chain.from_iterable(read_steps(view, global_steps) for view in views)
+        return itertools.chain.from_iterable(read(view, global_steps) for view in views)
+    if is_sharded(timeline, list(timeline.infos)):
+        # Each worker's records are held while a batch is put together.
+        size = max(16, _MOST_RECORDS_HELD // len(views))
+        batches = (global_steps[at : at + size] for at in range(0, len(global_steps), size))
+        return itertools.chain.from_iterable(
+            _assembled([read(view, batch) for view in views]) for batch in batches
+        )
     readers = []
-    needs_all = is_sharded(timeline, list(timeline.infos))
     for view in views:
-        readers.append(read_steps(view, global_steps))
-        if not needs_all:
-            global_steps = global_steps[~np.isin(global_steps, view.global_steps)]
+        if len(global_steps):
+            readers.append(read(view, global_steps))
+            global_steps = global_steps[~_among(global_steps, view.global_steps)]
+    return _assembled(readers)
+
+
+def _assembled(readers: Sequence[Iterator[Step]]) -> Iterator[Step]:
     merged = heapq.merge(*readers, key=lambda step: step.global_step)
     groups = itertools.groupby(merged, key=lambda step: step.global_step)
     return (assemble(list(group)) for _, group in groups)
+
+
+def _sound_steps(view: View, global_steps: Integers) -> Iterator[Step]:
+    last = -1
+    try:
+        for step in read_steps(view, global_steps):
+            last = step.global_step
+            yield step
+    except DamagedData:
+        rest = global_steps[global_steps > last]
+        damaged = view.journal.damaged(np.flatnonzero(_among(view.global_steps, rest)).tolist())
+        yield from read_steps(view, rest[~_among(rest, view.global_steps[damaged])])
+
+
+def _among(steps: Integers, ascending: Integers) -> Array:
+    """As np.isin, which would sort both."""
+    if not len(ascending):
+        return np.zeros(len(steps), bool)
+    places = ascending.searchsorted(steps).clip(max=len(ascending) - 1)
+    return np.asarray(ascending[places] == steps)
 
 
 def table(
@@ -101,7 +143,8 @@ def table(
     else:
         for view, rows in holding.items():
             unfilled = wanted[~result.known.any(axis=1)]
-            result.add_rows(view, rows[np.isin(view.global_steps[rows], unfilled)])
+            if len(unfilled):
+                result.add_rows(view, rows[_among(view.global_steps[rows], unfilled)])
     kept = result.known.any(axis=1)
     if kept.all():
         return places, result.values, result.known
@@ -127,53 +170,58 @@ class _Table:
         self.values[at], self.known[at] = values, True
 
     def add_rows(self, view: View, rows: Integers) -> None:
-        numbers = view.rows["layout"][rows]
-        with_blocks, slow = [], []
-        for number in np.unique(numbers).tolist():
-            layout = view.journal.layouts[number]
-            self._add_scalars(view, layout, rows[numbers == number])
-            measured = {x for names, _ in layout.blocks for x in names if x in self._slots}
-            if measured:
-                with_blocks.append(number)
-            if any(name in self._slots for name in layout.whole) or measured:
-                slow.append(number)
-        self._add_blocks(view, rows[np.isin(numbers, with_blocks)])
-        # What needs a shape or a whole tensor goes the slow way.
-        for number in slow:
-            layout = view.journal.layouts[number]
-            slots = [self._slots[name] for name in layout.shaped if name in self._slots]
-            global_steps = view.global_steps[rows[numbers == number]]
-            filled = self.known[self._global_steps.searchsorted(global_steps)][:, slots].all(axis=1)
-            for step in read_steps(view, global_steps[~filled]):
-                self.add_step(step)
+        if not len(rows):
+            return
+        journal, numbers = view.journal, view.rows["layout"][rows]
+        order = np.argsort(numbers, kind="stable")
+        groups = np.split(rows[order], np.flatnonzero(np.diff(numbers[order])) + 1)
+        layouts = [(journal.layout(group[0]), group) for group in groups]
+        measured = []
+        for layout, group in layouts:
+            self._add_scalars(view, layout, group)
+            if any(name in self._slots for names, _ in layout.blocks for name in names):
+                measured.append(group)
+        if measured:
+            for group, values in journal.statistics(np.sort(np.concatenate(measured))):
+                self._add_blocks(view, journal.layout(group[0]), group, values)
+        # What needs a shape or a whole tensor goes the slow way, as does a step in several rows.
+        steps = view.global_steps[rows]
+        slow = [steps[1:][steps[1:] == steps[:-1]]]
+        for layout, group in layouts:
+            if slots := [self._slots[name] for name in layout.shaped if name in self._slots]:
+                filled = self.known[np.ix_(self._places(view, group), slots)].all(axis=1)
+                slow.append(view.global_steps[group[~filled]])
+        for step in _sound_steps(view, np.unique(np.concatenate(slow))):
+            self.add_step(step)
+
+    def _places(self, view: View, rows: Integers) -> Integers:
+        return self._global_steps.searchsorted(view.global_steps[rows])
 
     def _add_scalars(self, view: View, layout: Layout, rows: Integers) -> None:
-        places = self._global_steps.searchsorted(view.global_steps[rows])
-        starts = view.journal.scalar_starts[rows]
-        for offset, name in enumerate(layout.scalars):
-            if name in self._slots:
-                values = view.journal.scalars[starts + offset]
-                self._fill((places, self._slots[name]), statistics.of_numbers(values))
+        sources, slots = self._picks(layout.scalars)
+        if slots:
+            values = view.journal.scalars[view.journal.scalar_starts[rows, np.newaxis] + sources]
+            known = statistics.of_numbers(values.ravel())
+            self._fill(self._places(view, rows), slots, known)
 
-    def _add_blocks(self, view: View, rows: Integers) -> None:
-        picks: dict[tuple[int, int], tuple[Array, Array]] = {}
-        places = self._global_steps.searchsorted(view.global_steps[rows]).tolist()
-        numbers = view.rows["layout"][rows].tolist()
-        details = view.journal.details(rows.tolist())
-        for place, number, detail in zip(places, numbers, details, strict=True):
-            for index, block in enumerate(detail.blocks):
-                if (number, index) not in picks:
-                    pairs = [
-                        (i, self._slots[x]) for i, x in enumerate(block.names) if x in self._slots
-                    ]
-                    sources, slots = np.array(pairs, int).reshape(-1, 2).T
-                    picks[number, index] = sources, slots
-                sources, slots = picks[number, index]
-                if len(slots):
-                    known = dict(zip(block.columns, block.values[sources].T, strict=True))
-                    self._fill((place, slots), known)
+    def _add_blocks(self, view: View, layout: Layout, rows: Integers, values: Floats) -> None:
+        places, start = self._places(view, rows), 0
+        for names, columns in layout.blocks:
+            sources, slots = self._picks(names)
+            if slots:
+                firsts = start + np.array(sources) * len(columns)
+                known = {name: values[:, firsts + at].ravel() for at, name in enumerate(columns)}
+                self._fill(places, slots, known)
+            start += len(names) * len(columns)
 
-    def _fill(self, at: tuple[Array | int, Array | int], known: dict[str, Array]) -> None:
+    def _picks(self, names: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Where the wanted names are among these, and where in the table."""
+        sources = [place for place, name in enumerate(names) if name in self._slots]
+        return sources, [self._slots[names[place]] for place in sources]
+
+    def _fill(self, places: Integers, slots: list[int], known: dict[str, Array]) -> None:
         derived = [statistics.derive(column, known) for column in self._columns]
         if all(values is not None for values in derived):
-            self.values[at], self.known[at] = np.array(derived).T, True
+            at = np.ix_(places, slots)
+            shape = len(places), len(slots), len(derived)
+            self.values[at], self.known[at] = np.array(derived).T.reshape(shape), True

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from smhook.model import statistics
 from smhook.model.info import Shard, Spec
 from smhook.model.statistics import Array
 from smhook.model.step import Block, Step
-from smhook.reader.steps import LazyTensors
+from smhook.reader.steps import LazyTensors, without
 
 _Parts = list[tuple[Shard, Step]]
 
@@ -26,16 +26,8 @@ def assemble(steps: Sequence[Step]) -> Step:
     sharded = {name for name in lead.specs if lead.infos[name].shard}
     if not sharded:
         return lead
-    tensors = LazyTensors()
-    for name in lead.tensors.keys() - sharded:
-        tensors.loaders[name] = functools.partial(lead.tensors.__getitem__, name)
-    whole = replace(
-        lead,
-        specs={name: spec for name, spec in lead.specs.items() if name not in sharded},
-        scalars={name: value for name, value in lead.scalars.items() if name not in sharded},
-        blocks=[_without(block, sharded) for block in lead.blocks],
-        tensors=tensors,
-    )
+    whole = without(lead, sharded)
+    tensors = cast(LazyTensors, whole.tensors)
     complete = {name: parts for name in lead.specs if (parts := _parts(name, steps))}
     for name, parts in complete.items():
         shard, spec = parts[0][0], lead.specs[name]
@@ -87,11 +79,6 @@ def _merged(column: str, known: dict[str, float]) -> float:
     measured = {key: known[key] for key in (*statistics.MEASURED, "size") if key in known}
     value = statistics.derive(column, measured)
     return math.nan if value is None else float(value)
-
-
-def _without(block: Block, names: set[str]) -> Block:
-    kept = [row for row, name in enumerate(block.names) if name not in names]
-    return Block(tuple(block.names[row] for row in kept), block.columns, block.values[kept])
 
 
 def _stitch(name: str, parts: _Parts) -> Array:

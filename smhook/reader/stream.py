@@ -4,10 +4,12 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from smhook.format import paths
+from smhook.format import frames, paths
+from smhook.format.index import Index
 from smhook.storage import Store
 from smhook.storage.store import Span
 
+SCAN_BYTES = 16 << 20
 _WORTH_READING_THROUGH = 256 << 10
 _BATCH_BYTES = 32 << 20
 
@@ -59,18 +61,26 @@ class StepStream:
     def is_unbroken(self, start: int, end: int) -> bool:
         return sum(stop - first for _, first, stop in self.pieces(start, end)) == end - start
 
-    def next_start(self, offset: int) -> int | None:
-        """The start of the first segment after `offset`."""
-        place = bisect.bisect_right(self._starts, offset)
-        return self._starts[place] if place < len(self._starts) else None
-
-    def place(self, offset: int) -> str:
-        """File and offset in it, for a message."""
+    def place(self, offset: int) -> tuple[str, int]:
+        """A file's URL and the offset in it, for a message."""
         place = bisect.bisect_right(self._starts, offset) - 1
-        if place < 0 or offset > self._segments[place].end:
-            return f"{self._store.url_of(paths.segment(paths.STEPS, self._writer, 0))} at offset 0"
+        if place < 0:
+            return self._store.url_of(paths.segment(paths.STEPS, self._writer, 0)), offset
         start, _, path = self._segments[place]
-        return f"{self._store.url_of(path)} at offset {offset - start}"
+        return self._store.url_of(path), offset - start
+
+    def scan(self, index: Index, limit: int) -> bool:
+        """Add some more of the records before `limit` to the index; False if there are none."""
+        start, size = index.end, SCAN_BYTES
+        while start < limit:
+            data = self.read(start, min(limit, start + size))
+            index.scan(data)
+            if index.end > start:
+                return True
+            if len(data) < size:
+                return self._pass_over_cut(index, data, limit)
+            size *= 4
+        return False
 
     def read(self, start: int, end: int) -> bytes:
         """The bytes from `start` to `end`, or as far as segments cover them without a hole."""
@@ -101,6 +111,17 @@ class StepStream:
                 return
             yield path, start - base, min(stop, end) - base
             start, place = stop, place + 1
+
+    def _pass_over_cut(self, index: Index, rest: bytes, limit: int) -> bool:
+        """A record is unfinished. If anything sound follows, it is damage and no mere tail."""
+        start, found = index.end, frames.next_sound(rest)
+        later = [at for at in self._starts if at >= start + max(len(rest), 1)][:1]
+        later += [limit] if limit < self.end else []
+        later += [] if found is None else [start + found]
+        if later:
+            index.damage.append((start, "it is cut short, or its length is wrong"))
+            index.end = min(later)
+        return bool(later)
 
     def _read_groups(self, groups: list[list[tuple[int, int]]]) -> Iterator[memoryview]:
         outer = [(group[0][0], group[-1][1]) for group in groups]

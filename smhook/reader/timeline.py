@@ -1,6 +1,7 @@
 """One step axis over all workers and attempts."""
 
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array
 from smhook.model.step import Note
+from smhook.reader.alignment import aligned
 from smhook.reader.journal import Header, Integers, Journal
 
 #: The first global step to show and the first not to; None for no limit.
@@ -40,6 +42,11 @@ class View:
         return list(np.unique(self.rows["layout"]).tolist())
 
     @functools.cached_property
+    def evicted(self) -> Array:
+        """Which rows have lost their whole tensors to `max_bytes`."""
+        return self.journal.evicted()[: len(self.rows)]
+
+    @functools.cached_property
     def notes(self) -> list[Note]:
         return [x for x in self.journal.notes if (x.global_step or 0) < self.superseded_from]
 
@@ -66,6 +73,8 @@ class Timeline:
         for journal in sorted(journals, key=_order):
             if journal.header is not None or len(journal.rows):
                 self.attempts.setdefault(journal.attempt, []).append(journal)
+        for group in self.attempts.values():
+            group[1:] = [aligned(journal, group[0]) for journal in group[1:]]
         self.views: list[View] = []
         superseded_from = _NEVER
         for number, group in reversed(self.attempts.items()):
@@ -86,14 +95,20 @@ class Timeline:
             empty = np.empty(0, np.int64)
             return empty, empty, empty, empty.astype(bool)
         passed = {number: _passed(group) for number, group in self.attempts.items()}
+        # Most workers have saved the very steps that the one before them has.
+        views = self.views[:1] + [
+            view
+            for before, view in itertools.pairwise(self.views)
+            if not np.array_equal(before.global_steps, view.global_steps)
+        ]
         steps, first = np.unique(
-            np.concatenate([view.global_steps for view in self.views]), return_index=True
+            np.concatenate([view.global_steps for view in views]), return_index=True
         )
-        complete = [view.global_steps < passed[view.journal.attempt] for view in self.views]
+        complete = [view.global_steps < passed[view.journal.attempt] for view in views]
         return (
             steps,
-            np.concatenate([view.rows["mode"] for view in self.views])[first],
-            np.concatenate([view.rows["mode_step"] for view in self.views])[first],
+            np.concatenate([view.rows["mode"] for view in views])[first],
+            np.concatenate([view.rows["mode_step"] for view in views])[first],
             np.concatenate(complete)[first],
         )
 
@@ -156,8 +171,9 @@ class Timeline:
             return False
         if self.latest is not self.attempts[max(self.attempts)]:
             return True
-        all_began = len(_awaited(self.latest)) >= _expected_count(self.latest)
-        return all_began and all(x.ending or _is_alive(x) is False for x in self.latest)
+        return _all_began(self.latest) and all(
+            x.ending or _is_alive(x) is False for x in self.latest
+        )
 
     def has_failed(self) -> bool:
         """Whether some worker of the latest attempt shown is known to have been cut short."""
@@ -174,9 +190,13 @@ class Timeline:
         failures = [x.ending for x in group if x.ending and x.ending.outcome != "finished"]
         status, detail = "unknown" if alive else "finished", None
         if failures:
-            status, detail = failures[0].outcome, failures[0].detail
+            # When one rank fails, its launcher ends the others with a signal.
+            cause = min(failures, key=lambda x: (x.outcome == "signal", x.wall_time))
+            status, detail = cause.outcome, cause.detail
         elif any(is_recent if each is None else each for each in alive):
             status = "running"
+        elif any(x.kind == "signal" for each in group if not each.ending for x in each.notes):
+            status, detail = "signal", "SIGTERM"  # and the script's handler left no time to say so
         return AttemptInfo(
             *(number, header.start.global_step, header.world_size, status, detail),
             *(str(header.framework.get("name", "")), header.wall_time, last_written),
@@ -206,12 +226,17 @@ def _awaited(group: Sequence[Journal]) -> Sequence[Journal]:
     """The journals that a step must be in to be complete. Others hold only notes and timings."""
     if _expected_count(group) > 1:
         return group
-    return [journal for journal in group if journal.worker == _header(group).chief]
+    chief = _header(group).chief
+    return [journal for journal in group if journal.worker == chief]
+
+
+def _all_began(group: Sequence[Journal]) -> bool:
+    return len({journal.worker for journal in _awaited(group)}) >= max(_expected_count(group), 1)
 
 
 def _passed(group: Sequence[Journal]) -> int:
-    awaited = _awaited(group)
-    if len(awaited) < _expected_count(group):
+    if not _all_began(group):
         return _header(group).start.global_step
+    awaited = _awaited(group)
     unfinished = [x.passed for x in awaited if not x.ending or x.ending.outcome != "finished"]
     return min(unfinished, default=max(x.passed for x in awaited))

@@ -287,6 +287,3 @@ def test_a_run_holds_no_credentials(s3_run, monkeypatch):
         train(hook, 2)
     store = open_store(s3_run)
     assert not any(b"made-up" in store.read(path) for path in store.sizes(""))
-
-
-pytest_plugins = ["tests.s3.fixtures"]

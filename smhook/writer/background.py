@@ -134,7 +134,8 @@ class BackgroundWriter:
         if self._is_closing:
             return
         self._is_closing, left = True, _countdown(timeout)
-        self._is_cut_short = not self._run_and_wait(finish, timeout)
+        self._run_and_wait(self._write_records, timeout)  # first, as it may give rise to notes
+        self._is_cut_short = not self._run_and_wait(finish, left())
         are_sent = [destination.finish(left()) for destination in self._destinations]
         if self._settings.strict and not all(are_sent):
             self._report("sending the run", StorageError("Some of it is still in the spool."))

@@ -168,7 +168,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("length", [2**62, 2**31, 150, 3])
+@pytest.mark.parametrize("length", [2**62, 2**31, 250, 3])
 def test_a_length_that_lies_costs_one_record_and_no_memory(files, length):
     data, span = files.steps.read_bytes(), files.span(1)
     files.index.unlink()
@@ -185,7 +185,12 @@ def test_a_shape_that_lies_is_refused(shape):
     del tensor.tensor_shape.dim[:]
     for size in shape:
         tensor.tensor_shape.dim.add(size=size)
-    assert peak_bytes(lambda: pytest.raises(ValueError, events.decode_tensor, [tensor])) < 10**6
+
+    def decode():
+        with pytest.raises(ValueError, match="shape"):
+            events.decode_tensor([tensor])
+
+    assert peak_bytes(decode) < 10**6
 
 
 @pytest.mark.parametrize("location", [(0, 0, 2**60), (0, -5, 9), (0, 2**62, 2**62), (0, 9, -1)])

@@ -44,7 +44,7 @@ def test_the_cap_covers_all_workers_and_earlier_attempts(out_dir):
     trial = smhook.create_trial(out_dir)
     assert trial.tensor("w").steps()[0] > 20 and trial.tensor("loss").steps() == list(range(40))
     assert all(39 in trial.tensor("w").values(worker=f"worker_{rank}") for rank in range(2))
-    smhook.check(trial)
+    assert [bool(step.tensors) for step in trial.iter_steps()][::39] == [False, True]
 
 
 def test_numbers_stay_even_beyond_the_cap(out_dir):

@@ -16,7 +16,7 @@ from smhook.capture.recorder import Recorder
 from smhook.config.settings import Settings
 from smhook.profiler import stored
 from smhook.profiler.config import ProfileConfig, parse_profile
-from smhook.profiler.phases import PHASE_NAMES, DeviceClock, Phase
+from smhook.profiler.phases import PHASE_NAMES, DeviceClock, Phase, PhaseClock
 from smhook.profiler.smdebug_config import ProfilerConfigFile
 from smhook.profiler.system import usable_cores
 from smhook.profiler.timer import EventSource, StepTimer
@@ -40,6 +40,9 @@ class Profiler(Listener):
         self.framework = "other"
         #: Where `load_batch` events come from. Each is asked every few seconds.
         self.sources: list[EventSource] = []
+        self._clock = PhaseClock(recorder)
+        #: The marks, as PhaseClock describes them.
+        self.enter, self.carve = self._clock.enter, self._clock.carve
         self._recorder = recorder
         self._timer: StepTimer | None = None
         self._windows = Windows(recorder, self)
@@ -52,15 +55,6 @@ class Profiler(Listener):
 
     # For adapters
 
-    def enter(self, phase: Phase) -> Phase:
-        """Count time as `phase` from now on, and return the phase that it replaces."""
-        return Phase.OTHER if self._timer is None else self._timer.clock.enter(phase)
-
-    def carve(self, phase: Phase, seconds: float) -> None:
-        """Say afterwards that the first `seconds` since the last mark were `phase`."""
-        if self._timer is not None:
-            self._timer.clock.carve(phase, seconds)
-
     def cannot_tell(self, *phases: Phase, why: str) -> None:
         """Record that these phases are not measured. Their time counts as `other`."""
         untold = self._untold | {PHASE_NAMES[phase]: why for phase in phases}
@@ -71,7 +65,7 @@ class Profiler(Listener):
     def use_device(self, device: DeviceClock) -> None:
         """Time the phases on this accelerator too, until profiling is turned off."""
         if self._timer is not None:
-            self._timer.clock.device = device
+            self._clock.device = device
 
     def describe_loader(self, **settings: Any) -> None:
         """Record a loader's settings, from which the `dataloader` rule makes its advice."""
@@ -98,13 +92,13 @@ class Profiler(Listener):
         if self._file is not None and self._file.reload():
             self._configure()
         if self._timer is not None:
-            self._timer.clock.step_began()
+            self._clock.step_began()
             if self._windows.pending:
                 self._windows.step_began(step)
 
     def step_finished(self, step: OpenStep) -> None:
         if self._timer is not None:
-            self._timer.clock.step_finished()
+            self._clock.step_finished()
 
     def step_ending(self, step: OpenStep) -> None:
         job_began, self._job_began = self._job_began, None
@@ -112,10 +106,10 @@ class Profiler(Listener):
             return
         ended = self._timer.store_step(step)
         if job_began is not None and ended is not None:
-            self._timer.store(step, stored.INITIALIZATION, max(ended - job_began, 0.0))
+            step.timings({stored.INITIALIZATION: max(ended - job_began, 0.0)})
         if self._windows.pending:
             if self._windows.are_slowing_steps:
-                self._timer.store(step, stored.IN_WINDOW, 1.0)
+                step.timings({stored.IN_WINDOW: 1.0})
             self._windows.step_ending(step)
 
     def settings_changed(self, settings: Settings) -> None:
@@ -146,7 +140,8 @@ class Profiler(Listener):
         if config is None:
             self._stop()
         elif self._timer is None:
-            self._timer = StepTimer(self._recorder, config.sample_secs, self.sources)
+            self._clock.reset(is_running=True)
+            self._timer = StepTimer(self._recorder, self._clock, config.sample_secs, self.sources)
             self._describe_process()
             self._switch(True)
         else:
@@ -156,6 +151,7 @@ class Profiler(Listener):
         timer, self._timer = self._timer, None
         if timer is None:
             return
+        self._clock.reset(is_running=False)
         try:
             timer.close()
             if timer.has_steps:

@@ -22,7 +22,9 @@ class Phase(IntEnum):
 
 
 PHASE_NAMES = tuple(phase.name.lower() for phase in Phase)
-_OPTIMIZER, _OTHER = Phase.OPTIMIZER, Phase.OTHER  # an enum's attributes are slow to look up
+# An enum's attributes are slow to look up, and these are needed on every step.
+_DATA_WAIT, _OPTIMIZER = Phase.DATA_WAIT, Phase.OPTIMIZER
+_SMHOOK, _OTHER = Phase.SMHOOK, Phase.OTHER
 _COMPUTING = frozenset({Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER})
 
 
@@ -53,9 +55,13 @@ class PhaseClock:
     """
 
     def __init__(self, recorder: Recorder) -> None:
-        self.phase = Phase.OTHER
-        self.device: DeviceClock | None = None
         self._recorder = recorder
+        self.reset(is_running=False)
+
+    def reset(self, is_running: bool) -> None:
+        self.device: DeviceClock | None = None
+        self._is_running = is_running
+        self._phase = Phase.OTHER
         self._since: float | None = None
         self._own_before = 0.0
         self._stamp: Any = None
@@ -65,12 +71,21 @@ class PhaseClock:
 
     def enter(self, phase: Phase) -> Phase:
         """Count time as `phase` from now on, and return the phase that it replaces."""
-        self._close_span()
-        previous, self.phase = self.phase, phase
+        previous, since = self._phase, self._since
+        if not self._is_running:
+            return previous
+        now, own = self._recorder.clocks()
+        stamp = None if self.device is None else self._take_stamp(self.device)
+        if since is not None:
+            spans = self._spans
+            spans.append((previous, since, now - since, own - self._own_before, self._stamp, stamp))
+            if len(spans) > _MOST_SPANS:
+                self._compact()
+        self._phase, self._since, self._own_before, self._stamp = phase, now, own, stamp
         return previous
 
     def carve(self, phase: Phase, seconds: float) -> None:
-        """Give the first `seconds` since the last mark to `phase`."""
+        """Say afterwards that the first `seconds` since the last mark were `phase`."""
         if self._since is not None and seconds > 0:
             seconds = min(seconds, time.perf_counter() - self._since)
             self._spans.append((phase, self._since, seconds, 0.0, None, None))
@@ -78,16 +93,16 @@ class PhaseClock:
 
     def step_began(self) -> None:
         if self._since is None:
-            self._close_span()
+            self.enter(self._phase)
 
     def step_finished(self) -> None:
-        self._close_span()
+        self.enter(self._phase)
         self._cut = len(self._spans)
 
     def take_step(self) -> list[Span]:
         """The spans of the step that is ending."""
         if self._cut is None:
-            self._close_span()
+            self.enter(self._phase)
         spans = self._spans
         cut = _end_of_step(spans, len(spans) if self._cut is None else self._cut)
         self._spans, self._cut = spans[cut:], None
@@ -96,19 +111,6 @@ class PhaseClock:
     def give_up_device(self, error: Exception) -> None:
         self.device = None
         self._recorder.failed_in_background("timing the accelerator", error)
-
-    def _close_span(self) -> None:
-        now, own = self._recorder.clocks()
-        spans = self._spans
-        stamp = None if self.device is None else self._take_stamp(self.device)
-        since = self._since
-        if since is not None:
-            spans.append(
-                (self.phase, since, now - since, own - self._own_before, self._stamp, stamp)
-            )
-            if len(spans) > _MOST_SPANS:
-                self._compact()
-        self._since, self._own_before, self._stamp = now, own, stamp
 
     def _take_stamp(self, device: DeviceClock) -> Any:
         try:
@@ -133,7 +135,7 @@ def _end_of_step(spans: Sequence[Span], finished: int) -> int:
     while idle_from and spans[idle_from - 1][0] not in _COMPUTING:
         idle_from -= 1
     for index in range(idle_from or finished, len(spans)):
-        if spans[index][0] == Phase.DATA_WAIT:
+        if spans[index][0] is _DATA_WAIT:
             return index
         if spans[index][0] in _COMPUTING:
             break
@@ -141,24 +143,27 @@ def _end_of_step(spans: Sequence[Span], finished: int) -> int:
 
 
 def totals(spans: Sequence[Span]) -> list[float]:
-    """Seconds by phase, with the hook's own time taken out of the others."""
-    seconds, hook = [0.0] * len(PHASE_NAMES), 0.0
+    """Seconds by phase, with the hook's own time taken out of the others.
+
+    One more number follows: the `other` seconds that lead up to the last update, where gradients
+    are clipped or all-reduced by hand.
+    """
+    seconds, hook, leading = [0.0] * (len(PHASE_NAMES) + 1), 0.0, 0.0
     for phase, _, length, own, _, _ in spans:
-        own = length if own > length else own if own > 0 else 0.0
-        seconds[phase] += length - own
-        hook += own
-    seconds[Phase.SMHOOK] += hook
+        if own > 0:
+            if own > length:
+                own = length
+            hook += own
+            length -= own
+        seconds[phase] += length
+        if phase is _OTHER:
+            leading += length
+        else:
+            if phase is _OPTIMIZER:
+                seconds[-1] = leading
+            leading = 0.0
+    seconds[_SMHOOK] += hook
     return seconds
-
-
-def before_update(spans: Sequence[Span]) -> float:
-    """The `other` seconds that lead up to the first update: clipping, an all-reduce by hand."""
-    seconds = 0.0
-    for phase, _, length, own, _, _ in spans:
-        if phase is _OPTIMIZER:
-            return max(seconds, 0.0)
-        seconds = seconds + length - own if phase is _OTHER else 0.0
-    return 0.0
 
 
 def on_device(spans: Sequence[Span], device: DeviceClock) -> list[Span]:
@@ -172,7 +177,7 @@ def on_device(spans: Sequence[Span], device: DeviceClock) -> list[Span]:
 def _one_per_phase(spans: Sequence[Span]) -> list[Span]:
     joined: list[Span] = []
     start = spans[0][1] if spans else 0.0
-    for phase, seconds in zip(Phase, totals(spans), strict=True):
+    for phase, seconds in zip(Phase, totals(spans), strict=False):
         if seconds:
             joined.append((phase, start, seconds, 0.0, None, None))
             start += seconds

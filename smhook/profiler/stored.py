@@ -18,10 +18,15 @@ MEMORY, DEVICE_MEMORY = "profile/memory", "profile/device/memory"
 INITIALIZATION = "profile/initialization"
 #: 1 where a window's profiler slowed the step, and where it waited for loader workers to start.
 IN_WINDOW, WORKERS_STARTED = "profile/in_window", "profile/workers_started"
+#: 1 on the steps that hold the matrices below.
+BATCH = "profile/batch"
+
+NUMBERS = (
+    *(START, STEP, *TIMES, ON_DEVICE, DEVICE_STEP, *DEVICE_TIMES),
+    *(MEMORY, DEVICE_MEMORY, INITIALIZATION, IN_WINDOW, WORKERS_STARTED, BATCH),
+)
 
 #: Matrices with the rows gathered since the last one was stored, and their columns.
-#: BATCH is 1 on the steps that hold them.
-BATCH = "profile/batch"
 EVENTS, SYSTEM, GPUS = "profile/events", "profile/system", "profile/gpus"
 COLUMNS = {
     # `kind` is a Phase, with the global step as `index` and the hook's own time as `part`; or

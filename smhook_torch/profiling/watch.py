@@ -30,7 +30,7 @@ _retired: dict[Method, Method] = {}
 
 
 class Watch:
-    """The `_around` methods replace PyTorch's, and are handed the original first."""
+    """The `_around` methods replace PyTorch's, and get the original, then its arguments."""
 
     def __init__(self, profiler: Profiler, recorder: Recorder) -> None:
         #: Only this thread's waits hold training up.
@@ -65,18 +65,18 @@ class Watch:
         loader = self._loader
         if loader not in self._described and loader is not None:
             self._described.add(loader)
-            names = ("num_workers", "persistent_workers", "prefetch_factor")
+            names = ("num_workers", "persistent_workers")
             self._profiler.describe_loader(**dict(zip(names, loader, strict=True)))
 
     def _patch(self, owner: type, name: str, around: Method) -> None:
         original, pid = getattr(owner, name), self._pid
-        call = untraced(lambda args, kwargs: around(original, *args, **kwargs))
+        call = untraced(around)
         is_on = True
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             if is_on and os.getpid() == pid:  # a forked process inherits the patch
-                return call(args, kwargs)
+                return call(original, *args, *kwargs.values())
             return original(*args, **kwargs)
 
         def undo() -> None:
@@ -109,11 +109,7 @@ class Watch:
         self._batches += 1
         if not self._batches % batches.BATCHES_BETWEEN_READS:
             self._read_rings()
-        self._loader = (
-            getattr(iterator, "_num_workers", 0),
-            getattr(iterator, "_persistent_workers", False),
-            getattr(iterator, "_prefetch_factor", None),
-        )
+        self._loader = (iterator._num_workers, iterator._persistent_workers)
         return self._timed(_DATA_WAIT, original, iterator)
 
     def _around_buffer_sync(self, original: Method, model: DistributedDataParallel) -> Any:

@@ -15,6 +15,7 @@ from smhook.profiler import stored
 from smhook.profiler.reading import Place, read_columns
 from smhook.profiler.rules.recent import FROM_PROFILE
 from smhook.rules.finding import Finding
+from smhook.rules.parameters import Count, Percent, Share
 from smhook.rules.rule import Rule
 
 #: A GPU that never works and holds less than this is not the job's.
@@ -40,13 +41,12 @@ class _GpuRule(Rule):
     all_workers = True
     least_gpus: ClassVar[int] = 1
 
-    window: int = 500
+    window: Count = 500
     #: The samples that a verdict needs.
-    patience: int = 20
+    patience: Count = 20
 
     def __post_init__(self) -> None:
-        checks.whole_number(f"{self.name}: patience", self.patience, 1)
-        checks.whole_number(f"{self.name}: window", self.window, self.patience)
+        checks.whole_number(f"{self.name}.window", self.window, self.patience)
 
     def start(self) -> None:
         self._hosts: dict[str, str] = {}
@@ -114,9 +114,9 @@ class CPUBottleneck(_GpuRule):
 
     explains = ("low_gpu_utilization",)
 
-    threshold: float = 50
-    gpu_threshold: float = 10
-    cpu_threshold: float = 90
+    threshold: Percent = 50
+    gpu_threshold: Percent = 10
+    cpu_threshold: Percent = 90
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
         for usage in gpus:
@@ -136,9 +136,9 @@ class IOBottleneck(_GpuRule):
 
     explains = ("low_gpu_utilization", "batch_size")
 
-    threshold: float = 50
-    gpu_threshold: float = 10
-    io_threshold: float = 50
+    threshold: Percent = 50
+    gpu_threshold: Percent = 10
+    io_threshold: Percent = 50
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
         for usage in gpus:
@@ -156,8 +156,8 @@ class IOBottleneck(_GpuRule):
 class LowGPUUtilization(_GpuRule):
     """A GPU is seldom busy; or, as information, it is busy and idle by turns."""
 
-    threshold_p95: float = 70
-    threshold_p5: float = 10
+    threshold_p95: Percent = 70
+    threshold_p5: Percent = 10
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
         for usage in gpus:
@@ -185,9 +185,9 @@ class LoadBalancing(_GpuRule):
     needs = f"samples of two GPUs from NVML, {FROM_PROFILE}"
     least_gpus = 2
 
-    threshold: float = 0.3
+    threshold: Share = 0.3
     #: The least difference in mean utilisation, in percentage points.
-    min_difference: float = 15
+    min_difference: Percent = 15
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
         idlest, busiest = gpus[0], gpus[-1]
@@ -205,9 +205,9 @@ class LoadBalancing(_GpuRule):
 class BatchSize(_GpuRule):
     """The CPU, the GPUs and their memory all have room to spare."""
 
-    cpu_threshold_p95: float = 70
-    gpu_threshold_p95: float = 70
-    gpu_memory_threshold_p95: float = 70
+    cpu_threshold_p95: Percent = 70
+    gpu_threshold_p95: Percent = 70
+    gpu_memory_threshold_p95: Percent = 70
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
         cpu, gpu, memory = np.max(

@@ -14,6 +14,7 @@ from smhook.profiler.phases import PHASE_NAMES, Phase
 from smhook.profiler.reading import Timing, duration, loaded_batches
 from smhook.profiler.rules.recent import FROM_PROFILE, RecentSteps, seconds_of
 from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Share
 
 _BATCHES_KEPT = 8
 #: Starting workers for less than this, all epochs together, is not worth a finding.
@@ -28,8 +29,8 @@ class Dataloader(RecentSteps):
     explains = ("cpu_bottleneck", "io_bottleneck", "low_gpu_utilization", "batch_size")
 
     #: The share of the step, and the mean wait, from which the job is input-bound.
-    threshold: float = 0.2
-    min_wait_ms: float = 2.0
+    threshold: Share = 0.2
+    min_wait_ms: Amount = 2.0
 
     def start(self) -> None:
         super().start()

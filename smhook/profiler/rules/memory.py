@@ -11,6 +11,7 @@ from smhook.profiler import stored
 from smhook.profiler.reading import Place, read_columns
 from smhook.profiler.rules.recent import FROM_PROFILE
 from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount
 from smhook.rules.rule import Rule
 
 _SCALARS = {stored.MEMORY: "resident memory", stored.DEVICE_MEMORY: "memory held by tensors"}
@@ -51,9 +52,9 @@ class MemoryGrowth(Rule):
     all_workers = True
 
     #: It must grow by `min_bytes`, and by `increase` percent or `bytes_per_step`.
-    min_bytes: int = 16_000_000
-    increase: float = 10.0
-    bytes_per_step: int = 100_000
+    min_bytes: Amount = 16_000_000
+    increase: Amount = 10.0
+    bytes_per_step: Amount = 100_000
 
     def start(self) -> None:
         self._series: dict[tuple[str, str], _Floor] = {}

@@ -13,6 +13,7 @@ from smhook.model.statistics import Floats
 from smhook.model.step import Step
 from smhook.profiler.reading import Timing, Timings
 from smhook.rules.finding import Finding
+from smhook.rules.parameters import Count
 from smhook.rules.rule import Rule
 
 #: The rules' `needs` end with this.
@@ -30,10 +31,10 @@ class RecentSteps(Rule):
     all_workers = True
     least_steps: ClassVar[int] = 4
 
-    window: int = 500
+    window: Count = 500
 
     def __post_init__(self) -> None:
-        checks.whole_number(f"{self.name}: window", self.window, self.least_steps)
+        checks.whole_number(f"{self.name}.window", self.window, self.least_steps)
 
     def start(self) -> None:
         self._timings = Timings()

@@ -12,6 +12,7 @@ from smhook.profiler.phases import PHASE_NAMES, Phase
 from smhook.profiler.reading import Timing, duration
 from smhook.profiler.rules.recent import FROM_PROFILE, RecentSteps, seconds_of
 from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Count, Share
 from smhook.rules.rule import Rule
 
 _PHASES = len(PHASE_NAMES)
@@ -37,13 +38,13 @@ class StepOutlier(RecentSteps):
 
     #: An outlier is this many robust deviations above the median, `factor` times the median,
     #: and `min_excess_ms` longer than it.
-    stddev: float = 5.0
-    factor: float = 3.0
-    min_excess_ms: float = 100.0
+    stddev: Amount = 5.0
+    factor: Amount = 3.0
+    min_excess_ms: Amount = 100.0
     #: The share of all time that outliers must cost. Fewer than `n_outliers` must also cost
     #: as much as that many would at the least.
-    threshold: float = 0.05
-    n_outliers: int = 3
+    threshold: Share = 0.05
+    n_outliers: Count = 3
 
     def judge(self, recent: Mapping[str, Sequence[Timing]]) -> Iterator[Finding]:
         self.has_data = True
@@ -100,8 +101,8 @@ class Straggler(RecentSteps):
     explains = ("load_balancing", "low_gpu_utilization", "batch_size")
 
     #: How much longer than the others it must take: as a share of the step, and at the least.
-    threshold: float = 0.1
-    min_excess_ms: float = 5.0
+    threshold: Share = 0.1
+    min_excess_ms: Amount = 5.0
 
     def judge(self, recent: Mapping[str, Sequence[Timing]]) -> Iterator[Finding]:
         if len(recent) < 2:
@@ -147,7 +148,7 @@ class MaxInitializationTime(Rule):
     all_workers = True
 
     #: In minutes.
-    threshold: float = 20.0
+    threshold: Amount = 20.0
 
     def observe(self, step: Step) -> Finding | None:
         seconds = step.scalars.get(stored.INITIALIZATION)

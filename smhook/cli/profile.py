@@ -150,7 +150,7 @@ def _worker_row(times: Breakdown, worker: str) -> Sequence[str | None]:
     spreads = [*(own.phases.get(name) for name in times.phases), own.step]
     return (
         worker,
-        *(spread and f"{spread.median_ms:.2f}" for spread in spreads),
+        *(f"{spread.median_ms:.2f}" if spread else None for spread in spreads),
         f"{system['cpu_percent']:.0f}%" if "cpu_percent" in system else None,
         human_bytes(system["process_bytes"]) if "process_bytes" in system else None,
     )

@@ -8,7 +8,7 @@ import torch
 class TorchProfiler:
     def start(self, folder: str) -> None:
         # A second session would take over the first one's events, and break it when it stops.
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             raise RuntimeError("the script is running torch.profiler itself")
         self._path = os.path.join(folder, "torch.pt.trace.json")
         self._session = torch.profiler.profile()

@@ -11,16 +11,17 @@ from typing import Any
 from torch._dynamo.eval_frame import skip_code
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import fetch
 
 from smhook.adapter import Recorder
-from smhook.profiler import stored
+from smhook.profiler import batches, stored
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
 from smhook_torch.patches import untraced
-from smhook_torch.profiling import batches
 
 #: Bounds the events that wait in memory while a loader is read and no step ends.
 _MOST_EVENTS = 100_000
+_FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 _DATA_WAIT = Phase.DATA_WAIT
 
 Method = Callable[..., Any]
@@ -53,7 +54,7 @@ class Watch:
         self._patch(dataloader._BaseDataLoaderIter, "__next__", self._around_next)
         self._patch(dataloader._MultiProcessingDataLoaderIter, "__init__", self._around_start)
         self._patch(DistributedDataParallel, "_sync_buffers", self._around_buffer_sync)
-        for fetcher in batches.FETCHERS:
+        for fetcher in _FETCHERS:
             self._patch(fetcher, "fetch", functools.partial(batches.timed_fetch, self._loaded))
 
     def stop(self) -> None:
@@ -73,7 +74,6 @@ class Watch:
         call = untraced(around)
         is_on = True
 
-        @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             if is_on and os.getpid() == pid:  # a forked process inherits the patch
                 return call(original, *args, *kwargs.values())
@@ -87,7 +87,7 @@ class Watch:
                 setattr(owner, name, _retired.pop(current))
 
         skip_code(patched.__code__)
-        setattr(owner, name, patched)
+        setattr(owner, name, functools.wraps(original)(patched))
         self._undo.append(undo)
 
     def _timed(self, phase: Phase, original: Method, instance: Any) -> Any:
@@ -125,7 +125,8 @@ class Watch:
         else:
             with self._reading:
                 self._rings.append((weakref.ref(iterator), rings))
-            loader.worker_init_fn = functools.partial(batches.start_worker, rings, own_function)
+            start = functools.partial(batches.start_worker, rings, _FETCHERS, own_function)
+            loader.worker_init_fn = start
         try:
             original(iterator, loader)
         finally:

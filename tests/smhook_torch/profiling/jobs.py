@@ -9,8 +9,6 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, default_collate
 
-import smhook_torch
-
 
 def sleep(seconds):
     began = time.perf_counter()
@@ -60,6 +58,8 @@ class Sleepy(nn.Module):
 
 
 def profiled(out_dir, model, **arguments):
+    import smhook_torch  # not above, where each spawned loader worker would wait for it
+
     hook = smhook_torch.Hook(out_dir, **{"profile": True, "strict": True, "rules": [], **arguments})
     hook.register_module(model)
     return hook

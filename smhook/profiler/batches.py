@@ -1,14 +1,16 @@
-"""Timing the loading of each batch, in whichever process loads it."""
+"""Timing the loading of each batch, in whichever process loads it.
+
+A fetcher is PyTorch's: it has `fetch(index)` and `collate_fn`. This lies outside smhook_torch
+because a spawned worker imports it as it starts, and that package takes seconds to import.
+"""
 
 import ctypes
 import functools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
-
-from torch.utils.data._utils import fetch
 
 from smhook.profiler import stored
 
@@ -16,7 +18,6 @@ from smhook.profiler import stored
 Report = Callable[[float, float, float], None]
 Row = tuple[float, ...]
 
-FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 #: The training process empties the rings at least this often, counted in batches.
 BATCHES_BETWEEN_READS = 256
 
@@ -60,7 +61,7 @@ class Rings:
 
     def write(self, worker: int, start: float, seconds: float, collating: float) -> None:
         count = self._written[worker]
-        self._values[self._slot(worker, count)] = (start, seconds, os.getpid(), collating)
+        self._values[self._slot(worker, count)] = [start, seconds, os.getpid(), collating]
         self._written[worker] = count + 1
 
     def read(self) -> list[Row]:
@@ -78,11 +79,13 @@ class Rings:
         return slice(first, first + _FIELDS)
 
 
-def start_worker(rings: Rings, then: Callable[[int], None] | None, worker: int) -> None:
+def start_worker(
+    rings: Rings, fetchers: Iterable[Any], then: Callable[[int], None] | None, worker: int
+) -> None:
     """A `worker_init_fn`. Its patch ends with the worker's process."""
     report = functools.partial(rings.write, worker)
-    for kind in FETCHERS:
-        kind.fetch = _reporting(kind.fetch, report)  # type: ignore[method-assign]
+    for kind in fetchers:
+        kind.fetch = _reporting(kind.fetch, report)
     if then is not None:
         then(worker)
 

@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-import smhook
 import smhook_torch
 from smhook.profiler import breakdown
+from smhook.rules import check
 
 MOST_MICROSECONDS, MOST_ERROR = 100, 0.10
 ROUNDS, STEPS = 15, 1000
@@ -118,7 +118,7 @@ def planted(folder: str) -> Iterator[tuple[str, str, float, float]]:
     kept = []
     leak = lambda: (kept.append(torch.ones(LEAK_BYTES // 4)), time.sleep(0.01))  # noqa: E731
     train(f"{folder}/leak", DataLoader(Samples(200)), leak)
-    messages = " ".join(each.message for each in smhook.check(f"{folder}/leak").findings)
+    messages = " ".join(each.message for each in check(f"{folder}/leak").findings)
     rate = re.search(r"([\d.]+) MB a step", messages)
     yield "leak", "memory_growth", LEAK_BYTES / 1e6, float(rate[1]) if rate else 0.0
 
@@ -135,7 +135,7 @@ def main() -> int:
     print(f"\n{'delay':<10}{'planted':>10}{'measured':>10}{'error':>8}  named by")
     with tempfile.TemporaryDirectory() as folder:
         for name, rule, truth, measured in planted(folder):
-            named = [each.rule for each in smhook.check(f"{folder}/{name}", [rule]).findings]
+            named = [each.rule for each in check(f"{folder}/{name}", [rule]).findings]
             error = measured / truth - 1
             misses += abs(error) > MOST_ERROR or not named
             print(f"{name:<10}{truth:>10.1f}{measured:>10.1f}{error:>8.1%}  {', '.join(named)}")

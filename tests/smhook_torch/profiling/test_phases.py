@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import smhook
 from smhook.profiler import breakdown
+from smhook.rules import check
 from smhook_torch.profiling.device import EventClock
 from tests.helpers import notices, run_python
 from tests.profiler.helpers import findings
@@ -80,7 +81,7 @@ def test_a_balanced_job_gets_no_finding(out_dir):
     model = Sleepy(forward=0.1, backward=0.1)
     with profiled(out_dir, model):
         train(model, DataLoader(Samples(24), 2, num_workers=1))
-    verdicts = smhook.check(out_dir, ["dataloader", "step_outlier", "memory_growth"])
+    verdicts = check(out_dir, ["dataloader", "step_outlier", "memory_growth"])
     assert (verdicts.findings, verdicts.skipped) == ([], [])
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import smhook
 from smhook.profiler import breakdown
+from smhook.rules import check
 from tests.helpers import run_cli
 from tests.profiler.helpers import findings
 from tests.smhook_torch.profiling import jobs, perfetto
@@ -38,7 +39,7 @@ def test_one_slow_rank_is_named_wherever_it_is_slow(tmp_path):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0]
 
-    assert smhook.check(tmp_path / "none", ["straggler"]).passed == ["straggler"]
+    assert check(tmp_path / "none", ["straggler"]).passed == ["straggler"]
     for case, slept in list(json.loads(outputs[1]).items())[1:]:
         phase, finding = case.split()[0], findings(tmp_path / case)["straggler"]
         assert finding.worker == "worker_1" and f"longer in {phase}" in finding.message

@@ -121,7 +121,7 @@ def gan(out_dir: str, seed: int, critic_steps: int = 1, as_one_module: bool = Fa
     )
 
     def judged(images: Tensor, truth: float) -> Tensor:
-        return F.binary_cross_entropy_with_logits(critic(images), torch.full((32, 1), truth))
+        return F.binary_cross_entropy_with_logits(critic(images), torch.full((32, 1), float(truth)))
 
     with smhook_torch.Hook(out_dir, rules=False) as hook:
         for part in [nn.ModuleList([maker, critic])] if as_one_module else (maker, critic):

@@ -41,7 +41,9 @@ def command(
 
     The exit status is 1 if there is an error or a warning.
 
-    Example: smhook check runs/a --set dead_relu.threshold_layer=50
+    \b
+    Example:
+      smhook check runs/a --set dead_relu.threshold_layer=50
     """
     chosen = [name for each in rules or ["default"] for name in values.as_list("--rules", each)]
     if any(":" in name for name in chosen):

@@ -42,7 +42,8 @@ def check(
         has_ended = trial.loaded_all_steps
         if feed.catch_up():
             last_news = time.monotonic()
-        if not has_ended:
+        # On SageMaker, smdebug never marks a run as ended.
+        if not has_ended and (follow or not trial.notes("smdebug")):
             feed.wait()
         if has_ended or not follow or time.monotonic() - last_news > timeout:
             return feed.finish()

@@ -6,12 +6,15 @@ import numpy as np
 
 from smhook.model.info import Kind
 from smhook.model.mode import Mode
+from smhook.model.statistics import Array
 from smhook.model.step import Step
 from smhook.probes import names
 from smhook.rules.curves import Curves, per_example
 from smhook.rules.table import Layout, Table, whole_names
 
 _MOST_LAYOUTS = 64
+_FIRST_LOOKS, _LOOK_INTERVAL = 10, 25
+_EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
 _TRAINING = (Mode.TRAIN, Mode.GLOBAL)
 
 
@@ -45,7 +48,14 @@ class Context:
         self.chance = math.nan
         #: Whether several models or losses are trained, as in a GAN.
         self.is_a_game = False
+        #: Whether predictions are right more often than guesses; None if that is not known.
+        self.beats_guessing: bool | None = None
+        #: Whether this is a step whose tensors all rules look at. See `Rule.every_step`.
+        self.is_looking = False
         self.curves = Curves()
+        self._looks: dict[Mode, tuple[int, int]] = {}
+        self._last_look = -1
+        self._outcomes = np.zeros(3)
         self._trained = 0
         self._latest_loss = math.nan
         self._output_variance = math.nan
@@ -55,6 +65,7 @@ class Context:
         self._earlier: dict[str, tuple[int, Table]] = {}
 
     def advance(self, step: Step) -> None:
+        self.is_looking = self._is_due(step)
         own, validation = self.curves.choose(step)
         self.training_loss = self.validation_loss = None
         if step.mode is Mode.EVAL:
@@ -81,15 +92,34 @@ class Context:
             if not rate <= self.peak_rate:
                 self.peak_rate = rate
 
+    def advance_to_other(self, step: Step) -> None:
+        """Another worker's step is looked at if the chief's was."""
+        self.is_looking = bool(step.notes) or step.global_step == self._last_look
+
+    def _is_due(self, step: Step) -> bool:
+        count, next_look = self._looks.get(step.mode, (0, 0))
+        if count >= _FIRST_LOOKS and step.mode_step < next_look:
+            return bool(step.notes)
+        if not (step.blocks or step.tensors):
+            for name in step.scalars:
+                if step.infos[name].kind not in _EVERY_STEP:
+                    break
+            else:
+                return bool(step.notes)
+        self._looks[step.mode] = (
+            count + 1,
+            (step.mode_step // _LOOK_INTERVAL + 1) * _LOOK_INTERVAL,
+        )
+        self._last_look = step.global_step
+        return True
+
     def look_closer(self, step: Step) -> None:
-        """Take in a step that has more than numbers."""
+        """Take in what a step has beside its loss."""
         if not is_training(step):
             return
         for note in step.notes:
             if note.kind == names.CLASSES:
-                counts = np.array(note.data["counts"])
-                errors, guessed = counts.sum() - counts.trace(), counts.sum() - counts.sum(1).max()
-                self._accuracy_is_high = errors + 2 * math.sqrt(errors + 1) < 0.7 * guessed
+                self._count_outcomes(step, np.array(note.data["counts"]))
         table = self.table(step)
         layout = table.layout
         if not self.is_a_game and self._trained < 256:
@@ -100,6 +130,18 @@ class Context:
                 self.chance = math.log(max(shape[-1], 2) if len(shape) > 1 else 2)
                 self._output_variance = float(table.std[row]) ** 2
                 break
+
+    def _count_outcomes(self, step: Step, counts: Array) -> None:
+        total, labels = counts.sum(), counts.sum(axis=1)
+        wrong = total - counts.trace()
+        self._accuracy_is_high = wrong + 2 * math.sqrt(wrong + 1) < 0.6 * (total - labels.max())
+        # How many these same predictions would get right if they ignored their inputs.
+        by_luck = labels @ counts.sum(axis=0) / max(total, 1)
+        kept = 0.8 if step.mode_step >= 2 * _LOOK_INTERVAL else 0.5
+        self._outcomes = kept * self._outcomes + (total, counts.trace(), by_luck)
+        total, right, by_luck = self._outcomes
+        error = math.sqrt(by_luck * (1 - by_luck / max(total, 1)))
+        self.beats_guessing = bool(right > by_luck + max(3 * error, 0.15 * (total - by_luck)))
 
     @property
     def untrained_loss(self) -> float:

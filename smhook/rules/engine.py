@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from smhook._messages import log
-from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.rules.causes import Causes
 from smhook.rules.context import Context
@@ -17,8 +16,6 @@ from smhook.rules.rule import Rule, Verdict
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial
-
-_EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
 
 
 class Engine:
@@ -42,7 +39,6 @@ class Engine:
         self._fed: set[str] = set()
         self._failures: dict[str, str] = {}
         self._needs: dict[str, str] = {}
-        self._is_plain: dict[tuple[str, ...], bool] = {}
 
     def begin(self, attempt: int) -> list[Finding]:
         """Conclude the attempt before, and start the rules afresh."""
@@ -65,23 +61,29 @@ class Engine:
         """Show the rules a step of the chief's."""
         self._has_steps = True
         self._context.advance(step)
-        if not (step.blocks or step.tensors or step.notes) and self._has_only_numbers(step):
+        is_looking = self._context.is_looking
+        if not (is_looking or step.blocks or step.tensors):
             return self._run(self._on_every_step, "observe", step)
         with np.errstate(all="ignore"):
             try:
-                self._context.look_closer(step)
+                if is_looking:
+                    self._context.look_closer(step)
             except Exception:  # the rules that read the same data report it as their own failure
                 log.debug("smhook: a step could not be read", exc_info=True)
             try:
-                return self._run(self._rules, "observe", step)
+                return self._run(
+                    self._rules if is_looking else self._on_every_step, "observe", step
+                )
             finally:
                 self._context.release()
 
     def observe_other(self, step: Step) -> list[Finding]:
         """Show another worker's step to the rules that want all workers."""
+        self._context.advance_to_other(step)
+        rules = self._rules if self._context.is_looking else self._on_every_step
         with np.errstate(all="ignore"):
             try:
-                return self._run([x for x in self._rules if x.all_workers], "observe", step)
+                return self._run([x for x in rules if x.all_workers], "observe", step)
             finally:
                 self._context.release()
 
@@ -121,15 +123,6 @@ class Engine:
             causes.values(), key=lambda each: (SEVERITIES.index(each.severity), each.global_step)
         )
         return Findings(ordered, passed, skipped)
-
-    def _has_only_numbers(self, step: Step) -> bool:
-        key = tuple(step.scalars)
-        answer = self._is_plain.get(key)
-        if answer is None:
-            if len(self._is_plain) >= 64:
-                self._is_plain.clear()
-            answer = self._is_plain[key] = all(step.infos[x].kind in _EVERY_STEP for x in key)
-        return answer
 
     def _run(self, rules: Sequence[Rule], method: str, *arguments: object) -> list[Finding]:
         found: list[Finding] = []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from smhook import notebook
 from smhook.model.mode import Mode
 
 Severity = Literal["error", "warning", "info"]
@@ -66,3 +67,8 @@ class Findings:
             "passed": list(self.passed),
             "skipped": [dict(vars(each)) for each in self.skipped],
         }
+
+    def _repr_html_(self) -> str:
+        caption = f"{len(self.passed)} rules passed, {len(self.skipped)} skipped"
+        rows = [(x.severity, x.heading, x.message, x.advice) for x in self.findings]
+        return notebook.table(caption, ("severity", "finding", "evidence", "try"), rows)

@@ -3,13 +3,14 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from smhook._messages import log
 from smhook.exceptions import ConfigError, RuleEvaluationConditionMet
 from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.rules.finding import SEVERITIES, Finding, Severity
+from smhook.rules.recent import RecentTrial
 from smhook.rules.rule_invoker import NOT_SAVED, RequiredTensors
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ class Rule:
     name: ClassVar[str] = "rule"
     #: What data the rule needs. If this is set, the rule is skipped unless it sets `has_data`.
     needs: ClassVar[str] = ""
-    #: False to be spared the steps that have only their loss, metrics and signals.
-    every_step: ClassVar[bool] = True
+    #: False to see only steps with notes, and of those with tensors or statistics the first 10
+    #: and then one in 25, however often they are saved. It is read after `start`.
+    every_step = True
     #: True to see each worker's steps, and not only the chief's.
     all_workers: ClassVar[bool] = False
     #: The kinds of tensor of which a selection must have one for the rule to be fed.
@@ -71,6 +73,10 @@ class Rule:
 
     def observe(self, step: Step) -> Verdict:
         """Look at a step. Return or yield findings; keep nothing that grows with the run."""
+        if self.base_trial is None:
+            self.base_trial = cast("Trial", RecentTrial())
+        if isinstance(self.base_trial, RecentTrial):
+            self.base_trial.add(step)
         try:
             has_fired = self._fires_at(step.global_step)
         except NOT_SAVED:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from smhook.model import statistics
-from smhook.model.info import Kind, Spec, TensorInfo
+from smhook.model.info import UNKNOWN_SHAPE, Kind, Spec, TensorInfo
 from smhook.model.statistics import HEALTH, Array, Floats
 from smhook.model.step import Block, Step
 
@@ -41,7 +41,8 @@ class Layout:
         specs = list(map(step.specs.__getitem__, self.names))
         if specs != self._specs or not specs:
             self._specs = specs
-            self.size = np.array([*(math.prod(spec.shape) for spec in specs), math.nan])
+            sizes = (math.nan if x.shape == UNKNOWN_SHAPE else math.prod(x.shape) for x in specs)
+            self.size = np.array([*sizes, math.nan])
             self.is_half = np.array([spec.dtype == "float16" for spec in specs], bool)
 
     def spec(self, row: int) -> Spec:
@@ -142,7 +143,7 @@ def _columns_of(block: Block, size: Floats) -> Iterator[tuple[str, Array]]:
         sound = block.values[:, ["prod" not in column for column in block.columns]]
         has_inf = np.isinf(sound).any(axis=1)
         yield "infs", has_inf
-        yield "nans", np.isnan(sound).any(axis=1) & ~has_inf & (size > 1)
+        yield "nans", np.isnan(sound).any(axis=1) & ~has_inf & (size != 1)
 
 
 def _measure(array: Array) -> tuple[Floats, Sequence[float]]:

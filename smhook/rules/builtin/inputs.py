@@ -110,7 +110,6 @@ class NlpSequenceRatio(Rule):
 
     needs = "whole token inputs; `health` is enough for the token 0"
     by_default = False
-    every_step = False
 
     def start(self) -> None:
         limits, tokens = list(self.token_thresholds_percent), self.token_values

@@ -113,7 +113,9 @@ class LossNotDecreasing(Rule):
         if series.count < min(_FEWEST_POINTS, self.num_steps + 1, 3 + self.num_steps // 30):
             return None
         self.has_data = True
-        if self._is_plain and (context.is_a_game or context.looks_trained):
+        if self._is_plain and (
+            context.is_a_game or context.looks_trained or context.beats_guessing
+        ):
             return None
         points = np.array(series.points)
         span = max(len(points) // 4, 1)
@@ -132,8 +134,11 @@ class LossNotDecreasing(Rule):
 
         name = self._name or context.training_name
         where = f"after {step.mode_step - first.mode_step + 1} steps"
-        is_guessing = abs(late / context.chance - 1) < 0.04 and noise < 0.1 * late
-        if is_guessing and self._is_plain and not has_fallen(before, count):
+        # Wrong labels are slowly memorised, so the loss may creep down while accuracy stays.
+        reach = min(0.03 * context.chance, 0.08 if context.beats_guessing is False else 0.02)
+        is_creeping = context.beats_guessing is False or not has_fallen(before, count)
+        is_guessing = -reach < late / context.chance - 1 < 0.04 and noise < 0.1 * late
+        if is_guessing and is_creeping and self._is_plain:
             guess = f"that of guessing among {math.exp(context.chance):.0f} classes"
             message = f"{name} has settled at {late:.3g} {where}, which is {guess}."
         elif any(has_fallen(*start) for start in starts) or (context.resumed and self._is_plain):
@@ -170,7 +175,7 @@ class LossSpike(Rule):
     def start(self) -> None:
         self._recent: deque[float] = deque()
         self._count = 0
-        self._level = self._rise = self._norm = 0.0
+        self._level = self._rise = self._jitter = self._left = self._norm = 0.0
         self._spike: tuple[Step, float, float, str] | None = None
         self._peak = 0.0
         self._report_at = 0
@@ -182,11 +187,13 @@ class LossSpike(Rule):
         self._count += 1
         self._recent.append(loss)
         if self._count == 1:
-            self._level = loss
+            self._level = self._left = loss
         elif self._count > self._LAG:
-            rise = self._recent.popleft() - self._level
+            before, self._left = self._left, self._recent.popleft()
+            rise = self._left - self._level
             self._level += 0.25 * rise
-            self._rise = max(rise, self._rise * self._FORGET)
+            self._jitter += 0.1 * (abs(self._left - before) - self._jitter)
+            self._rise = max(rise, self._rise * self._FORGET, self._jitter)
         if self._spike is not None:
             self._peak = max(self._peak, loss)
             return self.conclude() if self._count >= self._report_at else None
@@ -208,7 +215,8 @@ class LossSpike(Rule):
         untrained, jump = context.untrained_loss, loss - level
         if jump < 0.5 * abs(level):
             return False
-        if self._rise < 0.3 * abs(level) and not context.is_a_game:
+        is_smooth = self._rise < 0.25 * abs(level) and jump > 10 * self._jitter
+        if is_smooth and not context.is_a_game:
             return jump > 0.3 * abs(untrained - level)
         return jump > 1.25 * untrained
 

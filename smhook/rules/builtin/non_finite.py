@@ -15,22 +15,19 @@ from smhook.rules.parameters import Names, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.table import is_chosen
 
-#: Kinds in the order in which a step computes them.
-_FORWARD = (Kind.WEIGHT, Kind.BIAS, Kind.BATCH, Kind.LABEL, Kind.INPUT, Kind.OUTPUT)
-_STAGE = {
-    **{kind: stage for stage, kind in zip((0, 0, 1, 1, 2, 2), _FORWARD, strict=True)},
-    Kind.PREDICTION: 3,
-    Kind.LOSS: 4,
-    Kind.GRADIENT: 5,
-    Kind.SIGNAL: 6,
-    Kind.UPDATE: 7,
-}
+#: The order in which a step computes its tensors.
+_STAGES = (
+    *((Kind.WEIGHT, Kind.BIAS), (Kind.BATCH, Kind.LABEL), (Kind.INPUT, Kind.OUTPUT)),
+    *((Kind.PREDICTION,), (Kind.LOSS,), (Kind.GRADIENT,), (Kind.SIGNAL,), (Kind.UPDATE,)),
+)
+_STAGE = {kind: stage for stage, kinds in enumerate(_STAGES) for kind in kinds}
 #: These may hold masks and missing values on purpose.
 _MAY_MEAN_IT = frozenset(
     {Kind.BATCH, Kind.LABEL, Kind.INPUT, Kind.OUTPUT, Kind.PREDICTION, Kind.BUFFER, Kind.CUSTOM}
 )
 #: A scaler that still overflows below this scale is not overflowing because of its scale.
 _SMALLEST_SCALE = 2**-4
+_GLANCE = 1024
 
 _ORIGINS = {
     "forward": (
@@ -80,12 +77,32 @@ class ExplodingTensor(Rule):
     def observe(self, step: Step) -> Finding | None:
         if self._has_fired:
             return None
-        is_plain = not (step.blocks or step.tensors or step.notes or self._is_narrowed)
-        if is_plain and self.has_data and math.isfinite(sum(step.scalars.values())):
+        may_glance = self.has_data and not (self.context.is_looking or self._is_narrowed)
+        if may_glance and self._seems_finite(step):
             return None
         finding = self._from_incident(step) or self._from_values(step)
         self._has_fired = finding is not None
         return finding
+
+    def _seems_finite(self, step: Step) -> bool:
+        """A quick test for the steps between those that all rules look at."""
+        if not math.isfinite(sum(step.scalars.values())):
+            return False
+        if not (step.blocks or step.tensors):
+            return True
+        if not all(np.isfinite(block.values).all() for block in step.blocks):
+            return False
+        # What goes wrong in a forward pass reaches the loss, and in a backward pass spreads wide.
+        has_loss = self.context.curves.choose(step)[0] is not None
+        for name in step.tensors:
+            kind = step.infos[name].kind
+            is_unchecked = kind is Kind.GRADIENT and names.GRADIENT_NORM not in step.scalars
+            if is_unchecked or kind in (Kind.CUSTOM, Kind.LOSS) or not has_loss:
+                values = step.tensors[name].reshape(-1)
+                values = values[:_GLANCE] if is_unchecked and has_loss else values
+                if values.dtype.kind not in "biuUSO" and not np.isfinite(values).all():
+                    return False
+        return True
 
     def _from_incident(self, step: Step) -> Finding | None:
         notes = [note for note in step.notes if note.kind == names.NON_FINITE]
@@ -120,7 +137,7 @@ class ExplodingTensor(Rule):
         def place(name: str) -> tuple[int, int, bool]:
             info = step.infos[name]
             order = -(info.order or 0) if info.kind is Kind.GRADIENT else info.order or 0
-            return _STAGE.get(info.kind, 8), order, info.kind is not Kind.OUTPUT
+            return _STAGE.get(info.kind, len(_STAGES)), order, info.kind is not Kind.INPUT
 
         first = min(bad, key=place)
         kind = step.infos[first].kind
@@ -168,9 +185,9 @@ class ExplodingTensor(Rule):
         if kind in (Kind.GRADIENT, Kind.SIGNAL):
             is_skipped = bool(numbers.get(names.UPDATE_SKIPPED))
             return is_skipped and numbers.get(names.LOSS_SCALE, 1.0) >= _SMALLEST_SCALE
-        if kind not in _MAY_MEAN_IT or (what == "-inf" and kind is not Kind.CUSTOM):
-            return kind in _MAY_MEAN_IT
-        if kind is Kind.CUSTOM:
+        if kind not in _MAY_MEAN_IT:
+            return False
+        if what == "-inf" or kind is Kind.CUSTOM:
             return what == "-inf"
         loss = numbers.get(self.context.curves.choose(step)[0] or "", math.nan)
         is_harmless = what == "+inf" or kind in (Kind.BATCH, Kind.LABEL, Kind.BUFFER)

@@ -46,7 +46,7 @@ class HalfPrecisionRange(Rule):
         self._scale_at_first_skip = 0.0
 
     def observe(self, step: Step) -> list[Finding] | None:
-        has_scaler, has_tensors = names.UPDATE_SKIPPED in step.scalars, step.blocks or step.tensors
+        has_scaler, has_tensors = names.UPDATE_SKIPPED in step.scalars, self.context.is_looking
         if not (has_scaler or has_tensors):
             return None
         found = list(self._watch_scaler(step)) if has_scaler else []

@@ -24,7 +24,9 @@ class _Selecting(Rule):
     collection_names: Names = ()
     tensor_regex: Pattern | None = None
 
-    every_step = False
+    def start(self) -> None:
+        super().start()
+        self.every_step = self.is_narrowed or not self.by_default
 
     @property
     def is_narrowed(self) -> bool:

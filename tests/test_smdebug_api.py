@@ -7,8 +7,9 @@ import pytest
 
 import smhook
 from smhook import exceptions, modes
+from smhook.rules import Rule, check, invoke_rule
 from smhook.trials import StepState, Tensor, Trial, create_trial
-from tests.smdebug_runs import sample
+from tests.smdebug_runs import NAMES, sample, write_step
 
 SCHEDULE = "save_interval start_step end_step save_steps"
 SIGNATURES = {
@@ -109,3 +110,52 @@ def test_a_sagemaker_metric_is_stored(out_dir):
     trial = create_trial(out_dir)
     assert trial.tensor_names(collection="sm_metrics") == ["scalar/accuracy"]
     assert trial.tensor("scalar/accuracy").value(0) == 0.5
+
+
+class LossBelow(Rule):
+    def __init__(self, base_trial, threshold):
+        super().__init__(base_trial, action_str="")
+        self.threshold, self.seen = threshold, []
+
+    def set_required_tensors(self, step):
+        self.req_tensors.add(r".*Loss_output", [step], should_match_regex=True)
+
+    def invoke_at_step(self, step):
+        self.seen.append(step)
+        return any(tensor.value(step) < self.threshold for tensor in self.req_tensors.get())
+
+
+def test_a_rule_is_invoked_at_each_saved_step(trial):
+    quiet = LossBelow(trial, 0)
+    invoke_rule(quiet, start_step=1, end_step=9)
+    assert quiet.seen == [2, 4, 6, 7]
+    with pytest.raises(exceptions.NoMoreData):
+        invoke_rule(LossBelow(trial, 0))
+    firing = LossBelow(trial, 1.1)
+    with pytest.raises(exceptions.RuleEvaluationConditionMet):
+        invoke_rule(firing, raise_eval_cond=True)
+    losses = trial.tensor("CrossEntropyLoss_output_0").values()
+    assert firing.seen[-1] == min(step for step, loss in losses.items() if loss < 1.1)
+
+
+@pytest.mark.parametrize("name", [*NAMES, "torch_killed"])
+def test_the_rules_run_on_a_stored_run(name):
+    result = check(sample(name))
+    assert result.passed and result.findings == []
+    assert all(each.reason.startswith("no data") for each in result.skipped)
+
+
+@pytest.mark.parametrize(
+    "tag", ["gradient/Net_fc.weight", "smdebug/reductions/mean/gradient/Net_fc.weight"]
+)
+def test_a_nan_in_a_stored_run_is_found(out_dir, tag):
+    for step in range(4):
+        write_step(out_dir, step, {tag: np.nan if step >= 2 else 0.1})
+    (finding,) = check(out_dir).findings
+    assert (finding.rule, finding.step, finding.layer) == ("exploding_tensor", 2, "fc")
+
+
+def test_an_old_run_without_an_end_marker_is_not_called_stalled(out_dir):
+    for step in range(3):
+        write_step(out_dir, step, {"loss": 1 / (step + 1)})
+    assert check(out_dir).findings == []

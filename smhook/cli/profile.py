@@ -21,14 +21,17 @@ from smhook.profiler.timeline import Timeline, write_trace
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules import Findings, check
 
+#: An option takes one value, so the rest of `--merge a b c` comes as extra arguments.
+OPTIONS = {"context_settings": {"allow_extra_args": True}}
+
 
 def _file(text: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="FILE", help=text)  # type: ignore[no-any-return]
 
 
 def command(
+    context: typer.Context,
     run: RunArgument,
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     as_json: JsonOption = False,
     mode: Annotated[
         str | None, typer.Option(help="train, eval, predict or global. [default: train]")
@@ -51,6 +54,7 @@ def command(
 
     Example: smhook profile runs/a --trace trace.json
     """
+    more = context.args
     if more and not merge:
         raise ConfigError(f"profile takes one run, and {more[0]!r} is a second.")
     if (merge or steps) and not (trace or pfw):
@@ -62,7 +66,7 @@ def command(
     written = []
     for path, write in ((trace, write_trace), (pfw, write_pfw)):
         if path:
-            merged = itertools.chain.from_iterable(map(read_pfw, [*(merge or ()), *(more or ())]))
+            merged = itertools.chain.from_iterable(map(read_pfw, [*(merge or ()), *more]))
             events = Timeline(trial, first_step, end_step).events(merged)
             write(with_progress(events, f"Writing {path}"), path)
             written.append(path)
@@ -77,8 +81,8 @@ def command(
     say()
     say(f"Verdict: {verdict}", "bold")
     for finding in findings.findings:
-        say(f"{finding.severity}: {finding}")
-        say(f"  {finding.advice}")
+        said = "" if finding.message in verdict else f"{finding.message} "
+        say(f"  {finding.heading}: {said}{finding.advice}")
     for path in written:
         say(f"Wrote {path}")
 

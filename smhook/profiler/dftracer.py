@@ -14,6 +14,8 @@ from smhook._messages import log
 from smhook.exceptions import ConfigError
 from smhook.profiler.timeline import Event, compact, replacing
 
+#: DFTracer 2 numbers the kinds of event. Aggregates have no length, so they become instants.
+_KINDS = {1: "X", 2: "C", 3: "i", "A": "i", 4: "M"}
 #: The lines that say what a hash stands for, and the arguments that hold such a hash.
 _HASHES = ("HH", "FH", "SH")
 _HASHED = {"hhash": "hostname", "fhash": "fname", "cmd_hash": "cmd", "exec_hash": "exec"}
@@ -59,6 +61,7 @@ def read_pfw(path: str) -> Iterator[Event]:
             continue
         try:
             record = json.loads(text, parse_constant=str)
+            record["ph"] = _KINDS.get(record["ph"], record["ph"])
             if record["ph"] == "M":
                 if record["name"] in _HASHES:
                     meanings[str(record["args"]["value"])] = record["args"]["name"]

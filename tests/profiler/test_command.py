@@ -99,12 +99,13 @@ def test_pfw_is_a_line_for_each_event_and_merges_back(run, profile, tmp_path):
     [
         f"[\n{LINES}]".encode(),
         LINES.encode(),
+        LINES.replace('"X"', '1, "type": 2').replace('"M"', "4").encode(),
         ("[\n" + LINES.replace('{"id', '   {"id').replace("\n", ",\r\n")).encode("utf-8-sig"),
         gzip.compress(f"[\n{LINES}".encode()),
         gzip.compress(LINES.encode())[:-8],
         f'[\n{LINES}{{"id":9,"name":"re'.encode(),
     ],
-    ids=["whole", "no brackets", "edited", "gzip", "gzip cut short", "killed"],
+    ids=["whole", "no brackets", "version 2", "edited", "gzip", "gzip cut short", "killed"],
 )
 def test_merge(run, profile, tmp_path, data):
     for name in ("a.pfw", "b.pfw"):

@@ -61,7 +61,7 @@ class Dataloader(RecentSteps):
                 yield self.finding(
                     timings[first].place.as_step(),
                     f"The job is input-bound: {worker} waits for data for {duration(wait)} of "
-                    f"each {duration(length)} step ({wait / length:.0%}).",
+                    f"each {duration(length)} step ({wait / length:.0%}), start-up apart.",
                     self._advice(worker, length - wait),
                 )
                 return

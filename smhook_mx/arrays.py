@@ -40,9 +40,9 @@ def wait_on_host(arrays: Iterable[NDArray]) -> None:
 
 
 def sum_over_devices(copies: list[NDArray]) -> NDArray:
+    if len(copies) == 1:
+        return classic(copies[0])
     first, *others = map(classic, copies)
-    if not others:
-        return first
     return mx.nd.add_n(first, *(other.as_in_context(first.context) for other in others))
 
 

@@ -66,7 +66,7 @@ def to_numpy(array: NDArray | Array) -> Array:
 
 def fetch_together(vectors: Sequence[NDArray]) -> list[Array]:
     """Short vectors of one dtype, brought to the host in one transfer."""
-    if len(vectors) <= 1:
+    if len(vectors) <= 1 or all(map(is_on_host, vectors)):
         return [vector.asnumpy() for vector in vectors]
     with unrecorded():
         joined = mx.nd.concat(*(x.as_in_context(vectors[0].context) for x in vectors), dim=0)

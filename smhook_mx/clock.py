@@ -106,5 +106,10 @@ class Clock:
         if not self._recorder.manual and self._trainers() - self._idle <= self._updated:
             self._recorder.finish_step()
 
+    @property
+    def has_trainer_updated(self) -> bool:
+        """Whether one has in the open step."""
+        return bool(self._updated - {id(None)})
+
     def _trainers(self) -> set[int]:
         return set(map(id, self._models.trainers()))

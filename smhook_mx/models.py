@@ -135,7 +135,8 @@ class Models:
 
     def trainers(self) -> list[gluon.Trainer]:
         """Those that hold a trainable parameter of ours."""
-        trainers = (each.trainer for each in self.parameters.values() if each.is_trainable)
+        parameters = [each.gluon_parameter for each in self.parameters.values()]
+        trainers = [each._trainer for each in parameters if each._grad_req != "null"]
         return [trainer for trainer in dict.fromkeys(trainers) if trainer is not None]
 
     def are_trained_by(self, trainer: gluon.Trainer) -> bool:

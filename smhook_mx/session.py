@@ -20,6 +20,8 @@ from smhook_mx.signals import Signals, scaler_of
 from smhook_mx.step_view import StepView
 from smhook_mx.weights import Weights
 
+_MOST_BACKWARDS = 1000
+
 
 class Session(Listener):
     """`Taps` calls these, each under the recorder's guard."""
@@ -35,6 +37,8 @@ class Session(Listener):
         self._reached: set[str] = set()
         self._has_updated = False
         self._loss_scale = 1.0
+        self._unread_backwards = 0
+        self._has_seen_backward = False
         recorder.add_listeners([self])
 
     def _parts_for(self, models: Models) -> None:
@@ -46,7 +50,7 @@ class Session(Listener):
         self._view = StepView(recorder, models, self._health)
         self._weights = Weights(recorder, models)
         self._search = NonFiniteSearch(recorder, models, self._replay)
-        self.signals.drop_queued()
+        self.signals.forget_all()
 
     def _on_begin(self, step: OpenStep) -> None:
         if step.plan.collections or Probes.due(step):
@@ -71,8 +75,11 @@ class Session(Listener):
     # Forward
 
     def before_model(self, layer: Layer, first_input: NDArray) -> Viewer | None:
-        is_recorded = autograd.is_recording()
+        earlier, is_recorded = self._recorder.step, autograd.is_recording()
         self._step = self.clock.step_for_forward((layer, first_input.context), is_recorded)
+        if self._recorder.step is not earlier:  # what no update has read belongs to no step
+            self.signals.drop_queued()
+            self._unread_backwards = 0
         return self._viewer_for(layer)
 
     def after_model(self, layer: Layer, arguments: Sequence[Any], result: Any) -> None:
@@ -124,34 +131,47 @@ class Session(Listener):
             self._health.before_backward(step, self._has_updated)
 
     def after_backward(self, heads: Sequence[NDArray], head_gradients: Sequence[Any]) -> None:
-        step, reached = self._training_step(), self._with_fresh_gradients()
-        if not reached or (step is None and self._recorder.manual):
+        step, parameters = self._training_step(), self.models.parameters.values()
+        reached = next((each for each in parameters if each.has_fresh_gradient), None)
+        if reached is None or (step is None and self._recorder.manual):
+            return
+        self._has_seen_backward = True
+        self._unread_backwards += 1
+        if self._unread_backwards > _MOST_BACKWARDS:
+            self._recorder.notice(
+                "no update",
+                f"{_MOST_BACKWARDS} backward passes ran with no Trainer.step, so they are all one "
+                "step. If the loop updates by hand, put each step in `with hook.step():`.",
+            )
             return
         if self.signals.wants_loss(step):
             self.signals.queue_loss(heads, head_gradients)
         is_by_hand = step is not None and not self.models.trainers()
-        if is_by_hand or len(reached[0].gradients) == 1:
-            self._queue_norm(reached)
+        if is_by_hand or len(reached.gradients) == 1:
+            self._queue_norm()
         if step is not None and is_by_hand:  # there will be no update to wait for
-            self._read_signals(step, None, None)
-            self._weights.capture_gradients(step, None)
+            self._read_without_update(step, None)
             self.clock.update_done(None)
 
     def before_reduction(self) -> None:
         """Several devices' gradients are summed for the norm once, when all have theirs."""
-        parameters = self.models.parameters.values()
-        if any(len(each.gradients) > 1 for each in parameters):
-            self._queue_norm(self._with_fresh_gradients())
+        has_devices = any(len(each.gradients) > 1 for each in self.models.parameters.values())
+        if has_devices or not self._has_seen_backward:
+            self._queue_norm()
+        if not self._has_seen_backward:
+            self._recorder.notice(
+                "unseen backward",
+                "No backward pass was seen, so there is no `loss` unless you call record_loss. "
+                "Call loss.backward(), or autograd.backward(...) through its module.",
+            )
 
-    def _queue_norm(self, reached: list[Parameter]) -> None:
+    def _queue_norm(self) -> None:
         step = self._training_step()
         if step is None or step.plan.health:
+            reached = [each for each in self.models.parameters.values() if each.has_fresh_gradient]
             self.signals.queue_norm(reached)
-        if step is None or Probes.due(step):
-            self._reached.update(each.value.name for each in reached)
-
-    def _with_fresh_gradients(self) -> list[Parameter]:
-        return [each for each in self.models.parameters.values() if each.has_fresh_gradient]
+            if step is None or Probes.due(step):
+                self._reached.update(each.value.name for each in reached)
 
     def _training_step(self) -> OpenStep | None:
         return self._recorder.step if self.clock.is_training else None
@@ -187,17 +207,18 @@ class Session(Listener):
     def _read_signals(
         self, step: OpenStep, trainer: gluon.Trainer | None, batch_size: float | None
     ) -> None:
-        scale = self._loss_scale
+        scale, self._unread_backwards = self._loss_scale, 0
         loss, squares = self.signals.read()
         squares = {each: square for each, square in squares.items() if each.is_held_by(trainer)}
-        if loss is not None:
-            self.signals.add_loss(step, loss / scale, batch_size)
-        if squares:
-            total = sum(squares.values()) / scale**2
-            self.signals.add_squares(step, total, replaces=trainer is None)
+        self.signals.add_loss(step, None if loss is None else loss / scale, batch_size)
+        self.signals.add_squares(step, squares, scale)
         if step.plan.health:
             self._search.check(step, loss or 0.0, squares, is_scaled=bool(scaler_of(trainer)))
         self._search.forget()
+
+    def _read_without_update(self, step: OpenStep, trainer: gluon.Trainer | None) -> None:
+        self._read_signals(step, trainer, batch_size=None)
+        self._weights.capture_gradients(step, trainer)
 
     def _held_by(self, trainer: gluon.Trainer | None) -> list[Parameter]:
         return [each for each in self.models.parameters.values() if each.is_held_by(trainer)]
@@ -205,7 +226,10 @@ class Session(Listener):
     def step_ending(self, step: OpenStep) -> None:
         if not self.clock.is_training:
             return
-        if Kind.UPDATE in step.plan.kinds and not self.models.trainers():
-            self._weights.capture_updates(step, self._held_by(None))
+        if self._unread_backwards and not self.clock.has_trainer_updated:
+            for trainer in self.models.trainers():
+                self._read_without_update(step, trainer)
+        if Kind.UPDATE in step.plan.kinds and not self.clock.has_trainer_updated:
+            self._weights.capture_updates(step, self.models.parameters.values())
         if Probes.due(step) and self._reached:
             self._health.after_step(step, self._reached)

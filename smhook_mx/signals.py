@@ -11,7 +11,7 @@ from smhook.adapter import Kind, OpenStep, Recorder, Spec
 from smhook.probes import names
 from smhook_mx.arrays import classic, leaves, sum_over_devices, unrecorded
 from smhook_mx.backend import fetch_together
-from smhook_mx.gradient_norm import Squares
+from smhook_mx.gradient_norm import Grouping, Squares
 from smhook_mx.models import Parameter
 
 _FLOAT32 = Spec("float32", ())
@@ -26,10 +26,11 @@ class Signals:
         self._losses: list[NDArray] = []
         self._squares: Squares | None = None
         self._trainer_numbers: dict[int, int] = {}
-        self.begin()
+        self.forget_all()
 
     def begin(self) -> None:
-        self._loss = self._sum_of_squares = 0.0
+        self._loss: float | None = None
+        self._used_squares: dict[Parameter, float] = {}
         self._examples = 0
 
     def wants_loss(self, step: OpenStep | None) -> bool:
@@ -41,11 +42,14 @@ class Signals:
                 values = classic(head).astype("float32", copy=False)
                 if weights is not None:
                     values = values * classic(weights).astype("float32", copy=False)
-                self._losses.append(values.sum().reshape(1))
+                self._losses.append(_as_vector(values.sum()))
 
     def queue_norm(self, parameters: Sequence[Parameter]) -> None:
         with unrecorded():
-            self._squares = Squares({x: sum_over_devices(x.gradients) for x in parameters})
+            gradients = {each: sum_over_devices(each.gradients) for each in parameters}
+            if not self._grouping.fits(gradients):
+                self._grouping = Grouping(gradients)
+            self._squares = Squares(gradients, self._grouping)
 
     def queued(self) -> list[NDArray]:
         return [*self._losses, *(self._squares.vectors if self._squares else ())]
@@ -57,12 +61,18 @@ class Signals:
         loss = sum(float(each[0]) for each in fetched[:count]) if count else None
         return loss, self._squares.by_parameter(fetched[count:]) if self._squares else {}
 
+    def forget_all(self) -> None:
+        self.begin()
+        self.drop_queued()
+        self._grouping = Grouping({})
+
     def drop_queued(self) -> None:
         self._losses, self._squares = [], None
 
-    def add_loss(self, step: OpenStep, loss: float, batch_size: float | None) -> None:
-        self._loss += loss
-        if not self._is_loss_recorded(step):
+    def add_loss(self, step: OpenStep, loss: float | None, batch_size: float | None) -> None:
+        if loss is not None:
+            self._loss = loss + (self._loss or 0.0)
+        if self._loss is not None and not self._is_loss_recorded(step):
             step.scalar(self._recorder.declare(names.LOSS, Kind.LOSS), self._loss, _FLOAT32)
             if batch_size is not None:
                 self.store_batch_size(step, batch_size)
@@ -73,16 +83,16 @@ class Signals:
         self.drop_queued()
         self.queue_loss(heads, [None] * len(heads))
         self._examples += sum(head.size for head in heads)
-        if (loss := self.read()[0]) is not None:
-            self.add_loss(step, loss, self._examples)
+        self.add_loss(step, self.read()[0], self._examples)
 
     def store_batch_size(self, step: OpenStep, batch_size: float) -> None:
         entry = self._recorder.declare(names.BATCH_SIZE, Kind.SIGNAL)
         step.scalar(entry, float(batch_size))
 
-    def add_squares(self, step: OpenStep, total: float, replaces: bool) -> None:
-        self._sum_of_squares = total if replaces else self._sum_of_squares + total
-        self._store(step, names.GRADIENT_NORM, math.sqrt(self._sum_of_squares))
+    def add_squares(self, step: OpenStep, squares: dict[Parameter, float], scale: float) -> None:
+        if squares:
+            self._used_squares |= {each: square / scale**2 for each, square in squares.items()}
+            self._store(step, names.GRADIENT_NORM, math.sqrt(sum(self._used_squares.values())))
 
     def after_update(self, step: OpenStep, trainer: gluon.Trainer, scale: float) -> None:
         is_on_servers = trainer._distributed and trainer._update_on_kvstore
@@ -100,6 +110,10 @@ class Signals:
 
     def _store(self, step: OpenStep, name: str, value: float) -> None:
         step.scalar(self._recorder.declare(name, Kind.SIGNAL), float(value))
+
+
+def _as_vector(number: NDArray) -> NDArray:
+    return number if number.ndim else number.reshape(1)  # it has no axis under `npx.set_np`
 
 
 def scaler_of(trainer: gluon.Trainer | None) -> Any:

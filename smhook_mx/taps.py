@@ -61,7 +61,7 @@ class Taps:
         if not ((layer or is_loss) and self._recorder.active and (inputs := leaves(arguments))):
             return call(block, *arguments)
         if layer is not None and not is_loss:
-            viewer = self._before_model(layer, inputs[0])
+            viewer, self._is_reduced = self._before_model(layer, inputs[0]), False
             with self._marks.phase(Phase.FORWARD, inputs[0]):
                 result = passes.run(call, layer, arguments, viewer)
             self._after_model(layer, arguments, result)

@@ -284,3 +284,40 @@ def test_two_hooks_close_in_any_order_and_keep_nothing_alive(tmp_path):
     del one, other
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_step_block_suits_a_loop_that_has_a_trainer_and_updates_by_hand(out_dir):
+    net = nets.mlp()
+    nets.sgd(net)
+    with watching_all(out_dir, net) as hook:
+        for number in range(2):
+            with hook.step():
+                loss = nets.backward(net, *batch(number)).sum()
+                net[1].bias.data()[:] += 1
+    expected = nets.gradients(net) | {"loss": loss, "update/net_dense1_bias": np.ones(3)}
+    assert_stored(smhook.create_trial(out_dir), 1, expected, rtol=1e-6)
+
+
+def test_a_backward_pass_in_evaluation_is_not_in_the_next_loss(out_dir):
+    net = nets.mlp()
+    with watching(out_dir, net) as hook:
+        trainer = nets.sgd(net)
+        hook.set_mode(EVAL)
+        nets.backward(net, *batch(5))
+        hook.set_mode(TRAIN)
+        (loss,) = nets.train(net, 1, trainer)
+    assert curve(out_dir, "loss") == pytest.approx([loss.sum()], rel=1e-6)
+
+
+def test_a_backward_function_that_was_imported_early_is_reported(out_dir):
+    net, backward, norms = nets.mlp(), autograd.backward, []
+    with watching(out_dir, net):
+        trainer = nets.sgd(net)
+        for number in range(2):
+            with autograd.record():
+                backward(net(batch(number)[0]))
+            norms.append(nets.norm(nets.gradients(net)))
+            trainer.step(ROWS)
+    assert curve(out_dir, "gradient_norm") == pytest.approx(norms, rel=1e-6)
+    (message,) = notices(smhook.create_trial(out_dir))
+    assert "record_loss" in message

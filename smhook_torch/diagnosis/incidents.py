@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from smhook.adapter import OpenStep
 from smhook.model.mode import Mode
 from smhook.probes import Probes
 from smhook_torch.diagnosis import archive
+from smhook_torch.diagnosis.losses import has_bad_targets
 from smhook_torch.diagnosis.naming import name_of
 from smhook_torch.diagnosis.nested import worst_value
 from smhook_torch.diagnosis.tape import Tape
@@ -26,6 +27,8 @@ _MOST_LAYERS = 200
 #: Replays that find nothing, as after a scaler's overflow: so many at once, then one per period.
 _SPARE_REPLAYS = 20
 _STEPS_PER_REPLAY = 200
+#: What is still not finite at this loss scale is nothing that a scaler can cure.
+_HOPELESS_SCALE = 2.0**-8
 
 
 class Incidents(Observer):
@@ -37,7 +40,7 @@ class Incidents(Observer):
         self._reported = 0
         #: True from an incident until a finite step: what follows from a NaN is no news.
         self._is_in_spell = False
-        self._was_updated = False
+        self._was_updated = self._has_bad_targets = False
         #: Whether the latest backward pass has been checked, and whether it was replayed in vain.
         self._is_checked = self._was_harmless = False
         #: An incident waits for the update, which alone may show the step that it belongs to.
@@ -63,6 +66,11 @@ class Incidents(Observer):
         if self._is_taping:
             self._tape.end_call(call, output)
 
+    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+        total = self._job.loss
+        if isinstance(total, float) and not math.isfinite(total) and not self._is_in_spell:
+            self._has_bad_targets = has_bad_targets(roots)
+
     def backward_ended(self) -> None:
         if not self._is_on:
             return
@@ -76,7 +84,13 @@ class Incidents(Observer):
             self._check()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._conclude()
+        recorder = self._recorder
+        if (
+            self._conclude()
+            and recorder.settings.on_finding == "stop"
+            and recorder.worker.world_size == 1
+        ):
+            recorder.end_step()  # so that the rules can stop the job before its weights are spoilt
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         self._was_updated = True
@@ -90,23 +104,33 @@ class Incidents(Observer):
         if not self._was_updated:
             if self._tape.backward_passes:
                 self._conclude()
+            elif step.mode is Mode.TRAIN and self._is_taping:
+                self._check_abandoned_pass()
             self._forget(carry=False)
 
     def detach(self) -> None:
         self._forget(carry=False)
 
-    def _conclude(self) -> None:
+    def _conclude(self) -> bool:
+        """Returns whether the step has an incident."""
         if self._is_on and not self._is_checked:
             self._check()
-        if self._write_note is not None:
-            write, self._write_note = self._write_note, None
+        write, self._write_note = self._write_note, None
+        if write is not None:
             self._recorder.on_current_step(write)
+        return write is not None
+
+    def _check_abandoned_pass(self) -> None:
+        """A script that tests its loss itself may give up before the backward pass."""
+        outputs = [x for call in self._tape.calls for x in (call.outputs or {}).values()]
+        if not self._is_in_spell and any(worst_value(x.value) == "nan" for x in outputs):
+            self._report(self._investigate(None, None, True), None, None, None, None)
 
     def _forget(self, carry: bool) -> None:
         if self._write_note is not None:
             self._conclude()
         self._tape.clear(carry)
-        self._is_checked = self._was_harmless = False
+        self._is_checked = self._was_harmless = self._has_bad_targets = False
 
     def _check(self) -> None:
         job, step = self._job, self._recorder.step
@@ -119,7 +143,7 @@ class Incidents(Observer):
         if self._is_in_spell or step is None or self._reported == MOST_INCIDENTS:
             return
         scale = _on_host(job.loss_scale)
-        if scale is not None and scale <= 1:  # nothing is left for the scaler to cure
+        if scale is not None and scale <= _HOPELESS_SCALE:
             scale = None
         gradient = self._first_bad_gradient()
         # Finite gradients can have a norm that overflows.
@@ -127,7 +151,7 @@ class Incidents(Observer):
         if may_be_harmless and not (self._was_harmless or self._take_spare_replay(step)):
             return
         verdict = self._investigate(loss, scale, may_be_harmless)
-        self._was_harmless = may_be_harmless and verdict.cause.origin == "unknown"
+        self._was_harmless = may_be_harmless and verdict.cause == Cause("unknown")
         if not self._was_harmless:
             self._report(verdict, gradient, loss, norm, scale)
 
@@ -155,6 +179,9 @@ class Incidents(Observer):
             verdict = judge(calls, loss, scale)
         if tape.is_partial and (verdict.is_clean or verdict.cause == Cause("loss")):
             return not_replayed("its first micro-batches were too large to keep")
+        if verdict.cause == Cause("loss") and self._has_bad_targets:
+            verdict.cause = Cause("batch")
+            verdict.detail = "The targets that the loss function was given are not finite."
         if verdict.is_clean and not may_be_harmless and self._recorder.worker.world_size > 1:
             verdict.cause = Cause("other_rank")
             verdict.detail = "This rank's own forward and backward passes are finite on replay."
@@ -191,7 +218,7 @@ class Incidents(Observer):
             tensor = first_bad
             if cause.origin == "unknown":
                 detail += f" The first bad gradient is {tensor}."
-                if loss is None or math.isfinite(loss):  # else all gradients are bad
+                if loss is not None and math.isfinite(loss):  # else all gradients are bad
                     layer = gradient.layer
         incident = {
             "value": cause.value,

@@ -7,15 +7,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from smhook.adapter import OpenStep
 from smhook.probes import Probes
 from smhook_torch.diagnosis.activations import Activations
 from smhook_torch.diagnosis.graph import nodes_behind, saved
 from smhook_torch.diagnosis.naming import name_of
-from smhook_torch.diagnosis.nested import tensors_in
+from smhook_torch.diagnosis.nested import tensors_in, worst_value
 from smhook_torch.observer import Call, Job, Observer
 from smhook_torch.shards import PLAIN
 
@@ -50,11 +49,6 @@ class Losses(Observer):
             for each in list(tensors_in(output).values())[:1]:
                 if each.grad_fn is not None and _is_probabilities(each.detach()):
                     self._compiled_softmaxes.add(each.grad_fn._sequence_nr())
-        loss = call.module
-        if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss.weight is not None:
-            return
-        if len(call.args) == 2 and not torch.is_grad_enabled():
-            self._count(step, call.args[1], call.args[0], loss.ignore_index)
 
     def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
         step = self._job.recorder.step
@@ -110,6 +104,11 @@ class Losses(Observer):
             if 0 <= ignored < 2**62:
                 labels = labels.masked_fill(labels == ignored, -1)
             self._probes.classes(step, labels, scores)
+
+
+def has_bad_targets(roots: Sequence[Tensor]) -> bool:
+    nodes = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
+    return any((x := saved(node, "target")) is not None and worst_value(x) for node in nodes)
 
 
 def _source_of(node: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _MOST_DEPTH = 8
+_MOST_OBJECT_DEPTH = 3
 
 
 def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
@@ -23,12 +24,21 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
     return found
 
 
+def tensors_held_by(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
+    """As `tensors_in`; if that finds none, those of other objects, such as a distribution."""
+    found = tensors_in(value, path)
+    if not found and depth < _MOST_OBJECT_DEPTH and not callable(value):
+        for key, item in _children(value) or _children(getattr(value, "__dict__", None)):
+            found.update(tensors_held_by(item, f"{path}.{key}", depth + 1))
+    return found
+
+
 def arguments_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
     """A call's tensors, by position or keyword and the path within."""
     return {
         path: tensor
         for name, value in (*enumerate(args), *kwargs.items())
-        for path, tensor in tensors_in(value, str(name)).items()
+        for path, tensor in tensors_held_by(value, str(name)).items()
     }
 
 

@@ -14,6 +14,7 @@ from smhook_torch.diagnosis.naming import name_of
 from smhook_torch.diagnosis.nested import (
     arguments_in,
     map_tensors,
+    tensors_held_by,
     tensors_in,
     values_of,
     worst_value,
@@ -107,7 +108,7 @@ class _Run:
             call.device.type, call.autocast, call.autocast is not None, cache_enabled=False
         )
         with tracer, precision, torch.set_grad_enabled(call.grad_enabled):
-            outputs = tensors_in(call.module(*args, **kwargs))
+            outputs = tensors_held_by(call.module(*args, **kwargs))
         kept = call.outputs or {}
         pairs = [(outputs[path], kept[path]) for path in kept if path in outputs]
         self.result.matches = len(pairs) == len(kept) and all(_agree(*pair) for pair in pairs)
@@ -123,15 +124,10 @@ class _Run:
                 return self._leaves[-1].clone()
 
         args, kwargs = map_tensors(fresh, self._call.inputs)
+        copies = set(map(id, tensors_in((args, kwargs)).values()))
         for path, tensor in arguments_in(args, kwargs).items():
-            self._tracer.admit(tensor, Cause("batch", holder=path, rank=-1), is_copy=True)
-        for name, value in (*enumerate(args), *kwargs.items()):
-            is_opaque = not tensors_in(value) and not isinstance(value, nn.Module)
-            for path, tensor in tensors_in(
-                getattr(value, "__dict__", None) if is_opaque else None
-            ).items():
-                cause = Cause("batch", holder=f"{name}{path}", rank=-1)
-                self._tracer.admit(tensor, cause, is_copy=False)
+            cause = Cause("batch", holder=path, rank=-1)
+            self._tracer.admit(tensor, cause, is_copy=id(tensor) in copies)
         return args, kwargs
 
     def _admit_state(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smhook_torch.diagnosis.nested import map_tensors, tensors_in, worst_value
+from smhook_torch.diagnosis.nested import map_tensors, tensors_held_by, worst_value
 from smhook_torch.models import Model
 from smhook_torch.observer import Call
 
@@ -157,7 +157,7 @@ class Tape:
             return
         outputs = call.outputs = {}
         has_loss = False
-        for path, tensor in tensors_in(result).items():
+        for path, tensor in tensors_held_by(result).items():
             is_plain = tensor.layout is torch.strided and not tensor.is_nested
             if not (is_plain and tensor.is_floating_point()) or tensor.is_inference():
                 continue

@@ -52,7 +52,7 @@ class Cause:
     holder: str | None = None
     #: It is -inf alone, and was given or written rather than computed.
     may_be_mask: bool = False
-    #: The lower, the earlier it arose.
+    #: The lower, the earlier it arose; 0 for when it is first used.
     rank: float = 0
 
 
@@ -93,7 +93,8 @@ class Tracer(TorchDispatchMode):
             "forward", site=self._site(), rank=self._count
         )
         if cause.value is None:
-            return replace(cause, value=value, may_be_mask=_may_be_mask(tensor))
+            rank = cause.rank or self._count
+            return replace(cause, value=value, may_be_mask=_may_be_mask(tensor), rank=rank)
         return cause
 
     @contextlib.contextmanager

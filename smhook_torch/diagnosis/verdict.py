@@ -64,12 +64,11 @@ def judge(calls: Sequence[TapedCall], loss: float | None, loss_scale: float | No
             "The model's output was not finite, but that could not be reproduced: on replay it "
             "was. The forward pass depends on state that is not recorded, or the hardware erred."
         )
+    elif not any(each.outputs for each in calls):
+        verdict.detail = "It could not be reproduced: no tensor was found in the model's result."
     elif loss_is_bad:
         verdict.cause = Cause("loss")
-        verdict.detail = (
-            f"The model's outputs are sound and the loss is {loss}: look at the loss function "
-            "and at the targets that it was given."
-        )
+        verdict.detail = f"The loss is {loss}."
     elif loss_scale is None and _got_bad_gradient(call):
         verdict.cause = Cause("loss")
         verdict.detail = "The loss is finite, but the loss function's own gradient is not."
@@ -109,7 +108,13 @@ def _first_backward(results: list[tuple[TapedCall, Replay]]) -> Verdict | None:
 def _explain(call: TapedCall, result: Replay, cause: Cause, in_gradients_only: bool) -> Verdict:
     value = "NaN" if cause.value == "nan" else "infinity"
     line = f", at {cause.site.source}" if cause.site.source else ""
-    if cause.origin == "batch":
+    if cause.origin == "batch" and any(x.grad_fn and worst_value(x) for x, _ in call.watched):
+        cause = replace(cause, origin="unknown")
+        detail = (
+            f"Code outside the registered modules made the {value}, and passed it to "
+            f"{type(call.module).__name__} as input {cause.holder}."
+        )
+    elif cause.origin == "batch":
         detail = f"Input {cause.holder} of {call.model.name} already held the {value}."
     elif cause.origin == "weights":
         detail = (
@@ -122,8 +127,10 @@ def _explain(call: TapedCall, result: Replay, cause: Cause, in_gradients_only: b
             cause = replace(cause, origin="loss")
         if cause.op is None:
             detail = f"A tensor that the code keeps held the {value}{line}."
+        elif cause.origin == "loss":
+            detail = f"{cause.op} made the {value}{line}."
         else:
-            detail = f"On replay, {cause.op} made the {value}{line}."
+            detail = f"A replay of the step made the same {value}{line}."
     if in_gradients_only and cause.origin not in ("backward", "loss"):
         detail += " It did not reach the loss, but it spoilt the gradients in the backward pass."
     return Verdict(cause, call, result.layers, detail)

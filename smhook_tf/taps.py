@@ -143,12 +143,14 @@ class Taps:
         return gradients
 
     def _after_gradient(self, watch: Watch) -> None:
+        capture = self._loop.capture
         if not self._shared.wrapped_optimizers:
+            if capture is not None:  # those of no layer have not been seen until now
+                capture.weights(each.owner for each in with_role(watch.sightings, Role.GRADIENT))
             if self._is_last_replica():
                 self._loop.end_pass(watch.take(), [], goes_on=False)
             return
         watch.sightings = [x for x in watch.sightings if x.role is not Role.GRADIENT or x.context]
-        capture = self._loop.capture
         # Keep no micro-batch's tensors longer than it takes to know whose step they are.
         if capture is not None and not capture.updates and local_replicas() == 1:
             self._loop.end_pass(watch.take(), [], goes_on=True)

@@ -1,0 +1,127 @@
+"""The first NaN, the rules' probes, and stopping."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import smhook
+from smhook_tf import KerasHook, modes
+from tests.smhook_tf.support import (
+    BATCH,
+    assert_same_weights,
+    compiled,
+    data,
+    dataset,
+    fit,
+    read,
+    sequential,
+    values,
+)
+from tests.smhook_tf.test_loops import STYLES
+
+UNSAVED = 12
+
+
+class Fault(layers.Layer):
+    """Passes its input on, until the step at which it adds `function` of zeros."""
+
+    def __init__(self, function, step=UNSAVED):
+        super().__init__(name="fault")
+        self.function, self.step = function, step
+        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+    def call(self, x):
+        healthy = tf.cast(self.calls.value != self.step, x.dtype)
+        self.calls.assign_add(1)
+        return x + 0.01 * self.function(x - tf.stop_gradient(x) + healthy)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def incident_of(hook):
+    (note,) = read(hook).notes("non_finite")
+    return note.global_step, note.data["origin"], note.data["layer"], note.data["tensor"]
+
+
+@pytest.mark.parametrize(
+    ("function", "step", "incidents", "expected"),
+    [
+        (tf.math.log, UNSAVED, "summary", ("unknown", None, "loss")),
+        (tf.math.log, 3, "summary", ("forward", "fault", "fault_output_0")),
+        (tf.math.log, UNSAVED, "full", ("forward", "fault", "fault_output_0")),
+        (tf.sqrt, UNSAVED, "summary", ("backward", "fc1", "gradient/net/fc1/kernel")),
+        (tf.sqrt, UNSAVED, "full", ("backward", "fault", "gradient/net/fc1/kernel")),
+    ],
+)
+def test_the_first_nan_is_placed(out_dir, function, step, incidents, expected):
+    hook = KerasHook(out_dir, incidents=incidents, strict=True)
+    fit(compiled(sequential(lambda: Fault(function, step))), hook, batches=15)
+    assert incident_of(hook) == (step, *expected)
+    (finding,) = [x for x in smhook.check(out_dir).findings if x.rule == "exploding_tensor"]
+    assert (finding.step, finding.layer) == (step, expected[1])
+
+
+def test_a_nan_in_the_batch_is_blamed_on_it_and_stops_fit_on_that_step(out_dir):
+    x, y = data(16)
+    x[UNSAVED * BATCH, 0] = np.nan
+    hook, model = KerasHook(out_dir, on_finding="stop"), compiled(steps_per_execution=5)
+    model.fit(x, y, BATCH, epochs=2, shuffle=False, verbose=0, callbacks=[hook])
+    assert model.optimizer.iterations == UNSAVED + 1
+    assert incident_of(hook) == (UNSAVED, "batch", None, "net_input_0")
+    assert smhook.create_trial(out_dir).status == "stopped"
+
+
+def test_a_nan_from_the_loss_function_and_not_from_a_mask(out_dir):
+    mask = layers.Lambda(lambda x: x + tf.constant([0, 0, 0, 0, 0, -np.inf]))
+    model, hook = sequential(lambda: mask, layers.Softmax), KerasHook(out_dir, incidents="full")
+    model.compile("sgd", lambda y, scores: tf.math.log(-tf.abs(scores)))
+    fit(model, hook, batches=1)
+    assert incident_of(hook) == (0, "loss", None, "loss")
+
+
+def test_watching_every_step_leaves_training_unchanged(out_dir):
+    plain, model = compiled(), compiled()
+    fit(plain, batches=12)
+    fit(model, KerasHook(out_dir, incidents="full", strict=True), batches=12)
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("style", ["tape", "tape and optimizer", "block", "function"])
+def test_a_loop_is_stopped_on_the_step_of_the_nan(out_dir, style):
+    hook, model = KerasHook(out_dir, on_finding="stop"), sequential(lambda: Fault(tf.math.log, 2))
+    step = STYLES[style](hook, model, keras.optimizers.SGD(0.1))
+    with pytest.raises(smhook.StopTraining, match="exploding_tensor"):
+        for x, y in dataset(5):
+            step(x, y)
+    assert model.layers[1].calls == 3
+    assert incident_of(hook) == (2, "forward", "fault", "fault_output_0")
+
+
+class AlwaysDropping(layers.Layer):
+    def __init__(self):
+        super().__init__(name="block")
+        self.drop, self.unused = layers.Dropout(0.5, name="drop"), layers.Dense(1, name="unused")
+
+    def call(self, x):
+        self.unused(x)
+        return self.drop(x, training=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_probes_see_what_the_rules_need(out_dir):
+    dead = layers.Dense(4, activation="relu", name="dead", bias_initializer=keras.initializers.Constant(-50))
+    final = layers.Dense(3, activation="softmax", name="head")
+    model = keras.Sequential([keras.Input((5,)), AlwaysDropping(), dead, final], name="net")
+    hook = KerasHook(out_dir, strict=True)
+    fit(compiled(model), hook, batches=26, epochs=2, validation_data=data(1))
+    trial = read(hook)
+    notes = {x.kind: x.data for x in trial.notes()}
+    assert set(values(trial, "probe/dead/dead_output_0")) == {1}
+    assert trial.tensor("probe/batch/batches").value(0, modes.TRAIN) == 26
+    assert notes["squashed_logits"]["layer"] == "head"
+    assert notes["layer_modes"]["wrong"] == [["block.drop", "Dropout"]]
+    assert [x.split("/")[-2] for x in notes["parameters"]["without_gradient"]] == ["unused"] * 2
+    assert np.sum(notes["classes"]["counts"]) == BATCH

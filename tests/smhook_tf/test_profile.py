@@ -30,7 +30,7 @@ def test_the_wait_on_tf_data_is_measured(out_dir):
     trial = read(hook)
     waits, steps = (values(trial, f"profile/{name}") for name in ("data_wait", "step"))
     assert np.all((slept[-3:] <= waits[1:]) & (waits[1:] < steps[1:]))
-    untold = trial.notes("profile/process")[-1].data["not_measured"]
+    untold = trial.notes("profile_process")[-1].data["not_measured"]
     assert sorted(untold) == ["backward", "forward", "optimizer"]
 
 

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from smhook.adapter import Entry, Kind, OpenStep, Recorder, Scope, Spec
+from smhook.capture.catalog import HEALTH
 from smhook.model.mode import Mode
 from smhook.probes import Probes
 from smhook.probes import names as signals
@@ -18,7 +19,8 @@ from smhook_tf.backend import dense, keras_backend, to_numpy
 from smhook_tf.first_nan import Evidence, FirstNaN
 from smhook_tf.health import Health
 from smhook_tf.names import Names, path_of, unique
-from smhook_tf.sightings import Role, Sighting, merge_replicas, with_role
+from smhook_tf.sightings import IN_RECURRENCE, Role, Sighting, merge_replicas, with_role
+from smhook_tf.watch import Watch
 
 PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
 _SIGNALS = (signals.LEARNING_RATE, signals.LOSS_SCALE, signals.UPDATE_SKIPPED)
@@ -53,6 +55,9 @@ class Shared:
     def traces_incidents(self) -> bool:
         """Whether every training step must be watched, to find the layer that makes a NaN."""
         return self.recorder.settings.incidents == "full" and self.writes
+
+    def watch(self) -> Watch:
+        return Watch(self.recorder, follows_gradients=self.traces_incidents)
 
 
 @dataclass(slots=True)
@@ -146,7 +151,8 @@ class StepCapture:
         if not sightings:
             return
         sightings = merge_replicas(sightings)
-        self._add_losses(sightings)
+        if Kind.LOSS in self.step.plan.kinds or self._shared.traces_incidents:
+            self._add_losses(sightings)
         for each in with_role(sightings, Role.GIVEN):
             each.owner(each.value)
         if all(each.role in (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN) for each in sightings):
@@ -270,18 +276,11 @@ class StepCapture:
     ) -> None:
         plan, recorder = self.step.plan, self._shared.recorder
         for entry, each in named:
-            request = plan.request(entry) if entry and each.hidden else None
-            if entry and request and entry not in stored:
+            if entry and each.hidden and plan.request(entry) and entry not in stored:
                 # Under `health` alone, the cell of every LSTM would cost the user a warning.
-                is_chosen = not plan.collections.isdisjoint(
-                    set(entry.info.collections) - {"health"}
-                )
-                is_cell = isinstance(each.owner, keras.Layer) and hasattr(each.owner, "state_size")
-                message = f"{entry.name} is not stored: {each.hidden}"
-                if is_cell and not is_chosen:
-                    recorder.notice(f"skipped:{entry.name}", message, quiet=True)
-                else:
-                    recorder.skipped(entry, str(each.hidden))
+                is_chosen = plan.collections.intersection(entry.info.collections) != {HEALTH}
+                if is_chosen or each.hidden != IN_RECURRENCE:
+                    recorder.skipped(entry, each.hidden)
 
     def _optimizer_variables(self, optimizer: Any) -> None:
         taken = {entry.name for entry in self._taken}

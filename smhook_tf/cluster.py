@@ -28,7 +28,7 @@ def worker_of(strategy: Any) -> Worker | None:
 def replica_index() -> int | None:
     """The replica that is calling, if a strategy is running the caller."""
     replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
-    return None if replica is None else tf.get_static_value(replica._replica_id).item()
+    return None if replica is None else int(tf.get_static_value(replica._replica_id))
 
 
 def local_replicas() -> int:

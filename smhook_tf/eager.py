@@ -1,6 +1,7 @@
 """Watching a step that runs op by op, where variables can be read as it goes."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,19 +25,13 @@ def watch_eagerly(
     shared: Shared, capture: StepCapture | None, in_fit: bool, always: bool = False
 ) -> Iterator[Watch]:
     """Watch the block, unless its step saves nothing and `always` is false."""
-    watch, guard = Watch(shared.traces_incidents), shared.recorder.guard
+    watch = shared.watch()
     if capture is not None:
         if not (always or shared.traces_incidents or (shared.writes and capture.step.plan.kinds)):
             with unwatched():
                 yield watch
             return
-        watch.before_layer = guard(
-            "reading weights",
-            lambda layer, root: take_weights(shared, capture, layer, root, in_fit),
-        )
-        watch.before_update = guard(
-            "reading an optimizer",
-            lambda optimizer, variables: capture.before_update(optimizer, variables, False),
-        )
+        watch.before_layer = functools.partial(take_weights, shared, capture, in_fit=in_fit)
+        watch.before_update = functools.partial(capture.before_update, is_compiled=False)
     with watch.everything():
         yield watch

@@ -35,7 +35,7 @@ class Embedded:
             return None
         graph, watch = tf.compat.v1.get_default_graph(), self._watch and self._watch()
         if watch is None or watch.graph is not graph:
-            watch = graph._smhook_watch = Watch(self._shared.traces_incidents)  # they go together
+            watch = graph._smhook_watch = self._shared.watch()  # they go together
             self._watch = weakref.ref(watch)
             self._loop.phases.runs_as_one()
             self._loop.phases.misses_data_wait()

@@ -47,7 +47,8 @@ class Runner:
         self._mean = None
         if self._is_plain and mode is not Mode.PREDICT and model._distribute_strategy is None:
             self._mean = EmptiedMean(loss_tracker(model))
-        self._graphs = Graphs(shared, self._own_graph(), self._source(), model)
+        source = self._source()
+        self._graphs = Graphs(shared, self._own_graph(source), source, model)
         self._carried_losses: list[float] = []
         self._is_built = False
         self._trainable: list[Any] | None = None
@@ -245,11 +246,11 @@ class Runner:
     def _as_data(self, batch: Any) -> Any:
         return [batch] if self._mode is Mode.PREDICT else iter([batch])
 
-    def _own_graph(self) -> Callable[[Any], Any] | None:
+    def _own_graph(self, source: Source) -> Any:
         """Early Keras 3 compiles the fetching of a batch into the step, and cannot be given one."""
         is_graph = isinstance(self._function, tf.types.experimental.PolymorphicFunction)
         if is_graph and self._mode is not Mode.PREDICT:
-            return None
+            return source.compile(source.function)
         return lambda batch: self._function(self._as_data(batch))
 
     def _source(self) -> Source:

@@ -1,5 +1,6 @@
 """Choosing, step by step, between the user's own graph and a twin of it."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,13 +13,18 @@ from smhook.capture.catalog import HEALTH
 from smhook_tf.capture import Shared
 from smhook_tf.sightings import Role, Sighting, of_first_replica, updates_in, with_role
 from smhook_tf.twin import Source, Twin, draws_seeded_noise
-from smhook_tf.watch import unwatched
+from smhook_tf.watch import Watch, unwatched
 
 #: What only the inside of a step can give.
 INNER_KINDS = frozenset({Kind.GRADIENT, Kind.INPUT, Kind.OUTPUT, Kind.PREDICTION, Kind.PROBE})
 NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN)
 _OF_LOSSES = (Role.LABELS, Role.SCORES)
 _FOR_INCIDENTS = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT, Role.OUTPUT_GRADIENT)
+_SEEDED_NOISE = (
+    "The step draws seeded tf.random noise, which a second graph would draw again. So the "
+    "instrumented graph runs on every step, and its noise starts from the seed. With keras.random "
+    "and a SeedGenerator, steps that save nothing run the model's own graph."
+)
 
 
 def without_tape_gradients(sightings: Sequence[Sighting]) -> list[Sighting]:
@@ -42,7 +48,7 @@ class Graphs:
     """
 
     def __init__(
-        self, shared: Shared, own: Callable[..., Any] | None, source: Source, model: Any = None
+        self, shared: Shared, own: Callable[..., Any], source: Source, model: Any = None
     ) -> None:
         self._shared = shared
         self._own = own
@@ -53,100 +59,83 @@ class Graphs:
         self._offered: set[Entry] = set()
         self._kept: set[Entry] = set()
         self._needs: weakref.WeakKeyDictionary[Plan, bool] = weakref.WeakKeyDictionary()
-        self._failure: Exception | None = None
+        self._gives_values = False
         self._gave_up = False
+        self._unreported: Exception | None = None
         #: What a step does, without its tensors. Empty until `survey`.
         self.outline: list[Sighting] = []
         self.updates: dict[Any, list[Any]] = {}
         self.roots: list[Any] = []
         self.is_noisy = False
-        self.takes_values = False
 
     @property
     def is_surveyed(self) -> bool:
         return self._full is not None or self._gave_up
 
-    def survey(self, *args: Any, **kwargs: Any) -> None:
-        """Trace the full twin. Not guarded: this runs the user's code, and is no lasting cost."""
-        self._full = Twin(self._source, self._choose_selected, self._shared.traces_incidents)
+    def survey(self, /, *args: Any, **kwargs: Any) -> None:
+        """Trace the full twin. Not to be guarded: it runs the user's code, and only once."""
+        twin = Twin(self._source, self._choose_selected, self._shared.watch)
         try:
-            graph = self._full.trace(*args, **kwargs)
+            self.is_noisy = draws_seeded_noise(twin.trace(*args, **kwargs))
         except Exception as error:
-            self._failure, self._gave_up = error, True
+            self._gave_up, self._unreported = True, error
             return
-        self.outline = of_first_replica(self._full.traces[-1][0])
+        self._full = twin
+        self.outline = of_first_replica(twin.traces[-1][0])
         self.updates = updates_in(self.outline)
         self.roots = roots_in(self.outline)
-        self.takes_values = bool(with_role(self.outline, Role.GIVEN))
-        self.is_noisy = draws_seeded_noise(graph)
+        self._gives_values = bool(with_role(self.outline, Role.GIVEN))
 
     def choose(self, plan: Plan | None, needs_loss: bool) -> Twin | None:
         """The twin to run, or None for the user's graph. Without a plan, only the loss counts."""
-        if self._gave_up or not self._shared.writes:
+        if self._full is None or self._gave_up or not self._shared.writes:
             return None
-        if self._full is not None:
-            needs_tensors = plan is not None and self._needs_tensors(plan)
-            if needs_tensors or (self._shared.traces_incidents and self.updates):
-                return self._pinned() if self.is_noisy else self._full
-            if self.is_noisy and (self._kept or self._may_need_lean(needs_loss)):
-                return self._pinned()
-        wants_loss = needs_loss and (plan is None or Kind.LOSS in plan.kinds)
-        if not (wants_loss or self.takes_values or self._own is None):
+        needs_tensors = plan is not None and self._needs_tensors(plan)
+        if self._shared.traces_incidents and self.updates:
+            return self._full
+        if self.is_noisy and (self._kept or needs_loss or self._gives_values):
+            self._shared.recorder.notice("seeded noise", _SEEDED_NOISE)
+            return self._full
+        needs_loss = needs_loss and (plan is None or Kind.LOSS in plan.kinds)
+        if not (needs_tensors or needs_loss or self._gives_values):
             return None
-        if self._full is not None and not self._kept:
+        if needs_tensors or not self._kept:
             return self._full
         if self._lean is None:
-            self._lean = Twin(self._source, lambda seen: [x.role in NUMBERS for x in seen])
+            watch = functools.partial(Watch, self._shared.recorder)
+            self._lean = Twin(self._source, lambda seen: [x.role in NUMBERS for x in seen], watch)
         return self._lean
 
-    def run(self, twin: Twin | None, *args: Any, **kwargs: Any) -> tuple[Any, list[Sighting]]:
+    def run(self, twin: Twin | None, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Sighting]]:
+        """The step's result, and what was seen. If the twin fails, the user's graph takes over."""
         if twin is not None:
             try:
                 result, sightings = twin(*args, **kwargs)
             except Exception as error:
                 # A graph that fails as it runs may have updated some variables; XLA's cannot have.
-                has_run = isinstance(error, tf.errors.OpError) and not self._source.jit_compile
-                if has_run or self._own is None:
+                if isinstance(error, tf.errors.OpError) and not self._source.jit_compile:
                     raise
-                self._failure, self._gave_up = error, True
+                self._gave_up, self._unreported = True, error
             else:
                 if twin is self._lean:
                     return result, with_role(sightings, *NUMBERS)
                 return result, without_tape_gradients(sightings)
-        if self._own is None:
-            self._lean = self._lean or Twin(self._source, lambda seen: [False] * len(seen))
-            return self._lean(*args, **kwargs)[0], []
-        failure, self._failure = self._failure, None
-        try:
-            with unwatched():
-                result = self._own(*args, **kwargs)
-        except BaseException:
-            self._full, self._gave_up = None, self._gave_up and failure is None
-            raise
-        if failure is not None:  # the user's graph works, so the fault was the twin's
+        failure, self._unreported = self._unreported, None
+        # If the user's graph fails too, the fault was not the twin's, which gets another chance.
+        self._gave_up = self._gave_up and failure is None
+        with unwatched():
+            result = self._own(*args, **kwargs)
+        if failure is not None:
+            self._gave_up = True
             self._shared.recorder.failed("watching the inside of the step", failure)
         return result, []
-
-    def _may_need_lean(self, needs_loss: bool) -> bool:
-        return needs_loss or self.takes_values
-
-    def _pinned(self) -> Twin | None:
-        self._shared.recorder.notice(
-            "seeded noise",
-            "The step draws seeded tf.random noise, which a second graph would draw again. So the "
-            "instrumented graph runs on every step, and its noise starts from the seed. With "
-            "keras.random and a SeedGenerator, steps that save nothing run the model's own graph.",
-        )
-        return self._full
 
     def _needs_tensors(self, plan: Plan) -> bool:
         needs = self._needs.get(plan)
         if needs is None:
             wanted = set(plan.wanted(list(self._offered)))
             if not wanted <= self._kept:  # the selection has grown
-                self._full = Twin(
-                    self._source, self._choose_selected, self._shared.traces_incidents
-                )
+                self._full = Twin(self._source, self._choose_selected, self._shared.watch)
             needs = self._needs[plan] = bool(wanted)
         return needs
 

@@ -9,6 +9,9 @@ import tensorflow as tf
 
 from smhook_tf.backend import dense
 
+IN_INNER_GRAPH = "it is made in an inner graph (a loop, a condition or a nested tf.function)"
+IN_RECURRENCE = "it is made once for each time step, inside a recurrent layer"
+
 
 class Role(Enum):
     """What a tensor is to its `owner`, and what its `context` is."""
@@ -35,11 +38,11 @@ class Sighting:
     value: Any = None
     #: Why the tensor cannot be had.
     hidden: str | None = None
+    replica: int | None = None
     #: The `training` argument of a layer's call.
     training: bool | None = None
     #: Whether this output is also that of the outermost layer.
     is_final: bool = False
-    replica: int | None = None
 
     def holding(self, value: Any) -> "Sighting":
         return replace(self, value=value)

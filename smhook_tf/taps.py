@@ -94,9 +94,9 @@ class Taps:
 
     def _eager_watch(self) -> Watch:
         if self._watch is None:
-            self._watch = Watch(self._shared.traces_incidents)
-            self._watch.before_layer = self._guard(self._before_layer)
-            self._watch.before_update = self._guard(self._before_update)
+            self._watch = self._shared.watch()
+            self._watch.before_layer = self._before_layer
+            self._watch.before_update = self._before_update
             self._phases.misses_data_wait()
         return self._watch
 

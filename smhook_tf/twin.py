@@ -22,6 +22,15 @@ class Source:
     input_signature: Any = None
     parameters: inspect.Signature | None = None
 
+    def compile(self, function: Callable[..., Any]) -> Any:
+        return tf.function(
+            function,
+            input_signature=self.input_signature,
+            autograph=False,
+            jit_compile=self.jit_compile or None,
+            reduce_retracing=True,
+        )
+
     def arguments(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """With an input signature, a twin takes its arguments by position."""
         if self.parameters is None:
@@ -55,13 +64,13 @@ class Twin:
         self,
         source: Source,
         choose: Callable[[list[Sighting]], Sequence[bool]],
-        follows_gradients: bool = False,
+        make_watch: Callable[[], Watch],
     ) -> None:
         #: For each trace, what it saw without the tensors, and the positions of those returned.
         self.traces: list[tuple[list[Sighting], list[int]]] = []
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            watch = Watch(follows_gradients)
+            watch = make_watch()
             with watch.everything():
                 result = source.function(*args, **kwargs)
             seen = watch.take()
@@ -72,13 +81,7 @@ class Twin:
             return result, len(self.traces) - 1, [seen[index].value for index in kept]
 
         self._source = source
-        self._function = tf.function(
-            traced,
-            input_signature=source.input_signature,
-            autograph=False,
-            jit_compile=source.jit_compile or None,
-            reduce_retracing=True,
-        )
+        self._function = source.compile(traced)
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """Make the graph without running it. This builds a model that was not built yet."""

@@ -1,7 +1,7 @@
 """Noting the tensors that a step makes, as it is traced or as it runs eagerly.
 
-A Watch only takes references. It adds nothing to the computation, unless asked to follow
-gradients through the layers.
+A Watch only takes references. It adds nothing to the computation, except under
+`incidents="full"`, where it asks the tape for the gradients between layers too.
 """
 
 import contextlib
@@ -12,27 +12,20 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from smhook.adapter import Recorder
 from smhook_tf.backend import TENSOR_TYPES, tensors_in
 from smhook_tf.cluster import has_other_workers, replica_index
 from smhook_tf.patching import wrap_method
-from smhook_tf.sightings import Role, Sighting
+from smhook_tf.sightings import IN_INNER_GRAPH, IN_RECURRENCE, Role, Sighting
+
+Method = Callable[..., Any]
 
 _FILLED_IN_BY_KERAS = {"training", "mask", "query_mask", "key_mask", "value_mask"}
-_IN_INNER_GRAPH = "it is made in an inner graph (a loop, a condition or a nested tf.function)"
-_IN_RECURRENCE = "it is made once for each time step, inside a recurrent layer"
 _VARIABLES = (keras.Variable, tf.Variable)
-
-
-class _Thread(threading.local):
-    """Each replica of a strategy runs the step on a thread of its own."""
-
-    def __init__(self) -> None:
-        self.layers: list[Any] = []
-        self.in_backward = False
-
-
+_MOST_SCALED = 16  # losses that may wait for their backward passes at once
 _unwatched: list[None] = []
 
 
@@ -50,28 +43,37 @@ def is_unwatched() -> bool:
     return bool(_unwatched)
 
 
+class _Thread(threading.local):
+    """Each replica of a strategy runs the step on a thread of its own."""
+
+    def __init__(self) -> None:
+        self.layers: list[Any] = []
+        self.in_backward = False
+
+
 class Watch:
     """Watches the graph being built when it is made; outside a graph, this thread's eager code."""
 
-    #: The watches that are now tracing a graph or running a block.
+    #: The watches that are now inside `everything`.
     _open: ClassVar[list["Watch"]] = []
 
-    def __init__(self, follows_gradients: bool = False) -> None:
+    def __init__(self, recorder: Recorder, follows_gradients: bool = False) -> None:
         self.sightings: list[Sighting] = []
-        #: For eager code: called with a layer once it is built, before it runs.
+        #: Called with a layer and the outermost one, once it is built and before it runs.
         self.before_layer: Callable[[Any, Any], object] | None = None
-        #: For eager code: called with an optimizer and its variables before they are updated.
+        #: Called with an optimizer and its variables, before they are updated.
         self.before_update: Callable[[Any, list[Any]], object] | None = None
         self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self._follows_gradients = follows_gradients
         self._thread_id = threading.get_ident()
         self._thread = _Thread()
         self._unscaled: list[tuple[Any, Any]] = []
-        self._inner_optimizers: list[Any] = []
+        self._inner_optimizers: set[Any] = set()
+        self._safely = recorder.guard("watching a step", lambda note, *given: note(*given))
 
     @classmethod
     def current(cls) -> "Watch | None":
-        """The watch over the calling code, if it sees all of a step."""
+        """The watch over the calling code, if one sees all of a step."""
         return next((watch for watch in reversed(cls._open) if watch._covers_caller()), None)
 
     @contextlib.contextmanager
@@ -97,88 +99,84 @@ class Watch:
 
     def take(self) -> list[Sighting]:
         """Hand over what has been seen since the last call."""
-        sightings, self.sightings, self._unscaled = self.sightings, [], []
+        sightings, self.sightings = self.sightings, []
         return sightings
 
     def add(self, role: Role, owner: Any, context: Any, values: Iterable[Any], **more: Any) -> None:
-        hidden = more.pop("hidden", None) or (_IN_INNER_GRAPH if self.is_in_inner_graph else None)
+        hidden = more.pop("hidden", None) or (IN_INNER_GRAPH if self.is_in_inner_graph else None)
+        replica = replica_index()
         for value in values:
+            if self.graph is None and isinstance(value, np.ndarray):
+                value = tf.constant(value)
             kept = value if isinstance(value, TENSOR_TYPES) and not hidden else None
-            sighting = Sighting(role, owner, context, kept, hidden, replica=replica_index(), **more)
-            self.sightings.append(sighting)
+            self.sightings.append(Sighting(role, owner, context, kept, hidden, replica, **more))
 
-    # What stands in for the framework's methods
+    # Layers
 
-    def _call_layer(
-        self, call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _call_layer(self, call: Method, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(layer, keras.Layer) or not self._sees_caller():
             return call(layer, *args, **kwargs)
         callers = self._thread.layers
         root = callers[0] if callers else layer
-        in_recurrence = any(isinstance(caller, keras.layers.RNN) for caller in callers)
-        hidden = _IN_RECURRENCE if in_recurrence else None
-        if self.before_layer is not None:
-            self.before_layer(layer, root)
-        inputs = [args, [value for key, value in kwargs.items() if key not in _FILLED_IN_BY_KERAS]]
-        self.add(Role.INPUT, layer, root, tensors_in(inputs), hidden=hidden)
+        hidden = IN_RECURRENCE if any(isinstance(x, keras.layers.RNN) for x in callers) else None
+        self._safely(self._note_inputs, layer, root, hidden, args, kwargs)
         callers.append(layer)
         try:
             outputs = call(layer, *args, **kwargs)
         finally:
             callers.pop()
-        if isinstance(layer.call, tf.types.experimental.PolymorphicFunction) and self.graph:
-            for inner in layer._flatten_layers(include_self=False):
-                self.add(Role.OUTPUT, inner, root, [None], hidden=_IN_INNER_GRAPH)
-        flag = kwargs.get("training") or False
-        training = flag if isinstance(flag, bool) else None
-        self.add(Role.OUTPUT, layer, root, tensors_in(outputs), hidden=hidden, training=training)
-        if layer is root:
-            self._mark_final(root, tensors_in(outputs))
+        self._safely(self._note_outputs, layer, root, hidden, outputs, kwargs.get("training"))
         return outputs
 
-    def _mark_final(self, root: Any, outputs: list[Any]) -> None:
-        """Mark the layers that made a model's outputs."""
-        if not isinstance(root, keras.Model):
-            return
-        finals = {id(output) for output in outputs}
-        for index in reversed(range(len(self.sightings))):
-            each = self.sightings[index]
-            if each.role is Role.OUTPUT and id(each.value) in finals:
-                self.sightings[index] = replace(each, is_final=True)
+    def _note_inputs(self, layer: Any, root: Any, hidden: str | None, args: Any, kwargs: Any) -> None:
+        if self.before_layer is not None:
+            self.before_layer(layer, root)
+        inputs = [args, [value for key, value in kwargs.items() if key not in _FILLED_IN_BY_KERAS]]
+        self.add(Role.INPUT, layer, root, tensors_in(inputs), hidden=hidden)
 
-    def _call_loss(self, call: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _note_outputs(self, layer: Any, root: Any, hidden: str | None, made: Any, flag: Any) -> None:
+        if isinstance(layer.call, tf.types.experimental.PolymorphicFunction):
+            is_inlined = tf.config.functions_run_eagerly()
+            for inner in () if is_inlined else layer._flatten_layers(include_self=False):
+                self.add(Role.OUTPUT, inner, root, [None], hidden=IN_INNER_GRAPH)
+        outputs = tensors_in(made)
+        training = bool(flag) if isinstance(flag, bool | None) else None
+        self.add(Role.OUTPUT, layer, root, outputs, hidden=hidden, training=training)
+        if layer is root and isinstance(root, keras.Model):
+            finals = {id(output) for output in outputs}
+            for index, each in enumerate(self.sightings):
+                if each.role is Role.OUTPUT and id(each.value) in finals:
+                    self.sightings[index] = replace(each, is_final=True)
+
+    # Losses
+
+    def _call_loss(self, call: Method, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
-        labels, scores = given.get("y_true"), given.get("y_pred")
-        if isinstance(scores, tf.Tensor) and self._sees_caller():
-            if self.graph is None and hasattr(labels, "__array__"):
-                labels = tf.convert_to_tensor(labels)
-            made = (x for x in self.sightings if x.role is Role.OUTPUT and x.value is scores)
-            self.add(Role.LABELS, loss, None, [labels])
-            self.add(Role.SCORES, loss, next((x.owner for x in made), None), [scores])
+        if isinstance(given.get("y_pred"), tf.Tensor) and self._sees_caller():
+            self._safely(self._note_comparison, loss, given.get("y_true"), given["y_pred"])
         return call(loss, *args, **kwargs)
 
-    def _update_mean(
-        self, update: Callable[..., Any], metric: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _note_comparison(self, loss: Any, labels: Any, scores: Any) -> None:
+        makers = (x.owner for x in self.sightings if x.role is Role.OUTPUT and x.value is scores)
+        self.add(Role.LABELS, loss, None, [labels])
+        self.add(Role.SCORES, loss, next(makers, None), [scores])
+
+    def _update_mean(self, update: Method, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
         if metric.name == "loss" and self._sees_caller():
-            self.add(Role.TRACKED_LOSS, metric, None, args[:1] or [kwargs.get("values")])
+            values = args[:1] or [kwargs.get("values")]
+            self._safely(self.add, Role.TRACKED_LOSS, metric, None, values)
         return update(metric, *args, **kwargs)
 
-    def scale_loss(self, scale: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+    def scale_loss(self, scale: Method, optimizer: Any, loss: Any) -> Any:
         scaled = scale(optimizer, loss)
-        if self._sees_caller():
-            self._unscaled.append((scaled, loss))
+        if scaled is not loss and self._sees_caller():
+            self._unscaled = [*self._unscaled[-_MOST_SCALED:], (scaled, loss)]
         return scaled
 
+    # Gradients
+
     def gradient(
-        self,
-        gradient: Callable[..., Any],
-        tape: Any,
-        target: Any,
-        sources: Any,
-        *args: Any,
-        **kwargs: Any,
+        self, gradient: Method, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
         variables = tf.nest.flatten(sources)
         # A gradient with respect to an input, as for a penalty, is part of the forward pass.
@@ -191,52 +189,21 @@ class Watch:
             gradients, flows = gradient(tape, target, both, *args, **kwargs)
         finally:
             self._thread.in_backward = False
+        self.sightings += [each.holding(flow) for each, flow in zip(followed, flows, strict=True)]
+        self._safely(self._note_backward_pass, target, variables, gradients)
+        return gradients
+
+    def _note_backward_pass(self, target: Any, variables: list[Any], gradients: Any) -> None:
         for loss in tensors_in(target):
             loss = next((raw for scaled, raw in self._unscaled if scaled is loss), loss)
             if not any(x.role is Role.LOSS and x.value is loss for x in self.sightings):
                 self.add(Role.LOSS, None, None, [loss])
-        self.sightings += [each.holding(flow) for each, flow in zip(followed, flows, strict=True)]
         for variable, value in zip(variables, tf.nest.flatten(gradients), strict=False):
             if isinstance(variable, _VARIABLES):
                 self.add(Role.GRADIENT, variable, None, [value])
-        return gradients
-
-    def apply(
-        self, apply: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
-    ) -> Any:
-        if not self._sees_caller() or optimizer in self._inner_optimizers:
-            return apply(optimizer, grads, trainable_variables)
-        inner = getattr(optimizer, "inner_optimizer", None)
-        if inner is not None and inner not in self._inner_optimizers:
-            self._inner_optimizers.append(inner)
-        if trainable_variables is not None:
-            trainable_variables = list(trainable_variables)
-        variables = trainable_variables or list(optimizer._trainable_variables)
-        if self.before_update is not None:
-            self.before_update(optimizer, variables)
-        for variable, value in zip(variables, grads, strict=False):
-            if self.graph is None and value is not None and not isinstance(value, TENSOR_TYPES):
-                value = tf.convert_to_tensor(value)
-            self.add(Role.GRADIENT, variable, optimizer, [value])
-        with contextlib.ExitStack() as undo:
-            if has_other_workers():
-                reduce = functools.partial(self._all_reduce, optimizer, variables)
-                undo.callback(wrap_method(optimizer, "_all_reduce_sum_gradients", reduce))
-            return apply(optimizer, grads, trainable_variables)
-
-    def _all_reduce(
-        self, optimizer: Any, variables: list[Any], reduce: Callable[..., Any], pairs: Any
-    ) -> Any:
-        """The sum that the optimizer takes anyway: a collective of our own could hang the job."""
-        reduced = reduce(pairs)
-        given = {id(getattr(variable, "_value", variable)): variable for variable in variables}
-        for value, variable in () if self.is_in_inner_graph else reduced:
-            # Every replica gets the same sum, so it belongs to none of them.
-            owner = given.get(id(variable), variable)
-            self.sightings.append(Sighting(Role.REDUCED_GRADIENT, owner, optimizer, value))
-        return reduced
 
     def _tensors_to_follow(self) -> list[Sighting]:
+        """The inputs of every layer but the outermost, and the outputs of that."""
         replica = replica_index()
         roles = {Role.INPUT: Role.INPUT_GRADIENT, Role.OUTPUT: Role.OUTPUT_GRADIENT}
         return [
@@ -247,7 +214,43 @@ class Watch:
             if isinstance(each.value, tf.Tensor) and each.value.dtype.is_floating
         ]
 
+    def apply(
+        self, apply: Method, optimizer: Any, grads: Any, trainable_variables: Any = None
+    ) -> Any:
+        if not self._sees_caller() or optimizer in self._inner_optimizers:
+            return apply(optimizer, grads, trainable_variables)
+        self._inner_optimizers.add(getattr(optimizer, "inner_optimizer", None))
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        variables = trainable_variables or list(optimizer._trainable_variables)
+        self._safely(self._note_update, optimizer, variables, grads)
+        with contextlib.ExitStack() as undo:
+            if has_other_workers():
+                reduce = functools.partial(self._all_reduce, optimizer, variables)
+                undo.callback(wrap_method(optimizer, "_all_reduce_sum_gradients", reduce))
+            return apply(optimizer, grads, trainable_variables)
+
+    def _note_update(self, optimizer: Any, variables: list[Any], gradients: Any) -> None:
+        if self.before_update is not None:
+            self.before_update(optimizer, variables)
+        for variable, value in zip(variables, gradients, strict=False):
+            self.add(Role.GRADIENT, variable, optimizer, [value])
+
+    def _all_reduce(self, optimizer: Any, variables: list[Any], reduce: Method, pairs: Any) -> Any:
+        """The sum that the optimizer takes anyway: a collective of our own could hang the job."""
+        reduced = reduce(pairs)
+        given = {id(getattr(variable, "_value", variable)): variable for variable in variables}
+        for value, variable in () if self.is_in_inner_graph else reduced:
+            # Every replica gets the same sum, so it belongs to none of them.
+            owner = given.get(id(variable), variable)
+            self.sightings.append(Sighting(Role.REDUCED_GRADIENT, owner, optimizer, value))
+        return reduced
+
     # Whose code is calling
+
+    @property
+    def is_in_inner_graph(self) -> bool:
+        return self.graph is not None and tf.compat.v1.get_default_graph() is not self.graph
 
     def _sees_caller(self) -> bool:
         return self._covers_caller() and not self._thread.in_backward
@@ -258,14 +261,8 @@ class Watch:
             return self.graph is None and is_ours
         graph = tf.compat.v1.get_default_graph()
         # Keras runs a layer in a scratch graph to build it.
-        while graph is not self.graph and not getattr(graph, "name", "").startswith(
-            "scratch_graph"
-        ):
+        while graph is not None and not getattr(graph, "name", "").startswith("scratch_graph"):
+            if graph is self.graph:
+                return True
             graph = getattr(graph, "outer_graph", None)
-            if graph is None:
-                return False
-        return graph is self.graph
-
-    @property
-    def is_in_inner_graph(self) -> bool:
-        return self.graph is not None and tf.compat.v1.get_default_graph() is not self.graph
+        return False

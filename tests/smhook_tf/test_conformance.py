@@ -51,7 +51,7 @@ class FitDriver(Driver):
         return model.train_function, methods, shadowed
 
     def reading_functions(self):
-        return [(type(tf.constant(0)), "_numpy")]
+        return [(tf.raw_ops, "ReadVariableOp"), (type(self.model.weights[0].value), "_read_variable_op")]
 
     def to_tensor(self, array):
         return tf.constant(array)

@@ -31,7 +31,9 @@ def train(out_dir: Path, hidden_bias: float) -> None:
     )
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     with smhook_tf.KerasHook(out_dir, overwrite=True) as hook:
-        model.fit(images, digits.target, epochs=3, validation_split=0.2, verbose=0, callbacks=[hook])
+        model.fit(
+            images, digits.target, epochs=3, validation_split=0.2, verbose=0, callbacks=[hook]
+        )
 
 
 def main(folder: Path) -> None:

@@ -90,7 +90,8 @@ class Runner:
         is_eager = self._model.run_eagerly or tf.config.functions_run_eagerly()
         if not is_eager and not self._graphs.is_surveyed and self._needs_survey():
             self._graphs.survey(batch)
-        capture, twin = self._begin(is_eager) or (None, None)
+        capture = self._begin(is_eager)
+        twin = None if is_eager else self._choose_graph(capture, batch)
         loss, sightings = None, []
         if is_eager:
             with watch_eagerly(self._shared, capture, in_fit=True) as watch:
@@ -102,6 +103,12 @@ class Runner:
             result, sightings = self._graphs.run(twin, batch)
         self._end(capture, batch, result, sightings, loss)
         return result
+
+    def _choose_graph(self, capture: StepCapture | None, batch: Any) -> Twin | None:
+        graphs, plan = self._graphs, capture and capture.step.plan
+        if plan and plan.kinds & INNER_KINDS and not graphs.is_surveyed:
+            graphs.survey(batch)  # the configuration was edited as this step began
+        return graphs.choose(plan, needs_loss=self._mean is None and self._mode is not Mode.PREDICT)
 
     def _needs_survey(self) -> bool:
         recorder, model = self._recorder, self._model
@@ -119,18 +126,17 @@ class Runner:
             self._is_built = all(layer.built for layer in model._flatten_layers())
         return not self._is_built
 
-    def _begin_step(self, is_eager: bool) -> tuple[StepCapture | None, Twin | None]:
+    def _begin_step(self, is_eager: bool) -> StepCapture | None:
         """No capture for a batch whose gradients Keras only accumulates: it is part of a step."""
-        graphs, needs_loss = self._graphs, self._mean is None and self._mode is not Mode.PREDICT
         updates = self._updates(is_eager)
         if updates and not any(map(optimizers.will_update, updates)):
-            return None, None if is_eager else graphs.choose(None, needs_loss)
+            return None
         capture = StepCapture(self._shared, self._mode)
         capture.model(self._model)
         for optimizer, variables in updates.items() if not is_eager or self._is_plain else ():
             if variables:
                 capture.before_update(optimizer, variables, is_compiled=not is_eager)
-        return capture, None if is_eager else graphs.choose(capture.step.plan, needs_loss)
+        return capture
 
     def _updates(self, is_eager: bool) -> Mapping[Any, Sequence[Any]]:
         """The optimizers that the step applies, and to which variables."""

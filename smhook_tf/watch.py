@@ -128,13 +128,17 @@ class Watch:
         self._safely(self._note_outputs, layer, root, hidden, outputs, kwargs.get("training"))
         return outputs
 
-    def _note_inputs(self, layer: Any, root: Any, hidden: str | None, args: Any, kwargs: Any) -> None:
+    def _note_inputs(
+        self, layer: Any, root: Any, hidden: str | None, args: Any, kwargs: Any
+    ) -> None:
         if self.before_layer is not None:
             self.before_layer(layer, root)
         inputs = [args, [value for key, value in kwargs.items() if key not in _FILLED_IN_BY_KERAS]]
         self.add(Role.INPUT, layer, root, tensors_in(inputs), hidden=hidden)
 
-    def _note_outputs(self, layer: Any, root: Any, hidden: str | None, made: Any, flag: Any) -> None:
+    def _note_outputs(
+        self, layer: Any, root: Any, hidden: str | None, made: Any, flag: Any
+    ) -> None:
         if isinstance(layer.call, tf.types.experimental.PolymorphicFunction):
             is_inlined = tf.config.functions_run_eagerly()
             for inner in () if is_inlined else layer._flatten_layers(include_self=False):

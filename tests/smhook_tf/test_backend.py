@@ -34,7 +34,9 @@ def test_values_read_back_exactly(out_dir):
         for index, array in enumerate(ARRAYS):
             hook.save_tensor(str(index), tf.constant(array))
         hook.save_tensor("sparse", tf.SparseTensor([[1], [0]], [2.0, 1.0], [3]))
-        hook.save_tensor("slices", tf.IndexedSlices(tf.ones([2]), tf.constant([1, 1]), tf.constant([3])))
+        hook.save_tensor(
+            "slices", tf.IndexedSlices(tf.ones([2]), tf.constant([1, 1]), tf.constant([3]))
+        )
     trial = read(hook)
     for index, array in enumerate(ARRAYS):
         stored = trial.tensor(str(index)).value(0)

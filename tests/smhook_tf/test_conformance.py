@@ -51,7 +51,10 @@ class FitDriver(Driver):
         return model.train_function, methods, shadowed
 
     def reading_functions(self):
-        return [(tf.raw_ops, "ReadVariableOp"), (type(self.model.weights[0].value), "_read_variable_op")]
+        return [
+            (tf.raw_ops, "ReadVariableOp"),
+            (type(self.model.weights[0].value), "_read_variable_op"),
+        ]
 
     def to_tensor(self, array):
         return tf.constant(array)

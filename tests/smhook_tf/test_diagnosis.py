@@ -112,7 +112,9 @@ class AlwaysDropping(layers.Layer):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_probes_see_what_the_rules_need(out_dir):
-    dead = layers.Dense(4, activation="relu", name="dead", bias_initializer=keras.initializers.Constant(-50))
+    dead = layers.Dense(
+        4, activation="relu", name="dead", bias_initializer=keras.initializers.Constant(-50)
+    )
     final = layers.Dense(3, activation="softmax", name="head")
     model = keras.Sequential([keras.Input((5,)), AlwaysDropping(), dead, final], name="net")
     hook = KerasHook(out_dir, strict=True)

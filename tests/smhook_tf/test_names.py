@@ -112,7 +112,10 @@ def test_a_selection_that_grows_during_training(out_dir):
 
 def test_dictionaries_strings_embeddings_and_recurrence(out_dir):
     keras.utils.set_random_seed(0)
-    inputs = {"text": keras.Input((), dtype="string", name="text"), "x": keras.Input((5,), name="x")}
+    inputs = {
+        "text": keras.Input((), dtype="string", name="text"),
+        "x": keras.Input((5,), name="x"),
+    }
     words = layers.TextVectorization(vocabulary=["a", "é"], name="words")(inputs["text"])
     embedded = layers.Embedding(9, 2, name="embed")(words)
     joined = layers.Concatenate()([layers.SimpleRNN(2, name="rnn")(embedded), inputs["x"]])

@@ -23,7 +23,9 @@ def network(x, y):
     table = tf.Variable(np.ones((3, 5), "float32"), name="table")
     with tf.name_scope("fc"):
         kernel = tf.Variable(np.linspace(-1, 1, 15, dtype="float32").reshape(5, 3), name="kernel")
-        scores = tf.nn.bias_add(x * tf.gather(table, y) @ kernel, tf.Variable(tf.zeros(3), name="bias"))
+        scores = tf.nn.bias_add(
+            x * tf.gather(table, y) @ kernel, tf.Variable(tf.zeros(3), name="bias")
+        )
     return scores, tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, scores))
 
 
@@ -70,7 +72,9 @@ def test_health_and_a_run_that_finds_the_data_exhausted(out_dir):
     trial = read(hook)
     assert trial.steps() == trial.tensor("loss").steps() == [0, 1, 2]
     assert values(trial, "learning_rate").tolist() == [0.5] * 3
-    assert trial.tensor("update/fc/bias").reduction_value(0, "max", abs=True) == pytest.approx(0.5, 1e-3)
+    assert trial.tensor("update/fc/bias").reduction_value(0, "max", abs=True) == pytest.approx(
+        0.5, 1e-3
+    )
 
 
 def test_tensors_added_by_hand_without_an_optimizer(out_dir):

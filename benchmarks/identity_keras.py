@@ -1,0 +1,93 @@
+"""How far the default hook moves a Keras model's weights, against a second plain run.
+
+python benchmarks/identity_keras.py [CASE ...]
+"""
+
+import sys
+import tempfile
+
+import keras
+import numpy as np
+from keras import layers
+
+import smhook_tf
+
+STEPS, BATCH = 30, 8
+
+
+def conv(x, **options):
+    x = layers.Conv2D(8, 3, activation="relu", **options)(x)
+    x = layers.Conv2D(8, 3, activation="relu", **options)(layers.MaxPooling2D()(x))
+    return layers.Dropout(0.2)(layers.Flatten()(x))
+
+
+def residual(x):
+    x = layers.Conv2D(8, 3, padding="same")(x)
+    for _ in range(2):
+        y = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(8, 3, padding="same")(x)))
+        y = layers.BatchNormalization()(layers.Conv2D(8, 3, padding="same")(y))
+        x = layers.ReLU()(layers.Add()([x, y]))
+    return layers.GlobalAveragePooling2D()(x)
+
+
+def transformer(x):
+    x = layers.Dense(16)(layers.Reshape((12, 36))(x))
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8, dropout=0.1)(x, x))
+    x = layers.LayerNormalization()(x + layers.Dense(16)(layers.Dense(32, activation="gelu")(x)))
+    return layers.GlobalAveragePooling1D()(x)
+
+
+def recurrent(x):
+    return layers.LSTM(8)(layers.Reshape((12, 36))(x))
+
+
+def dense(x):
+    x = layers.BatchNormalization()(layers.Dense(16, activation="relu")(layers.Flatten()(x)))
+    return layers.Dropout(0.2)(x)
+
+
+#: The body of the model, its optimizer, its dtype policy, and whether XLA compiles it.
+CASES = {
+    "dense": (dense, "adam", "float32", False),
+    "conv": (conv, "adam", "float32", False),
+    "conv-sgd": (conv, "sgd", "float32", False),
+    "conv-l2": (lambda x: conv(x, kernel_regularizer="l2"), "rmsprop", "float32", False),
+    "residual": (residual, "adamw", "float32", False),
+    "transformer": (transformer, "adam", "float32", False),
+    "lstm": (recurrent, "adam", "float32", False),
+    "conv-bfloat16": (conv, "adam", "mixed_bfloat16", False),
+    "conv-float16": (conv, "adam", "mixed_float16", False),
+    "conv-xla": (conv, "adam", "float32", True),
+    "residual-xla": (residual, "adamw", "float32", True),
+    "transformer-xla": (transformer, "adam", "float32", True),
+}
+
+
+def train(case: str, callbacks: list) -> np.ndarray:
+    body, optimizer, policy, jit_compile = CASES[case]
+    keras.backend.clear_session()
+    keras.config.set_dtype_policy(policy)
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((12, 12, 3))
+    model = keras.Model(inputs, layers.Dense(4, activation="softmax")(body(inputs)))
+    model.compile(optimizer, "sparse_categorical_crossentropy", jit_compile=jit_compile)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(STEPS * BATCH, 12, 12, 3)).astype("float32")
+    model.fit(x, random.integers(4, size=len(x)), BATCH, verbose=0, callbacks=callbacks)
+    return np.concatenate([weights.ravel() for weights in model.get_weights()])
+
+
+def main(cases: list[str]) -> None:
+    print(f"Largest difference from a plain run after {STEPS} steps")
+    print(f"{'':16}{'hooked':>10}{'plain again':>14}")
+    for case in cases:
+        plain = train(case, [])
+        with tempfile.TemporaryDirectory() as folder:
+            with smhook_tf.KerasHook(folder, strict=True, rules=[]) as hook:
+                hooked = np.abs(train(case, [hook]) - plain).max()
+        again = f"{np.abs(train(case, []) - plain).max():.1g}" if hooked else ""
+        print(f"{case:16}{hooked:>10.1g}{again:>14}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(CASES))

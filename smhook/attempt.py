@@ -161,7 +161,7 @@ class Attempt:
             self._writer.advance(position)
 
     def _sink(self) -> BackgroundWriter | DryRun | None:
-        if self._writer is None and self._joining is not None:
+        if self._writer is None and self._joining is not None and not self._ended.is_set():
             with self._opening:
                 if self._writer is None and not self._could_not_open:
                     self._could_not_open = True  # so that a failure is not repeated at each step

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
+from smhook._messages import log
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
@@ -32,6 +33,7 @@ _CLOCK_SKEW_SECS = 60.0
 _ANSWER_SECS = 5.0
 #: In a larger job only the chief forecasts: each reads the last attempt of every worker.
 _MOST_RANKS_FORECASTING = 16
+_MOST_RACES = 100
 
 
 @dataclass(frozen=True)
@@ -141,11 +143,12 @@ class Joining:
             with contextlib.suppress(StorageError):
                 if is_committed:
                     self._check_answers()
+                tries_left = 0 if is_committed else _MOST_RACES
                 while self._is_opening and not self._open():
-                    if is_committed:
-                        self._is_opening = False
-                    else:
+                    if tries_left := max(0, tries_left - 1):
                         self._find()
+                    else:
+                        self._is_opening = False
                 if not self._is_opening:
                     self._store.put(paths.seat(self.ticket.attempt, self._rank), b"")
                 return {}
@@ -161,9 +164,13 @@ class Joining:
     def _check_answers(self) -> None:
         self._store.limited(_ANSWER_SECS, tries=2).exists(paths.RUN_FILE)
 
+    def _known(self) -> list[AttemptId]:
+        return sorted(
+            filter(None, map(paths.parse_attempt_file, self._store.sizes(paths.ATTEMPTS)))
+        )
+
     def _find(self) -> None:
-        listed = map(paths.parse_attempt_file, self._store.sizes(paths.ATTEMPTS))
-        known = sorted(filter(None, listed))
+        known = self._known()
         waiting = self._attempt_to_join(known)
         self._is_opening = waiting is None
         self.ticket = waiting or self._next_attempt(known)
@@ -212,7 +219,7 @@ class Joining:
         written = {files.attempt for files in writers.values()}
         newest = max([*known, *written], default=None)
         # A rank of this launch may have opened the attempt since `known` was listed.
-        if newest and newest not in known and (waiting := self._attempt_to_join([newest])):
+        if newest and newest not in known and (waiting := self._attempt_to_join(self._known())):
             self._is_opening = False
             return waiting
         attempt = AttemptId(0, 0) if newest is None else self._after(newest)
@@ -252,7 +259,10 @@ class Joining:
             store.put(paths.RUN_FILE, run_file.encode())
         if not store.put_new(paths.attempt_file(ticket.attempt), ticket.encode()):
             return False
-        store.delete(earlier)
+        try:
+            store.delete(earlier)
+        except OSError as error:
+            log.warning("smhook: overwrite has hidden the earlier attempts, but: %s", error)
         return True
 
 

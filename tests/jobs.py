@@ -96,6 +96,10 @@ def _main(steps, tag=0, fits=1, resume_at=None, in_group=None, linger=0, end="cl
         for _ in range(int(sys.stdin.readline())):
             train(hook, 1)
             assert end == "more" or hook.flush()
+    elif end == "more, then wait":
+        train(hook, int(sys.stdin.readline()))
+        print(hook.flush(3), flush=True)
+        sys.stdin.readline()
     elif end == "SIGKILL":
         assert hook.flush()
         signal.raise_signal(signal.SIGKILL)

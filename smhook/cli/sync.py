@@ -11,7 +11,10 @@ from smhook.exceptions import StorageError
 from smhook.storage import open_store
 from smhook.writer.spool import Spool
 
-_HELP = "The folder that the job named at exit, or its spool_dir. By default, the temporary folder."
+_HELP = (
+    "The folder that the job named at exit, or its spool_dir. By default, the temporary folder. "
+    "A run's URL means that run's spools there."
+)
 
 
 def command(
@@ -25,10 +28,8 @@ def command(
 
     Example: smhook sync /tmp/smhook-spool-k2x9w1ab
     """
-    if folder is not None and not os.path.isdir(folder):
-        raise StorageError(f"{folder} is not a spool: give the local folder that the job named.")
     results, failures = [], []
-    for spool in Spool.find(folder):
+    for spool in _spools(folder):
         try:
             results.append(_sync(spool))
         except OSError as error:
@@ -43,6 +44,17 @@ def command(
             output.say("Nothing is waiting to be sent.")
     if failures:
         raise StorageError(" ".join(failures))
+
+
+def _spools(place: str | None) -> list[Spool]:
+    if place is None or os.path.isdir(place):
+        return Spool.find(place)
+    found = [x for x in Spool.find(None) if x.location.rstrip("/") == place.rstrip("/")]
+    if not found:
+        raise StorageError(
+            f"There is no spool at or for {place}: give the folder that the job named."
+        )
+    return found
 
 
 def _sync(spool: Spool) -> dict[str, Any]:

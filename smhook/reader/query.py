@@ -189,7 +189,7 @@ class _Table:
         slow = [steps[1:][steps[1:] == steps[:-1]]]
         for layout, group in layouts:
             if slots := [self._slots[name] for name in layout.shaped if name in self._slots]:
-                filled = self.known[np.ix_(self._places(view, group), slots)].all(axis=1)
+                filled = self.known[self._places(view, group)[:, np.newaxis], slots].all(axis=1)
                 slow.append(view.global_steps[group[~filled]])
         for step in _sound_steps(view, np.unique(np.concatenate(slow))):
             self.add_step(step)
@@ -222,6 +222,6 @@ class _Table:
     def _fill(self, places: Integers, slots: list[int], known: dict[str, Array]) -> None:
         derived = [statistics.derive(column, known) for column in self._columns]
         if all(values is not None for values in derived):
-            at = np.ix_(places, slots)
+            at = places[:, np.newaxis], slots
             shape = len(places), len(slots), len(derived)
             self.values[at], self.known[at] = np.array(derived).T.reshape(shape), True

@@ -31,6 +31,8 @@ def assemble(steps: Sequence[Step]) -> Step:
     complete = {name: parts for name in lead.specs if (parts := _parts(name, steps))}
     for name, parts in complete.items():
         shard, spec = parts[0][0], lead.specs[name]
+        if shard.is_norm and not all(name in step.scalars for _, step in parts):
+            continue
         whole.specs[name] = spec if shard.is_norm else Spec(spec.dtype, shard.whole_shape)
         if shard.is_norm:
             whole.scalars[name] = math.sqrt(

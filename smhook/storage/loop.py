@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import functools
 import os
+import selectors
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -37,7 +38,8 @@ class _Loop(asyncio.SelectorEventLoop):
 
 @functools.cache
 def _loop_of(pid: int) -> _Loop:
-    loop = _Loop()
+    # A forked child shares an epoll set, and could take its parent's sockets out of it at exit.
+    loop = _Loop(getattr(selectors, "PollSelector", selectors.DefaultSelector)())
     # Callers get every error. What is left is "unclosed session", of clients kept until exit.
     loop.set_exception_handler(lambda loop, context: None)
     threading.Thread(target=loop.run_forever, name="smhook-requests", daemon=True).start()

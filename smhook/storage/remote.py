@@ -103,7 +103,8 @@ class RemoteStore(Store):
             options["asynchronous"] = True
 
         async def connect() -> tuple[Any, str]:
-            return await asyncio.to_thread(fsspec.url_to_fs, self.location, **options)
+            system, root = await asyncio.to_thread(fsspec.url_to_fs, self.location, **options)
+            return system, root
 
         return loop.run(connect(), self._deadline())
 

@@ -60,14 +60,10 @@ class SizeCap:
         if excess > 0:
             self._notice(
                 "max_bytes:exceeded",
-                f"The scalars and statistics alone exceed max_bytes ({self._described}). "
+                "The scalars and statistics alone exceed max_bytes. "
                 "They are kept; whole tensors are not.",
             )
         return evicted
-
-    @property
-    def _described(self) -> str:
-        return human_bytes(self._max_bytes)
 
     def _remove(self, evicted: list[str]) -> None:
         if not evicted:
@@ -81,7 +77,7 @@ class SizeCap:
             self.count(path, 0)
         self._notice(
             "max_bytes:reached",
-            f"The run has reached max_bytes ({self._described}): "
+            f"The run has reached max_bytes ({human_bytes(self._max_bytes)}): "
             "from now on its oldest whole tensors are removed.",
         )
 

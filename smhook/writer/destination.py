@@ -13,6 +13,9 @@ from smhook.writer.segments import SegmentWriter
 
 T = TypeVar("T")
 
+#: A failure this long after the last one is new trouble, even for a stream that was idle since.
+_FORGOTTEN_SECS = 60.0
+
 
 class Stream(NamedTuple):
     """Bytes that only grow."""
@@ -43,7 +46,7 @@ class Destination:
         self._cap = cap
         self._writers: list[SegmentWriter] = []
         self._failing: set[SegmentWriter | None] = set()
-        self._failing_since = 0.0
+        self._failing_since = self._failed_at = 0.0
 
     def stream(self, path_of: Callable[[int], str], segment_bytes: int) -> Stream:
         self._writers.append(SegmentWriter(self._folder, path_of, self._progressed))
@@ -96,10 +99,12 @@ class Destination:
             try:
                 result = write()
             except OSError:
-                if not self._failing:
-                    self._failing_since = time.monotonic()
+                now = time.monotonic()
+                if not self._failing or now - self._failed_at >= _FORGOTTEN_SECS:
+                    self._failing_since = now
                 self._failing.add(target)
-                if time.monotonic() - self._failing_since >= self._retry_secs:
+                self._failed_at = now
+                if now - self._failing_since >= self._retry_secs:
                     raise
                 time.sleep(pause := min(2 * pause, 0.25))
                 self._progressed()

@@ -17,6 +17,7 @@ from smhook.reader.verification import verify
 from smhook.storage import open_store
 from tests.helpers import run_cli, saving_all
 from tests.jobs import assert_holds, expected, train
+from tests.smdebug_runs import copy_of
 
 STEPS = 4
 
@@ -221,3 +222,12 @@ def test_the_command(any_run):
 def test_the_command_names_a_missing_run(out_dir):
     result = run_cli("verify", out_dir)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and out_dir in result.stderr
+
+
+def test_the_command_checks_a_run_that_smdebug_wrote(tmp_path):
+    run = copy_of("torch_killed", tmp_path)
+    assert verify(open_store(run)).damage == []
+    file = min(run.glob("events/*/*.tfevents"))
+    file.write_bytes(file.read_bytes()[:-9])
+    result = run_cli("verify", run)
+    assert result.returncode == 1 and file.name in result.stdout

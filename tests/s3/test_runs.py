@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 
 import numpy as np
 import pytest
@@ -287,3 +288,28 @@ def test_a_run_holds_no_credentials(s3_run, monkeypatch):
         train(hook, 2)
     store = open_store(s3_run)
     assert not any(b"made-up" in store.read(path) for path in store.sizes(""))
+
+
+def test_sync_finds_a_killed_jobs_spool_by_the_runs_url(s3_run, s3_proxy, spool_dir):
+    job = start_job(s3_run, steps=2, flush_secs=0.4, end="more, then wait")
+    job.stdout.readline()
+    wait_until(lambda: smhook.create_trial(s3_run).steps() == [0, 1])
+    s3_proxy.fault = "reset"
+    print(3, file=job.stdin, flush=True)
+    (files,) = spool_dir.glob("*/files")
+    job.stdout.readline()
+    job.kill()
+    job.communicate()
+    s3_proxy.fault = None
+    assert run_cli("sync", f"{s3_run}-other").returncode == 2
+    assert run_cli("sync", s3_run).returncode == 0
+    assert assert_holds(s3_run, 5).status == "unknown" and not files.exists()
+
+
+def test_sigterm_in_an_outage_still_kills_and_names_the_spool(s3_run, s3_proxy):
+    job = start_job(s3_run, steps=2, flush_secs=600, end="wait")
+    job.stdout.readline()
+    s3_proxy.fault = "hang"
+    job.terminate()
+    job.wait(120)
+    assert job.returncode == -signal.SIGTERM and "smhook sync" in job.communicate()[1]

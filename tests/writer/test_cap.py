@@ -50,6 +50,7 @@ def test_the_cap_covers_all_workers_and_earlier_attempts(out_dir):
 def test_numbers_stay_even_beyond_the_cap(out_dir):
     with saving_all(out_dir, max_bytes=1000) as hook:
         train(hook, 30)
+        assert hook.flush()
     trial = smhook.create_trial(out_dir)
     assert (trial.tensor("loss").steps(), trial.tensor("w").steps()) == (list(range(30)), [])
     assert any("alone exceed max_bytes" in notice for notice in notices(trial))

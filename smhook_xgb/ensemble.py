@@ -1,10 +1,16 @@
 """The model being trained, whether by `train` or by `cv`."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+import xgboost
+from packaging.version import Version
 from xgboost import Booster
+
+#: In older versions a slice restarts its thread's random numbers, which training samples from.
+_SLICING_RESEEDS = Version(xgboost.__version__) < Version("3.2")
 
 
 class Ensemble:
@@ -78,8 +84,15 @@ class Ensemble:
         """Each booster's trees from that round on, at a cost that the earlier ones don't add to."""
         span = (first_round, self.rounds)
         if self._last_slice[:2] != span:
-            self._last_slice = (*span, [booster[slice(*span)] for booster in self.boosters])
+            self._last_slice = (*span, [_slice(booster, *span) for booster in self.boosters])
         return self._last_slice[2]
+
+
+def _slice(booster: Booster, start: int, stop: int) -> Booster:
+    if not _SLICING_RESEEDS:
+        return booster[start:stop]
+    with ThreadPoolExecutor(1) as elsewhere:
+        return elsewhere.submit(booster.__getitem__, slice(start, stop)).result()
 
 
 def tree_parameters(config: dict[str, Any]) -> dict[str, str]:

@@ -43,7 +43,7 @@ class XGBoostDriver(Driver):
         }
 
     def state(self):
-        return [np.frombuffer(self.booster.save_raw(), np.uint8)]
+        return [np.frombuffer(self.booster.save_raw("json"), np.uint8)]
 
     def attachments(self):
         return self.booster.attributes() if self.booster else {}, xgboost.train

@@ -12,6 +12,7 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 import smhook
 import smhook_xgb
 from smhook import lifecycle
+from smhook_xgb import ensemble
 from tests.helpers import notices, run_python
 from tests.smhook_xgb.data import BINARY, RANDOM, ObjectsToRoundFour, cancer, curve, hook_for, train
 
@@ -44,11 +45,14 @@ def rounds_by_attempt(out_dir):
         RANDOM | {"booster": "dart", "rate_drop": 0.3},
     ],
 )
-def test_the_model_is_the_same_byte_for_byte(out_dir, params):
+@pytest.mark.parametrize("as_in_old_versions", [False, True])
+def test_the_model_is_the_same_byte_for_byte(out_dir, params, as_in_old_versions, monkeypatch):
+    if as_in_old_versions:
+        monkeypatch.setattr(ensemble, "_SLICING_RESEEDS", True)
     plain = train(BINARY | params, cancer(), 8)
     data = cancer()
     hooked = train(BINARY | params, data, 8, everything(out_dir, data))
-    assert hooked.save_raw() == plain.save_raw()
+    assert hooked.save_raw("json") == plain.save_raw("json")
 
 
 @pytest.mark.parametrize("order", ["hook first", "hook last", "argument"])
@@ -62,7 +66,7 @@ def test_early_stopping_is_unchanged_and_the_last_round_is_stored(out_dir, order
             callbacks = (*hook, stopping) if order == "hook first" else (stopping, *hook)
             options = {}
         booster = train(BINARY, cancer(), 200, *callbacks, evals_result=history, **options)
-        return booster.save_raw(), history["validation"]["logloss"]
+        return booster.save_raw("json"), history["validation"]["logloss"]
 
     model, scores = run()
     assert run(hook_for(out_dir, ["trees"])) == (model, scores)
@@ -101,7 +105,7 @@ def test_refreshing_a_model_counts_its_rounds_from_zero(out_dir):
     params = BINARY | {"process_type": "update", "updater": "refresh"}
     plain = train(params, cancer()[::-1], 3, xgb_model=first)
     hooked = train(params, cancer()[::-1], 3, hook_for(out_dir, ["health"]), xgb_model=first)
-    assert hooked.save_raw() == plain.save_raw()
+    assert hooked.save_raw("json") == plain.save_raw("json")
     assert smhook.create_trial(out_dir).steps() == [0, 1, 2]
 
 

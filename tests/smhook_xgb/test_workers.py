@@ -34,7 +34,7 @@ with xgboost.collective.CommunicatorContext(**tracker):
             evals=[(data, "train")], evals_result=history, verbose_eval=False,
             callbacks=[hook] if hook else [],
         )
-        return {"model": zlib.crc32(booster.save_raw()), "rmse": history["train"]["rmse"]}
+        return {"model": zlib.crc32(booster.save_raw("json")), "rmse": history["train"]["rmse"]}
 
     def hook(name, ranks=(0, 1), **options):
         return rank in ranks and smhook_xgb.Hook(f"{out_dir}-{name}", strict=True, **options)

@@ -65,7 +65,7 @@ class Activations:
         # A mode such as selective checkpointing's would count our operations as the model's.
         has_modes = torch._C._len_torch_dispatch_stack()
         with _disable_current_modes() if has_modes else contextlib.nullcontext():
-            found = [(key, tensor.detach()) for key, tensor in found]
+            found = [(key, _detached(tensor)) for key, tensor in found]
             if self._held is None:
                 self._store(step, layer, side, found)
             else:
@@ -188,3 +188,8 @@ class Activations:
                 self.place(layer, parent.order if saw_layers else None)
         if model.root.order is None:
             self.place(model.root)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    """TransformerEncoder nests its batch in evaluation. Padded, it has a shape again."""
+    return tensor.detach().to_padded_tensor(0.0) if tensor.is_nested else tensor.detach()

@@ -1,5 +1,6 @@
 """Copying and reducing PyTorch's tensors, on any device."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +20,11 @@ from smhook_torch.reductions import device as on_device
 from smhook_torch.reductions import host as on_host
 from smhook_torch.tensors import DTYPE_NAMES, plain, to_array
 
-#: On the host, tensors up to this size are copied together, in one call.
-_JOINED_BYTES = 64 << 10
+#: On the host, tensors of one shape up to this size are copied in one call.
+_STACKED_BYTES = 64 << 10
 #: On an accelerator, tensors up to this size wait there for the step's one transfer.
 _BUNDLED_BYTES = 4 << 10
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
 
 
 @dataclass(slots=True)
@@ -42,40 +44,32 @@ class TorchBackend(Backend):
     def describe(self, tensor: Tensor) -> Spec:
         if type(tensor) not in shards.PLAIN:
             tensor = shards.local(tensor)
-        name = DTYPE_NAMES.get(tensor.dtype)
-        if name is None and not tensor.is_quantized:
-            raise UnsupportedTensor(f"its dtype, {tensor.dtype}, has no stored form")
         if tensor.is_meta:
             raise UnsupportedTensor("it is on the meta device, so it has no values")
         if tensor.is_nested:
             raise UnsupportedTensor("it is a nested tensor, which has no single shape")
-        return Spec(name or "float32", tuple(tensor.shape))
+        return _spec(tensor.dtype, tensor.shape)
 
+    @torch.no_grad()
     def snapshot(self, tensors: Sequence[Tensor], allocate: Allocate) -> list[Any]:
         copies: list[Any] = [None] * len(tensors)
-        small: dict[torch.dtype, dict[int, Tensor]] = {}
+        alike: dict[tuple[torch.dtype, torch.Size], dict[int, Tensor]] = {}
         for index, tensor in enumerate(map(plain, tensors)):
-            if not devices.is_on_host(tensor):
+            if devices.is_on_host(tensor):
+                alike.setdefault((tensor.dtype, tensor.shape), {})[index] = tensor
+            else:
                 copies[index] = _snapshot_on_device(tensor)
-            elif tensor.nbytes <= _JOINED_BYTES:
-                small.setdefault(tensor.dtype, {})[index] = tensor
-            else:
-                buffer = allocate(tensor.nbytes)
-                torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-                dtype = dtypes.NUMPY[DTYPE_NAMES[tensor.dtype]]
-                copies[index] = buffer.view(dtype).reshape(tensor.shape)
-        for group in small.values():
+        for (dtype, shape), group in alike.items():
             members = list(group.values())
-            if len(members) == 1:
-                joined = to_array(_dense_copy(members[0])).reshape(-1)
-            else:
-                joined = to_array(torch._C._nn.flatten_dense_tensors(members))
-            end = 0
-            for index, tensor in group.items():
-                start, end = end, end + tensor.numel()
-                copies[index] = joined[start:end].reshape(tensor.shape)
+            buffer, stacked = allocate(members[0].nbytes * len(members)), (len(members), *shape)
+            if buffer.size:
+                _stack(members, torch.from_numpy(buffer).view(dtype).view(stacked))
+            arrays = buffer.view(dtypes.NUMPY[DTYPE_NAMES[dtype]]).reshape(stacked)
+            for place, index in enumerate(group):
+                copies[index] = arrays[place, ...]
         return copies
 
+    @torch.no_grad()
     def reduce(self, tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Any:
         # A sparse tensor is never made dense: an embedding's gradient could fill the memory.
         zeros = {}
@@ -112,6 +106,22 @@ class TorchBackend(Backend):
             each.finish([next(arrived) for _ in each.bundled]) if isinstance(each, _Later) else each
             for each in pending
         ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(dtype: torch.dtype, shape: torch.Size) -> Spec:
+    name = "float32" if dtype in _QUANTIZED else DTYPE_NAMES.get(dtype)
+    if name is None:
+        raise UnsupportedTensor(f"its dtype, {dtype}, has no stored form")
+    return Spec(name, tuple(shape))
+
+
+def _stack(tensors: list[Tensor], out: Tensor) -> None:
+    if len(tensors) > 1 and tensors[0].nbytes <= _STACKED_BYTES:
+        torch.stack(tensors, out=out)
+    else:
+        for place, tensor in enumerate(tensors):
+            out[place].copy_(tensor)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 
 from smhook.adapter import Kind, OpenStep
 from smhook_torch.activations import INPUT, KINDS, OF_LAYERS, OUTPUT, Activations
+from smhook_torch.criteria import Criteria
 from smhook_torch.discovery import live_instances
 from smhook_torch.models import Layer, Model, unwrap, wrapper_name
 from smhook_torch.nested import tensors_in
@@ -48,6 +49,7 @@ class Forward:
         self._surveyed: set[Model] = set()
         self._compiled: set[Model] = set()
         self._searches = 0
+        self._criteria = Criteria(job, signals)
         #: The thread that is inside an outermost call, if any, and the layer that it called.
         self._inside: int | None = None
         self._outermost: Layer | None = None
@@ -68,12 +70,15 @@ class Forward:
             if layer.is_loss:
                 self._stand(layer.module, layer)
         self._tap_layers(model, model not in self._surveyed and not self._is_compiled(model))
+        if model.root.is_loss:
+            self._criteria.detach()
 
     def detach(self) -> None:
         for model in list(self._passing):
             self._tap_layers(model, False)
-        while self._standing:
-            self._standing.popitem()[1].remove()
+        self._criteria.detach()
+        for tap in self._standing.values():
+            tap.remove()
 
     # Which modules are tapped
 
@@ -183,7 +188,8 @@ class Forward:
                 output = tap.run(compiling, args, kwargs)
         finally:
             self._inside = None
-        self._after(layer, call, output)
+        if self._passing or not self._steps.progress.is_idle:
+            self._after(layer, call, output)
         return output
 
     def _on_layer(self, tap: Tap, compiling: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -223,6 +229,8 @@ class Forward:
                 getattr(each.dynamo_ctx, "fullgraph", True) for each in wrappers
             )
         step = self._steps.forward_begins(layer)
+        if self._steps.progress.is_idle and not self._passing:
+            return False
         call.compiled = self._is_compiled(model)
         self.prepare(step)
         if not KINDS.isdisjoint(self._activations.kinds(step)):
@@ -263,8 +271,10 @@ class Forward:
             is_mapping = isinstance(output, Mapping)
             loss = output.get("loss") if is_mapping else getattr(output, "loss", None)
             self._signals.offer_loss(Source.RETURNED, loss)
+        if not self._steps.progress.is_training:
+            self._criteria.look_for_them()
         self._steps.forward_ends()
-        if not self._job.optimizers and torch.is_grad_enabled():
+        if not self._job.optimizers:
             self._training.watch_for_hand_update()
         if self._job.calls["forward_ended"]:
             self._job.tell("forward_ended", call, output)

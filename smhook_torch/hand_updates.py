@@ -28,6 +28,9 @@ class Fingerprint:
         self._weights = _checksums(self._sample)
         self._had_gradients = after_backward and self._has_gradients()
 
+    def accept_weights(self) -> None:
+        self._weights = _checksums(self._sample)
+
     def weights_changed(self) -> bool:
         # A NaN differs from itself, which is as well: it hides any later update.
         return any(x != y for x, y in zip(_checksums(self._sample), self._weights, strict=True))

@@ -118,6 +118,14 @@ class Hook(BaseHook):
         return None
 
     def _setup(self) -> None:
+        self._make_parts()
+        self._record_loss = patches.untraced(self.recorder.guard("record_loss", self._add_loss))
+        if self.recorder.active:
+            job = self._job
+            self.recorder.add_listeners([self._steps])
+            job.add_observers([*diagnosis.observers(job), *profiling.observers(job)])
+
+    def _make_parts(self) -> None:
         job = self._job = Job(self.recorder)
         variables = self._variables = Variables(job)
         optimizers = self._optimizers = Optimizers(job, variables)
@@ -127,10 +135,6 @@ class Hook(BaseHook):
         self._training = Training(job, steps, variables, optimizers, signals)
         self._forward = Forward(job, steps, activations, signals, self._training)
         steps.catch_up, steps.on_ending = self._training.catch_up, self._forward.step_ending
-        self._record_loss = patches.untraced(self.recorder.guard("record_loss", self._add_loss))
-        if self.recorder.active:
-            self.recorder.add_listeners([steps])
-            job.add_observers([*diagnosis.observers(job), *profiling.observers(job)])
 
     def _detach(self) -> None:
         try:
@@ -139,6 +143,7 @@ class Hook(BaseHook):
             patches.unfollow(self._training)
             self._forward.detach()
             self._job.tell("detach")
+            self._make_parts()  # empty ones, so that a closed hook keeps no model alive
 
     def _begin_manual_step(self, mode: Mode) -> None:
         self._forward.prepare(self._steps.begin(mode, is_manual=True))

@@ -3,6 +3,9 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import methodcaller
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
@@ -18,6 +21,7 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+_values = methodcaller("values")
 _wrapper_names: dict[type, str | None] = {}
 
 
@@ -95,14 +99,27 @@ class Model:
         self.is_sharded = False
         #: The first FSDP flattens parameters, so that no rank can tell what it holds.
         self.is_flattened = False
+        #: Goes up with each refresh.
+        self.version = 0
         self._registered = registered
         self._variables: dict[str, Variable] = {}
+        #: Each module's tables of children, parameters and buffers, and the ids in them.
+        self._tables: list[Any] = []
+        self._members: list[int] = []
         self.refresh()
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether a layer, parameter or buffer has come or gone. Far quicker than `refresh`."""
+        return self._list_members() != self._members
+
+    def _list_members(self) -> list[int]:
+        return list(map(id, chain.from_iterable(map(_values, self._tables))))
 
     def refresh(self) -> None:
         """Look again: layers and parameters can be added or replaced at any time."""
         known, self.layers = self.layers, {}
-        self.parameters, self.buffers = [], []
+        self.parameters, self.buffers, self._tables = [], [], []
         self.has_compiled_parts = False
         seen: set[int] = set()
         for path, module in self._walk("", self._registered, seen):
@@ -110,6 +127,7 @@ class Model:
             if layer is None or layer.module is not module:
                 layer = Layer(self, path, module, isinstance(module, _Loss))
             self.layers[path] = layer
+            self._tables += module._modules, module._parameters, module._buffers
             for found, tensors in (
                 (self.parameters, module._parameters),
                 (self.buffers, module._buffers),
@@ -118,6 +136,8 @@ class Model:
                     if tensor is not None and id(tensor) not in seen:
                         seen.add(id(tensor))
                         found.append(self._variable(layer, key, tensor))
+        self._members = self._list_members()
+        self.version += 1
         self.is_sharded = "torch.distributed.tensor" in sys.modules and any(
             is_distributed(each.tensor) for each in self.parameters
         )

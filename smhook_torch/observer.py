@@ -83,6 +83,7 @@ class Observer:
 
 
 _EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
+_WITHIN_A_STEP = [x for x in _EVENTS if any(map(x.__contains__, ("forward", "backward", "update")))]
 
 
 class Job:
@@ -104,6 +105,8 @@ class Job:
         self.scaler: torch.amp.GradScaler | None = None
         self.loss_scale: Number | None = None
         self.is_suspended = False
+        #: Whether any observer follows what happens within a step.
+        self.is_observed = False
         self.calls: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
 
     @contextlib.contextmanager
@@ -121,10 +124,12 @@ class Job:
             for event in _EVENTS:
                 if getattr(type(observer), event) is not getattr(Observer, event):
                     self.calls[event].append(getattr(observer, event))
+        self.is_observed = any(self.calls[event] for event in _WITHIN_A_STEP)
 
     def remove_observers(self, observers: Collection[Observer]) -> None:
         for event, calls in self.calls.items():
             self.calls[event] = [x for x in calls if getattr(x, "__self__", None) not in observers]
+        self.is_observed = any(self.calls[event] for event in _WITHIN_A_STEP)
 
     def tell(self, event: str, *arguments: object) -> None:
         for call in self.calls[event]:

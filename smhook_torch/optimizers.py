@@ -33,13 +33,11 @@ class Optimizers:
         self._seen: dict[int, Known] = {}
         #: The optimizers that a step waits for, with the last step in which each was used.
         self._expected: dict[Known, int] = {}
+        #: The one of them, if there is only one, as in most jobs.
+        self.sole: Known | None = None
         self._has_searched = False
         self._next_rate = 0
         self._steps = 0
-
-    @property
-    def any_is_used(self) -> bool:
-        return bool(self._job.optimizers)
 
     def forget_parameters(self) -> None:
         for known in self._seen.values():
@@ -57,6 +55,19 @@ class Optimizers:
             held = (id(each) for group in optimizer.param_groups for each in group["params"])
             known.sizes, known.identities = sizes, self._variables.identities.intersection(held)
         return known if known.identities else None
+
+    def adopt(self, optimizer: Optimizer) -> Known | None:
+        """Take a first optimizer that has no gradients to apply for the registered models' own.
+
+        It was made for an earlier copy of the model. Its steps must count, or there would be
+        none, and no rule could say that nothing is learnt.
+        """
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        if self._job.optimizers or any(each.grad is not None for each in held):
+            return None
+        known = self._seen[id(optimizer)]
+        known.identities = self._variables.identities
+        return known
 
     def by_identity(self, identity: int) -> Optimizer | None:
         """The optimizer that a GradScaler's records mean."""
@@ -90,6 +101,8 @@ class Optimizers:
         self._publish()
 
     def step_ended(self) -> None:
+        if self.sole is not None:
+            self._expected[self.sole] = self._steps
         self._steps += 1
         if len(self._expected) > 1:
             oldest = min(self._steps - _PATIENCE, max(self._expected.values()))
@@ -97,6 +110,7 @@ class Optimizers:
             self._publish()
 
     def _publish(self) -> None:
+        self.sole = next(iter(self._expected)) if len(self._expected) == 1 else None
         alive = (known.optimizer() for known in self._expected)
         self._job.optimizers = [optimizer for optimizer in alive if optimizer is not None]
 

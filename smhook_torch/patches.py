@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from torch._C import _current_graph_task_id
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.amp import GradScaler
@@ -27,11 +28,16 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Follower(Protocol):
     #: Set by the wrapper: the last scaler used, with the loss and what it made of it.
     scaled: tuple[GradScaler, Any, Any] | None
-    #: Returns whether `after_backward` should follow.
-    before_backward: Callable[[Any, Any], bool | None]
     after_backward: Callable[[], None]
-    before_step: Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], Arguments | None]
     after_step: Callable[[Optimizer], None]
+
+    def before_backward(self, tensors: Any, gradients: Any) -> bool | None:
+        """Returns whether `after_backward` should follow."""
+
+    def before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        """Returns new arguments for `step`, if any."""
 
 
 _followers: list[Follower] = []
@@ -91,7 +97,7 @@ def untraced(callback: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
         global _in_backward
-        if is_dynamo_compiling() or _in_backward or torch._C._current_graph_task_id() != -1:
+        if is_dynamo_compiling() or _in_backward or _current_graph_task_id() != -1:
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:

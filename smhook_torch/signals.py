@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smhook._messages import log
 from smhook.adapter import Entry, Kind, OpenStep, Shard, Spec
 from smhook.model.mode import Mode
 from smhook_torch import devices, shards
@@ -33,7 +34,8 @@ Losses = dict[Source, Number]
 def as_number(value: Any) -> Number:
     if not isinstance(value, Tensor):
         return float(value)
-    value = shards.local(value)
+    if type(value) is not Tensor:
+        value = shards.local(value)
     if devices.is_on_host(value):
         return float(value.item())
     dtype = torch.promote_types(value.dtype, torch.float32)
@@ -51,7 +53,7 @@ class Signals:
         self._loss_spec = _SINGLE
         self._module_calls = 0
         self._is_stored = True
-        self._sees_backward = False
+        self._sees_backward = self._has_advised = False
         self._scale: Number | None = None
         #: The norms of what each of the step's optimizers got.
         self._parts: list[Number] = []
@@ -112,11 +114,13 @@ class Signals:
                 f"Step {step.global_step} has no `loss`, because none was seen to be "
                 "backpropagated. Call hook.record_loss(loss) to store it.",
             )
-        elif step.mode is Mode.EVAL:
+        elif step.mode is Mode.EVAL and self._sees_backward and not self._has_advised:
+            self._has_advised = True
             message = (
-                "Evaluation steps have no `loss` unless the model returns it, its module is "
-                "given to hook.register_loss, or you call hook.record_loss(loss)."
+                f"Evaluation step {step.global_step} has no `loss`: a function's result cannot "
+                "be seen without a backward pass. Call hook.record_loss(loss) to store it."
             )
+            log.info("smhook: %s", message)
             self._recorder.notice("no evaluation loss", message, quiet=True)
 
     def set_aside(self) -> None:

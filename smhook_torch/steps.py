@@ -41,6 +41,8 @@ class Progress:
     #: Whether passes have followed an update, for an optimizer that is expected to come.
     is_resumed: bool = False
     is_manual: bool = False
+    #: An ordinary training step of which nothing is wanted: it need only be counted.
+    is_idle: bool = False
 
 
 class Steps(Listener):
@@ -83,7 +85,8 @@ class Steps(Listener):
             self.stop_if_agreed()
         step = recorder.begin_step(mode)
         self.progress.is_manual = is_manual
-        self._variables.take_weights(step)
+        if step.plan.kinds or step.plan.health_due:
+            self._variables.take_weights(step)
         return step
 
     def bring_up_to_date(self) -> None:
@@ -106,10 +109,12 @@ class Steps(Listener):
         step = self._recorder.step
         has_grad, training = torch.is_grad_enabled(), layer.module.training
         opening = (layer, has_grad, training)
-        if step is not None:
+        progress = self.progress
+        is_over = progress.is_idle and progress.updated and not progress.is_manual
+        if step is not None and not is_over:
             self.catch_up(step)
             step = self._recorder.step
-        if step is None or not (self._recorder.manual or self._continues(step, opening)):
+        if is_over or step is None or not (self._recorder.manual or self._continues(step, opening)):
             self._recorder.end_step()  # how it ended bears on the guess
             step = self.begin(Mode.TRAIN if self._expects_training(opening) else Mode.EVAL)
         progress = self.progress
@@ -123,6 +128,9 @@ class Steps(Listener):
             progress.is_training = True
             if step.mode is Mode.EVAL:
                 self._file_as_training(step)
+            elif progress.forwards == 1 and not (step.plan.kinds or step.plan.health):
+                is_ordinary = self._optimizers.sole is not None and not progress.backwards
+                progress.is_idle = is_ordinary and not self._job.is_observed
         if progress.forwards == _SUSPICIOUSLY_MANY_PASSES and not self._recorder.manual:
             self._recorder.notice(
                 "endless step",
@@ -149,15 +157,22 @@ class Steps(Listener):
             is_evaluation = not has_grad and not training and not self._others_train(layer)
             return not is_evaluation and self._resume(step)
         if fixed in _NOT_TRAINING:
-            return layer not in progress.called
+            return not self._is_another_batch(layer)
         if progress.is_training or fixed is Mode.TRAIN:
             return True
         if progress.backwards:
             # Gradients were taken in evaluation mode: for a saliency map, or to accumulate.
             return not (training and progress.opening == (layer, True, False))
-        if layer in progress.called or not progress.called:
+        if self._is_another_batch(layer) or not progress.called:
             return False
         return step.mode is Mode.TRAIN or not self._expects_training(opening)
+
+    def _is_another_batch(self, layer: Layer) -> bool:
+        """A model runs once for a batch, but a part of it that is not the first may repeat."""
+        progress = self.progress
+        first = progress.opening[0] if progress.opening else layer
+        is_later_part = layer.path and layer is not first and layer.model is first.model
+        return layer in progress.called and not is_later_part
 
     def _resume(self, step: OpenStep) -> bool:
         """After an update: keep the step open if another optimizer's turn may be coming."""
@@ -248,20 +263,25 @@ class Steps(Listener):
     # Whoever begins or ends a step, these follow.
 
     def step_began(self, step: OpenStep) -> None:
-        self.progress = Progress()
         self._signals.reset()
         self._activations.reset()
         self._variables.step_began()
+        self.progress = Progress()
         if self._job.calls["step_began"]:
             self._job.tell("step_began", step)
 
     def step_ending(self, step: OpenStep) -> None:
-        self._is_ending = True
+        progress = self.progress
+        if progress.is_idle and progress.updated and not progress.is_manual:
+            progress.is_idle = False
+            self._optimizers.step_ended()
+            self._job.tell("step_ending", step)
+            return
+        progress.is_idle, self._is_ending = False, True
         try:
             self.catch_up(step)
         finally:
             self._is_ending = False
-        progress = self.progress
         if progress.is_resumed:
             self._activations.store_held(step, self._activations.take_held())
         was_updated = bool(progress.updated)

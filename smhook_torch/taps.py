@@ -11,7 +11,13 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import nn
+from torch import cuda, nn
+from torch._C import (
+    _are_functorch_transforms_active,
+    _current_graph_task_id,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
@@ -92,10 +98,13 @@ skip_code(Tap.__call__.__code__)
 def is_not_a_real_pass() -> bool:
     """Whether a model is being recomputed, traced or transformed, so that it must be left alone."""
     return bool(
-        torch._C._current_graph_task_id() != -1
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.compiler.is_compiling()
-        or (torch._C._len_torch_dispatch_stack() and torch._guards.active_fake_mode())
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        _current_graph_task_id() != -1
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or (_len_torch_dispatch_stack() and torch._guards.active_fake_mode())
+        or is_capturing_a_graph()
     )
+
+
+def is_capturing_a_graph() -> bool:
+    return cuda._initialized and cuda.is_current_stream_capturing()

@@ -16,10 +16,13 @@ DTYPE_NAMES: dict[torch.dtype, str] = {
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """This process's values, in an ordinary dense tensor that may share their memory."""
-    if type(tensor) not in shards.PLAIN:
-        tensor = shards.local(tensor)
-    tensor = tensor.detach()
+    """This process's values, in an ordinary dense tensor that may share their memory.
+
+    It may require gradients, since detaching many tensors costs more than one `no_grad`.
+    """
+    if type(tensor) in shards.PLAIN and tensor.layout is _STRIDED and not tensor.is_quantized:
+        return tensor
+    tensor = shards.local(tensor).detach()
     if tensor.layout is not torch.strided:
         return tensor.to_dense()
     if tensor.is_quantized:
@@ -29,6 +32,8 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
+_HUGE_PAGES_FROM = 4 << 20
+_STRIDED = torch.strided
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -38,6 +43,15 @@ def _unwrapped(tensor: Tensor) -> Tensor:
     if type(copied := values.copy_(tensor)) is not Tensor:
         raise UnsupportedTensor(f"a {type(tensor).__name__} does not give up its values")
     return copied
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    is_dense = tensor.layout is _STRIDED and tensor.is_contiguous()
+    if not (tensor.is_cpu and is_dense and tensor.nbytes >= _HUGE_PAGES_FROM):
+        return tensor.clone()
+    # NumPy asks for huge pages, and filling fresh small ones costs several times the copy.
+    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def flat_view(tensor: Tensor) -> Tensor:
@@ -50,7 +64,7 @@ def flat_view(tensor: Tensor) -> Tensor:
 
 def borrow(tensor: Tensor) -> Array:
     """A NumPy view of a user's tensor. `Tensor.numpy` would forbid resizing it for ever."""
-    return np.from_dlpack(tensor.resolve_neg())
+    return np.from_dlpack(tensor.detach().resolve_neg())
 
 
 def to_array(owned: Tensor) -> Array:

@@ -19,8 +19,10 @@ from smhook_torch.optimizers import Known, Optimizers
 from smhook_torch.patches import Arguments
 from smhook_torch.signals import Signals, Source, as_number
 from smhook_torch.steps import Steps
-from smhook_torch.taps import is_not_a_real_pass
+from smhook_torch.taps import is_capturing_a_graph, is_not_a_real_pass
 from smhook_torch.variables import Variables
+
+_Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class Training:
@@ -47,25 +49,30 @@ class Training:
         self._depth = 0
         self._has_begun = False
         guard = recorder.guard
-        self.before_backward = guard("following a backward pass", self._before_backward)
+        self._follow_backward = guard("following a backward pass", self._before_backward)
         self.after_backward = guard("following a backward pass", self._after_backward)
-        self.before_step = guard("following an update", self._before_step)
+        self._follow_step = guard("following an update", self._before_step)
         self.after_step = guard("following an update", self._after_step)
         self._after_closure = guard("following an update", self._begin_update)
 
     # Backward passes
 
+    def before_backward(self, tensors: Any, gradients: Any) -> bool | None:
+        progress = self._steps.progress
+        if progress.is_idle and self.scaled is None and not progress.updated:
+            progress.backwards += 1
+            progress.awaits_backward = False
+            return False
+        progress.is_idle = False
+        return self._follow_backward(tensors, gradients)
+
     def _before_backward(self, tensors: Any, gradients: Any) -> bool:
-        job, recorder = self._job, self._recorder
+        job = self._job
         if job.is_suspended or is_not_a_real_pass():
             return False
         roots = [tensors] if isinstance(tensors, Tensor) else _tensors_among(tensors)
         scaled, self.scaled = self.scaled, None
-        step, progress = recorder.step, self._steps.progress
-        is_idle = step is not None and not step.plan.kinds and not step.plan.health
-        if not (is_idle and progress.is_training and not progress.updated) and not self._is_ours(
-            roots
-        ):
+        if not self._is_ours(roots):
             return False
         step = self._steps.backward_begins()
         wants_loss = (
@@ -80,28 +87,29 @@ class Training:
                 self._signals.add_loss(Source.BACKWARD, loss)
             if observed:
                 job.tell("backward_began", None if loss is None else loss.detach(), roots)
-        return True
+        return bool(step.plan.health or not job.optimizers or job.calls["backward_ended"])
 
     def _is_ours(self, roots: Sequence[Tensor]) -> bool:
         """Whether the graph leads to a registered parameter: other models train here too."""
         identities = self._variables.identities
         pending = deque(root.grad_fn for root in roots if root.grad_fn is not None)
         seen = set(pending)
-        is_opaque = any(model.is_sharded or model.is_flattened for model in self._job.models)
+        is_opaque = self._variables.are_sharded
         if is_opaque and self._steps.progress.is_training:
             return True  # the graph holds gathered stand-ins for the parameters
         while pending:
             node = pending.popleft()
-            is_opaque |= isinstance(node, BackwardCFunction)
             for child, _ in node.next_functions:
                 if child is not None and child not in seen:
-                    if id(getattr(child, "variable", None)) in identities:
+                    if type(child) is _Accumulator and id(child.variable) in identities:
                         return True
                     seen.add(child)
                     pending.append(child)
         progress = self._steps.progress
         if self._recorder.step is None or not progress.called or progress.updated:
             return False
+        # Reentrant checkpointing hides its parameters inside a node.
+        is_opaque |= any(isinstance(node, BackwardCFunction) for node in seen)
         self._variables.refresh()
         return is_opaque or (self._variables.identities != identities and self._is_ours(roots))
 
@@ -116,13 +124,14 @@ class Training:
     def _loss(
         self, roots: Sequence[Tensor], gradients: Any, scaled: tuple[GradScaler, Any, Any] | None
     ) -> Tensor | None:
+        scale = self._job.loss_scale
+        if len(roots) == 1 and gradients is None and roots[0].dim() == 0:
+            if scale is None:
+                return roots[0]
+            if scaled is not None and roots[0] is scaled[2]:
+                return scaled[1]  # type: ignore[no-any-return]
         if not roots or any(root.numel() != 1 or root.is_complex() for root in roots):
             return None
-        if scaled is not None and roots[0] is scaled[2] and len(roots) == 1 and gradients is None:
-            return scaled[1]  # type: ignore[no-any-return]
-        scale = self._job.loss_scale
-        if len(roots) == 1 and gradients is None and scale is None:
-            return roots[0]
         weights = list(gradients) if isinstance(gradients, Sequence) else [gradients] * len(roots)
         terms = [
             root.detach().reshape(()) * (1 if weight is None else weight.detach().reshape(()))
@@ -138,7 +147,7 @@ class Training:
         variables = self._variables
         if step.plan.health:
             self._signals.measure_gradients(variables.parameters, job.loss_scale)
-        if not self._optimizers.any_is_used and job.scaler is None:
+        if not self._job.optimizers and job.scaler is None:
             # No optimizer may ever come, and the loop may clear the gradients unseen.
             self._fingerprint = step, Fingerprint(variables.parameters, after_backward=True)
             if Kind.GRADIENT in step.plan.kinds:
@@ -153,15 +162,33 @@ class Training:
 
     # Updates by an optimizer
 
+    def before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        progress, known = self._steps.progress, self._optimizers.sole
+        if (
+            progress.is_idle
+            and known is not None
+            and known.optimizer() is optimizer
+            and not (progress.updated or kwargs or len(args) > 1)
+        ):
+            progress.updated.append(known)
+            self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
+            return None
+        progress.is_idle = False
+        return self._follow_step(optimizer, args, kwargs)
+
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         if self._stepping is not None:
             self._depth += 1  # a call of super().step(), or of an optimizer inside this one
             return None
-        if self._job.is_suspended or _is_capturing_a_graph():
+        if self._job.is_suspended or is_capturing_a_graph():
             return None
         known = self._optimizers.know(optimizer)
+        if known is None and self._steps.progress.backwards and not self._is_updated_by_hand:
+            known = self._optimizers.adopt(optimizer)
         if known is None:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -202,9 +229,8 @@ class Training:
         step = self._steps.update_begins(known)
         kinds = step.plan.kinds
         # A fused optimizer is given the scaler's verdict and scale, and applies them itself.
-        overflow = vars(optimizer).get("found_inf")
+        overflow, scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
         is_skipped = overflow is not None and bool(overflow)
-        scale = vars(optimizer).get("grad_scale")
         if step.plan.health and not self._signals.has_measured():
             unscale = None if scale is None else as_number(scale)
             self._signals.measure_gradients(variables.parameters, unscale)
@@ -268,11 +294,10 @@ class Training:
     # Updates that cannot be seen as they happen
 
     def catch_up(self, step: OpenStep) -> None:
-        if self._has_begun:
-            self._stepping, self._has_begun = None, False  # in case the last `step` raised
+        self._stepping = None  # in case the last `step` raised
         if self._scaler_states is not None:
             self._find_skipped_updates()
-        elif not self._optimizers.any_is_used:
+        elif not self._job.optimizers:
             self._find_hand_update(step)
 
     def _find_skipped_updates(self) -> None:
@@ -308,16 +333,13 @@ class Training:
             self._finish()
 
     def watch_for_hand_update(self) -> None:
-        """Loops that use torch.autograd.grad show nothing but their forward passes."""
+        """After a forward pass, which is all that a loop with torch.autograd.grad shows."""
         step = self._recorder.step
-        is_watched = self._fingerprint is not None and self._fingerprint[0] is step
-        if step is not None and not is_watched:
+        if self._fingerprint is not None and self._fingerprint[0] is step:
+            self._fingerprint[1].accept_weights()  # a pass may write them, as max_norm does
+        elif step is not None and torch.is_grad_enabled():
             self._fingerprint = step, Fingerprint(self._variables.parameters, after_backward=False)
 
 
 def _tensors_among(values: Any) -> list[Tensor]:
     return [x for x in values if isinstance(x, Tensor)] if isinstance(values, Sequence) else []
-
-
-def _is_capturing_a_graph() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -13,6 +13,7 @@ from smhook_torch.devices import has_room_for
 from smhook_torch.entries import declare, is_selected
 from smhook_torch.models import Variable
 from smhook_torch.observer import Job
+from smhook_torch.tensors import copy_of
 
 _VALUES = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
 _KINDS = _VALUES | {Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER}
@@ -28,23 +29,34 @@ class Variables:
         self.identities: frozenset[int] = frozenset()
         #: Whether some lazy parameter was still without values when the weights were taken.
         self.are_incomplete = False
+        #: Whether any model's parameters are spread over ranks.
+        self.are_sharded = False
         self._buffers: list[Variable] = []
+        #: Entries that hold for as long as the models have these versions.
+        self._versions: list[int] = []
+        self._values: list[tuple[Entry, Tensor]] | None = None
+        self._gradients: dict[Variable, Entry] = {}
         self._taken_for: Plan | None = None
         self._before_update: list[tuple[Entry, Variable, Tensor]] = []
 
-    def refresh(self) -> None:
-        for model in self._job.models:
-            model.refresh()
+    def refresh(self, thoroughly: bool = False) -> None:
+        """Only a thorough look shows that a layer has been compiled."""
         models = self._job.models
+        for model in models:
+            if thoroughly or model.has_changed:
+                model.refresh()
+        if (versions := [model.version for model in models]) == self._versions:
+            return
+        self._versions, self._values, self._gradients = versions, None, {}
         self.identities = frozenset(id(x.tensor) for model in models for x in model.parameters)
         self.parameters = [
             x for model in models if not model.is_flattened for x in model.parameters
         ]
+        self.are_sharded = any(model.is_sharded or model.is_flattened for model in models)
         self._buffers = [x for model in models for x in model.buffers]
 
     def step_began(self) -> None:
-        self._taken_for = None
-        self._before_update = []
+        self._taken_for, self._before_update, self.are_incomplete = None, [], False
 
     def take_weights(self, step: OpenStep, lazy_only: bool = False) -> None:
         """Once a step, and again if the step turns out to have another mode's plan."""
@@ -55,15 +67,20 @@ class Variables:
         self.are_incomplete = False
         if not plan.health_due and _KINDS.isdisjoint(plan.kinds) and Kind.OUTPUT not in plan.kinds:
             return
-        self.refresh()
+        self.refresh(thoroughly=plan.health_due or Kind.OUTPUT in plan.kinds)
         if _VALUES.isdisjoint(plan.kinds):
             return
-        pairs = [(self._entry(x, _kind_of(x)), x.tensor) for x in self.parameters]
+        pairs = self._values
+        if pairs is None:
+            pairs = [(self._entry(x, _kind_of(x)), x.tensor) for x in self.parameters]
         if Kind.BUFFER in plan.kinds:
-            pairs += [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
-        ready = [pair for pair in pairs if not isinstance(pair[1], UninitializedTensorMixin)]
-        self.are_incomplete = len(ready) < len(pairs)
-        _capture(step, [pair for pair in ready if not step.has(pair[0])] if is_repeat else ready)
+            pairs = pairs + [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
+        if self._values is None:
+            ready = [pair for pair in pairs if not isinstance(pair[1], UninitializedTensorMixin)]
+            self.are_incomplete = len(ready) < len(pairs)
+            self._values = None if self.are_incomplete else pairs[: len(self.parameters)]
+            pairs = ready
+        _capture(step, [pair for pair in pairs if not step.has(pair[0])] if is_repeat else pairs)
 
     def take_gradients(
         self, step: OpenStep, variables: Iterable[Variable], scale: Tensor | None = None
@@ -73,7 +90,9 @@ class Variables:
             gradient = variable.tensor.grad
             if gradient is None and not variable.tensor.requires_grad:
                 continue
-            entry = self._entry(variable, Kind.GRADIENT)
+            entry = self._gradients.get(variable)
+            if entry is None:
+                entry = self._gradients[variable] = self._entry(variable, Kind.GRADIENT)
             if gradient is None:
                 if is_selected(step.plan, entry):
                     self._recorder.skipped(entry, f"step {step.global_step} gave it no value")
@@ -94,7 +113,7 @@ class Variables:
         ]
         self._before_update = []
         if has_room_for([tensor for _, _, tensor in wanted]):
-            self._before_update = [(entry, x, tensor.clone()) for entry, x, tensor in wanted]
+            self._before_update = [(entry, x, copy_of(tensor)) for entry, x, tensor in wanted]
         else:
             self._recorder.notice(
                 "no room for updates",

@@ -1,5 +1,6 @@
 """The step in progress: it takes a framework's tensors and yields plain data."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,6 +25,9 @@ _FLOAT = Spec("float64", ())
 
 _Item = tuple[Entry, Any, Spec]
 _Deliver = Callable[[Array], None]
+
+_size_in_bytes = functools.lru_cache(maxsize=4096)(dtypes.size_in_bytes)
+_to_measure = functools.lru_cache(maxsize=256)(statistics.to_measure)
 
 
 class OpenStep:
@@ -195,7 +199,7 @@ class OpenStep:
         if not columns:
             self._block_maker(items, (), ())(np.empty((len(items), 0)))
             return
-        measured = statistics.to_measure(columns)
+        measured = _to_measure(columns)
         pending = backend.reduce([tensor for _, tensor, _ in items], measured)
         deliver = self._block_maker(items, measured, columns)
         self._pending.setdefault(backend, []).append((pending, deliver))
@@ -209,9 +213,12 @@ class OpenStep:
         data.specs.update(specs)
 
         def deliver(values: Array) -> None:
+            if set(measured).issuperset(columns):
+                matrix = values.take([measured.index(column) for column in columns], axis=1)
+                data.blocks.append(Block(names, columns, matrix.astype(np.float64, copy=False)))
+                return
             known = dict(zip(measured, values.T, strict=True))
-            if not known.keys() >= set(columns):
-                known["size"] = np.array([math.prod(specs[name].shape) for name in names])
+            known["size"] = np.array([math.prod(specs[name].shape) for name in names])
             matrix = np.empty((len(names), len(columns)))
             for index, column in enumerate(columns):
                 derived = statistics.derive(column, known)
@@ -228,7 +235,7 @@ class OpenStep:
         self._open_data()
         start, held = 0, self._held_bytes
         for index, (_, _, spec) in enumerate(items):
-            size = dtypes.size_in_bytes(spec)
+            size = _size_in_bytes(spec)
             if held and held + size > bound:
                 if index > start:
                     self._attempt(self._snapshot, items[start:index], backend)
@@ -242,20 +249,18 @@ class OpenStep:
         data = self._open_data()
         copies = backend.snapshot([tensor for _, tensor, _ in items], self._allocate)
         waiting = self._pending.setdefault(backend, [])
+        keep = self._tensors.__setitem__
         for (entry, _, spec), copy in zip(items, copies, strict=True):
             data.specs[entry.name] = spec
-            waiting.append((copy, self._tensor_keeper(data, entry)))
+            is_number = entry.info.kind in NUMBER_KINDS
+            deliver = functools.partial(self._keep_number if is_number else keep, entry.name)
+            waiting.append((copy, deliver))
 
-    def _tensor_keeper(self, data: Step, entry: Entry) -> _Deliver:
-        tensors = self._tensors
-
-        def deliver(array: Array) -> None:
-            if array.size == 1 and entry.info.kind in NUMBER_KINDS and _fits_a_float(array):
-                data.scalars[entry.name] = float(array.reshape(()))
-            else:
-                tensors[entry.name] = array
-
-        return deliver
+    def _keep_number(self, name: str, array: Array) -> None:
+        if array.size == 1 and _fits_a_float(array):
+            self._open_data().scalars[name] = float(array.reshape(()))
+        else:
+            self._tensors[name] = array
 
     def _allocate(self, size: int) -> Array:
         buffer = self._recorder.buffers.take(size)

@@ -19,9 +19,9 @@ from smhook_torch.tensors import borrow, flat_view
 
 _SMALL = 1 << 14
 _BATCH = 1 << 17
-_PIECE = 1 << 16
+_PIECE = 1 << 18
 #: float32 sums are exact enough over this many values; float64 adds up the rows.
-_ROW = 1 << 10
+_ROW = 1 << 11
 _FAST_COLUMNS = frozenset(statistics.HEALTH)
 _FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 #: Between these, squares and their sums neither overflow nor vanish in float32.
@@ -33,7 +33,7 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self.piece = np.empty(_PIECE, np.float32)
         self.work = np.empty(_PIECE, np.float32)
-        self.wide = np.empty(_BATCH + _SMALL, np.float64)
+        self.wide = np.empty(_BATCH, np.float64)
 
 
 _scratch = _Scratch()
@@ -43,21 +43,21 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
     """A row for each plain tensor."""
     rows = np.empty((len(tensors), len(columns)))
     is_fast = _FAST_COLUMNS.issuperset(columns)
-    small: dict[torch.dtype, list[int]] = {}
+    small: dict[torch.dtype, dict[int, int]] = {}
     hard = []
     with np.errstate(all="ignore"):
         for index, tensor in enumerate(tensors):
-            size = tensor.numel()
-            if not is_fast or not size or tensor.dtype not in _FAST_DTYPES:
+            size, dtype = tensor.numel(), tensor.dtype
+            if not is_fast or not size or dtype not in _FAST_DTYPES:
                 hard.append(index)
             elif size <= _SMALL:
-                small.setdefault(tensor.dtype, []).append(index)
+                small.setdefault(dtype, {})[index] = size
             elif (known := _measure_large(tensor, columns)) is not None:
                 rows[index] = [known[column] for column in columns]
             else:
                 hard.append(index)
-        for indices in small.values():
-            for batch, sizes in _batches(tensors, indices):
+        for group in small.values():
+            for batch, sizes in _batches(group):
                 table, is_right = _measure_small([tensors[x] for x in batch], sizes, columns)
                 rows[batch] = table
                 if not is_right.all():
@@ -70,35 +70,38 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
 def norms(tensors: Sequence[Tensor]) -> Floats:
     """The l2 norms of plain tensors of one dtype, none of them empty."""
     squares = np.empty(len(tensors))
-    if tensors[0].dtype not in _FAST_DTYPES:
+    dtype = tensors[0].dtype
+    if dtype not in _FAST_DTYPES and dtype is not torch.float64:
         return np.array([_measure_exactly(tensor, ("l2",))[0] for tensor in tensors])
-    small = []
+    exact = {}
+    small = {}
     with np.errstate(all="ignore"):
         for index, tensor in enumerate(tensors):
-            if tensor.numel() <= _SMALL:
-                small.append(index)
+            if (size := tensor.numel()) <= _SMALL and dtype is not torch.float64:
+                small[index] = size
                 continue
             flat = flat_view(tensor)
-            pieces = [borrow(flat)] if flat.dtype is torch.float32 else _pieces(flat)
-            total = sum(_sum_of_squares(piece) for piece in pieces)
-            if not _SAFE_LOW**2 * flat.numel() < total < math.inf and flat.any():
-                total = _measure_exactly(tensor, ("l2",))[0] ** 2
-            squares[index] = total
-        for batch, sizes in _batches(tensors, small):
+            pieces = _pieces(flat) if dtype.itemsize < 4 else [borrow(flat)]
+            total = squares[index] = sum(map(_sum_of_squares, pieces))
+            if not _SAFE_LOW**2 * size < total < math.inf and flat.any():
+                (exact[index],) = _measure_exactly(tensor, ("l2",))
+        for batch, sizes in _batches(small):
             wide = _widened(_joined([tensors[index] for index in batch]))
             squares[batch] = np.add.reduceat(np.square(wide, out=wide), _starts(sizes))
-        return np.sqrt(squares)
+        found = np.sqrt(squares)
+    for index, norm in exact.items():
+        found[index] = norm
+    return found
 
 
-def _batches(tensors: Sequence[Tensor], indices: list[int]) -> Iterator[tuple[list[int], Array]]:
-    batch, sizes, total = [], [], 0
-    for index in indices:
-        batch.append(index)
-        sizes.append(tensors[index].numel())
-        total += sizes[-1]
-        if total >= _BATCH or index == indices[-1]:
-            yield batch, np.array(sizes)
-            batch, sizes, total = [], [], 0
+def _batches(sizes: dict[int, int]) -> Iterator[tuple[list[int], Array]]:
+    """Runs of the indices, with their sizes, that fit the scratch memory."""
+    indices, counts = list(sizes), np.array(list(sizes.values()))
+    start = 0
+    while start < len(indices):
+        end = start + int(counts[start:].cumsum().searchsorted(_BATCH, "right"))
+        yield indices[start:end], counts[start:end]
+        start = end
 
 
 def _starts(sizes: Array) -> Array:
@@ -155,11 +158,12 @@ def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float]
     parts = []
     zeros, magnitude = 0, 0.0
     for piece in _pieces(flat_view(tensor)):
+        size = piece.size
+        mean = _sum(piece) / size  # first, as it is the quickest to bring the piece into cache
         low, high = float(np.minimum.reduce(piece)), float(np.maximum.reduce(piece))
-        largest, size = max(-low, high), piece.size
+        largest = max(-low, high)
         if not (_SAFE_LOW < largest < _SAFE_HIGH or largest == 0):
             return None
-        mean = _sum(piece) / size
         spread = _sum_of_squares(piece) - size * mean * mean
         if spread < size * mean * mean:
             # The subtraction lost digits, so measure again around the mean.
@@ -194,8 +198,7 @@ def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float]
 
 def _sum(values: Array) -> float:
     whole = values.size - values.size % _ROW
-    rows = values[:whole].reshape(-1, 1, _ROW)
-    total = float(np.add.reduce(rows @ _ONES[:, None], None, np.float64))
+    total = float(np.add.reduce(values[:whole].reshape(-1, _ROW) @ _ONES, None, np.float64))
     return total if whole == values.size else total + float(values[whole:].sum(dtype=np.float64))
 
 

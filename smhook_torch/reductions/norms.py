@@ -13,6 +13,7 @@ from smhook_torch.tensors import plain
 Number = float | Tensor
 
 
+@torch.no_grad()
 def norms(tensors: Sequence[Tensor]) -> list[Number]:
     """The l2 norm of each: a float for one on the host, else a tensor that is not waited for."""
     found: list[Number] = [0.0] * len(tensors)

@@ -1,5 +1,7 @@
 """What a step is, in loops of every shape."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -68,12 +70,14 @@ def test_gradients_are_clipped_and_their_norm_is_not(out_dir):
     assert_stored(trial, "gradient/Net_fc1.weight", 1, model.fc1.weight.grad)
 
 
+@pytest.mark.parametrize("registers_loss", [True, False])
 @pytest.mark.parametrize("calls_eval", [True, False])
-def test_modes_are_inferred(out_dir, calls_eval):
+def test_modes_are_inferred(out_dir, calls_eval, registers_loss):
     model, criterion = seeded(), nn.CrossEntropyLoss()
     optimizer = sgd(model)
     with hook_on(out_dir, model) as hook:
-        hook.register_loss(criterion)
+        if registers_loss:
+            hook.register_loss(criterion)
         losses = []
         for _ in range(2):
             losses += evaluate(model.train(not calls_eval), 2, criterion)
@@ -82,6 +86,17 @@ def test_modes_are_inferred(out_dir, calls_eval):
     assert modes_of(trial) == "EETTTEETTT"
     assert trial.steps(modes.TRAIN) == list(range(6))
     assert series(trial, "loss", modes.EVAL) == losses
+    assert vars(criterion).keys() == vars(nn.CrossEntropyLoss()).keys()
+
+
+def test_an_evaluation_loss_that_cannot_be_known_is_not_guessed(out_dir, caplog):
+    model, first, second = seeded(), nn.CrossEntropyLoss(), nn.MultiMarginLoss()
+    with hook_on(out_dir, model):
+        train(model, 1)
+        evaluate(model.eval(), 2)
+        evaluate(model, 2, lambda logits, y: first(logits, y) + 0.1 * second(logits, y))
+    assert create_trial(out_dir).tensor("loss").steps() == [0]
+    assert caplog.text.count("record_loss") == 1
 
 
 def test_evaluation_without_no_grad(out_dir):
@@ -464,3 +479,48 @@ def test_a_reason_to_stop_raises_before_the_next_update(out_dir):
         assert torch.equal(before["fc1.weight"], model.fc1.weight)
         evaluate(model.eval(), 1)
     assert modes_of(create_trial(out_dir)) == "TTE"
+
+
+def test_a_forward_pass_that_writes_weights_is_no_update(out_dir):
+    model = nn.Embedding(6, 3, max_norm=0.1)
+    optimizer = sgd(model)
+    with hook_on(out_dir, model):
+        for _ in range(2):
+            optimizer.zero_grad()
+            for row in range(3):
+                output = model(torch.tensor([row]))
+                model(torch.tensor([row + 3]))
+                output.sum().backward()
+            optimizer.step()
+    assert modes_of(create_trial(out_dir)) == "TT"
+
+
+def test_an_optimizer_made_for_an_earlier_copy_still_counts_steps(out_dir):
+    original = seeded()
+    optimizer, model = sgd(original), copy.deepcopy(original)
+    with hook_on(out_dir, model):
+        train(model, 3, optimizer)
+    trial = create_trial(out_dir)
+    assert modes_of(trial) == "TTT"
+    assert trial.tensor("update/Net_fc1.weight").reduction_value(2, "l2") == 0
+
+
+def test_steps_that_save_nothing_are_counted_alike(tmp_path):
+    def run(every):
+        model = seeded()
+        optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+        with hook_on(tmp_path / str(every), model, every=every, save_all=True) as hook:
+            for x, y in batches(4):
+                train(model, 2, optimizer, lambda x: model(x) + model(-x))
+                evaluate(model, 1)
+                optimizer.step(lambda x=x, y=y: F.cross_entropy(model(x), y).backward())
+                scaler.scale(model(x).sum() * torch.inf).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                with hook.step():
+                    train(model, 2, optimizer)
+            return hook.state_dict(), create_trial(hook.out_dir) if hook.flush() else None
+
+    (counts, dense), (same_counts, sparse) = run(1), run(7)
+    assert counts == same_counts and counts["steps"]["TRAIN"] == 20
+    assert series(sparse, "loss", modes.TRAIN) == series(dense, "loss", modes.TRAIN)[::7]

@@ -1,5 +1,8 @@
 # Sourced by the scripts beside it, from the repository's root.
 
+# Packages are compiled as they are first imported, which must not happen in every process.
+unset PYTHONDONTWRITEBYTECODE
+
 # make_environment FOLDER REQUIREMENTS: a virtual environment with these pins and this checkout.
 # It is left alone while neither the pins nor pyproject.toml change.
 make_environment() {

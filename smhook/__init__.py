@@ -4,16 +4,20 @@ from smhook._version import __version__
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
 from smhook.config.schedule import SaveConfig, SaveConfigMode
+from smhook.difference import diff
 from smhook.exceptions import StopTraining
 from smhook.hook import BaseHook
 from smhook.model.mode import Mode as modes
 from smhook.reader.tensor import Tensor
 from smhook.reader.trial import StepState, Trial, create_trial
+from smhook.rules import Finding, Rule, check
 
 __all__ = [
     "BaseHook",
     "Collection",
+    "Finding",
     "ReductionConfig",
+    "Rule",
     "SaveConfig",
     "SaveConfigMode",
     "StepState",
@@ -21,6 +25,8 @@ __all__ = [
     "Tensor",
     "Trial",
     "__version__",
+    "check",
     "create_trial",
+    "diff",
     "modes",
 ]

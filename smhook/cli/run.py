@@ -1,0 +1,35 @@
+"""smhook run"""
+
+from typing import Annotated
+
+import typer
+
+from smhook.launch.start import start
+
+#: Whatever follows the script is the script's.
+OPTIONS = {"context_settings": {"allow_interspersed_args": False}}
+
+
+def command(
+    script: Annotated[str, typer.Argument(help="The script, or with -m the module.")],
+    args: Annotated[list[str] | None, typer.Argument(help="The script's arguments.")] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    out_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where to record. [default: runs/SCRIPT-TIME]")
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A smhook.toml or debughookconfig.json.")
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each step's phases.")] = False,
+) -> None:
+    """Run an unchanged training script with a hook attached, then print the findings.
+
+    The script's arguments, output and exit status are its own.
+
+    \b
+    Example:
+      smhook run --out-dir runs/a train.py --epochs 3
+      smhook run torchrun --nproc-per-node 2 train.py
+    """
+    options = {"out_dir": out_dir, "config_file": config, "profile": profile or None}
+    start(script, is_module, args or [], {k: v for k, v in options.items() if v is not None})

@@ -1,0 +1,1 @@
+"""`smhook run`: attaching a hook to a script that knows nothing of smhook."""

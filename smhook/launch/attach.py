@@ -1,0 +1,62 @@
+"""Inside the script's processes: giving each adapter its hook."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any
+
+from smhook import hook as hooks
+from smhook._messages import log
+from smhook.adapter import Adapter
+from smhook.hook import BaseHook
+from smhook.launch.order import ADAPTERS, Order, report
+
+
+class _Hooks:
+    """One hook for each framework that trains, until the script makes one of its own."""
+
+    def __init__(self, order: Order) -> None:
+        self.undo: list[Callable[[], None]] = []
+        self._order = order
+        self._made: dict[type[BaseHook], BaseHook] = {}
+        self._is_making = False
+        self._script_has_own = False
+        hooks.creation_watchers.append(self._saw)
+
+    def make(self, hook_class: type[BaseHook], **extra: Any) -> BaseHook | None:
+        if self._script_has_own:
+            return None
+        if hook_class not in self._made:
+            arguments = self._order.arguments | extra
+            if self._made:  # two frameworks' steps do not share an axis
+                arguments["out_dir"] = f"{arguments['out_dir'].rstrip('/')}-{hook_class.framework}"
+            self._is_making = True
+            try:
+                self._made[hook_class] = hook_class(**arguments)
+            finally:
+                self._is_making = False
+            log.info("smhook: recording to %s", self._made[hook_class].out_dir)
+        return self._made[hook_class]
+
+    def _saw(self, hook: BaseHook) -> None:
+        is_copy = any(hook.out_dir == made.out_dir for made in self._made.values())
+        if is_copy and not self._is_making:
+            return
+        report(self._order.reports, hook.out_dir, is_own=not self._is_making)
+        if not self._is_making:
+            self._script_has_own = True
+            while self.undo:
+                self.undo.pop()()
+            for made in self._made.values():
+                made.close()
+
+
+_hooks: _Hooks | None = None
+
+
+def attach(framework: str) -> None:
+    """Called once the script has imported this top-level module."""
+    global _hooks
+    _hooks = _hooks or _Hooks(Order.current())
+    for point in {x.value: x for x in entry_points(group=ADAPTERS, name=framework)}.values():
+        adapter: Adapter = point.load()
+        _hooks.undo.append(adapter.auto_attach(_hooks.make))

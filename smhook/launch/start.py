@@ -1,0 +1,65 @@
+"""Becoming the script's process, so that its id, signals and exit status are its own."""
+
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from typing import Any, NoReturn
+
+from smhook.attempt import Attempt
+from smhook.cluster.launchers import resolve_worker
+from smhook.config.settings import Settings
+from smhook.config.sources import resolve_settings
+from smhook.exceptions import ConfigError
+from smhook.launch.order import ADAPTERS, VARIABLE, Order
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def start(target: str, is_module: bool, rest: Sequence[str], given: dict[str, Any]) -> NoReturn:
+    command = [sys.executable, *(["-m", target] if is_module else [_script(target)]), *rest]
+    settings = _settings(given, os.path.basename(target).removesuffix(".py"))
+    Attempt.check_destination(settings)
+    arguments = given | {"out_dir": settings.out_dir}
+    if settings.config_file is not None:
+        arguments["config_file"] = settings.config_file
+    frameworks = sorted({point.name for point in entry_points(group=ADAPTERS)})
+    reports = os.path.join(tempfile.gettempdir(), f"smhook-{secrets.token_hex(8)}")
+    order = Order(arguments, frameworks, os.getpid(), os.getcwd(), reports)
+    search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: order.encode()}
+    if sys.platform == "win32":  # which has no true exec
+        status = subprocess.run(command, env=environment).returncode
+        subprocess.run([sys.executable, "-m", "smhook.cli.verdict", reports], stdout=2)
+        sys.exit(status)
+    os.execve(sys.executable, command, environment)
+
+
+def _script(target: str) -> str:
+    """A file, or a command on the PATH such as torchrun."""
+    found = target if os.path.exists(target) else shutil.which(target)
+    if found is None:
+        hint = "" if target.endswith(".py") else f" For a module, write -m {target}."
+        raise ConfigError(f"There is no script {target}.{hint}")
+    if re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(target)):
+        raise ConfigError(f"Leave out {target!r}: write smhook run train.py.")
+    return found
+
+
+def _settings(given: dict[str, Any], script: str) -> Settings:
+    try:
+        return resolve_settings(given)
+    except ConfigError as error:
+        if not str(error).startswith("out_dir is missing"):
+            raise
+    settings = resolve_settings(given | {"out_dir": os.path.join("runs", script)})
+    if resolve_worker(settings, None).world_size > 1:
+        return settings  # every rank must pick the same name
+    stamped = f"{settings.out_dir}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return resolve_settings(given | {"out_dir": stamped})

@@ -294,13 +294,14 @@ class BaseHook:
         """Write everything. The next step, if there is one, starts a new attempt."""
         recorder = self.recorder
         try:
-            recorder.guard("ending the run", recorder.stop)()
+            recorder.guard("ending the run", recorder.finish)()
         finally:
             attempt, self._attempt = self._attempt, None
             if attempt is not None:
                 if recorder.stop_reason is not None and outcome in ("finished", "stopped"):
                     outcome, detail = "stopped", recorder.stop_reason
                 attempt.end(outcome, detail)
+            recorder.stop()
         recorder.raise_stored_failure()
 
     def _close(self, outcome: str, detail: str | None = None, at_exit: bool = False) -> None:

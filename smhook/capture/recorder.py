@@ -117,18 +117,19 @@ class Recorder:
         if self._sink is None:
             self._on_start()
 
-    def stop(self) -> None:
-        """End the attempt. The next `begin_step` starts another."""
+    def finish(self) -> None:
+        """Commit the attempt's last step. Notes still go to its sink until `stop`."""
         if self._early_saves:
             self.begin_step(Mode.GLOBAL)
-        try:
-            self.end_step()
-            if self._sink is not None:
-                self._tell("attempt_ending")
-                self._sink.advance(self.position)
-        finally:
-            self._sink = self.step = None
-            self.buffers.clear()
+        self.end_step()
+        if self._sink is not None:
+            self._tell("attempt_ending")
+            self._sink.advance(self.position)
+
+    def stop(self) -> None:
+        """Let go of the attempt. The next `begin_step` starts another."""
+        self._sink = self.step = None
+        self.buffers.clear()
 
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings

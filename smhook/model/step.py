@@ -64,7 +64,10 @@ class Step:
         if name in self.tensors:
             return self.tensors[name]
         if name in self.scalars:
-            return np.full(self.specs[name].shape, self.scalars[name], self.specs[name].dtype)
+            dtype, shape = self.specs[name]
+            if dtype.startswith(("bfloat", "float8")):
+                import ml_dtypes  # noqa: F401  # slow to import; it teaches NumPy these names
+            return np.full(shape, self.scalars[name], dtype)
         return None
 
     def table(self, names: Sequence[str], columns: Sequence[str]) -> tuple[list[str], Floats]:

@@ -32,7 +32,7 @@ from smhook.reader.journal import Integers
 from smhook.reader.run import Run
 from smhook.reader.tensor import Tensor
 from smhook.reader.timeline import AttemptInfo, Timeline
-from smhook.storage import open_store
+from smhook.storage import LocalStore, open_store
 
 if TYPE_CHECKING:
     import pandas
@@ -105,6 +105,9 @@ class Trial:
         self.path = run.store.url
         self._run = run
         self._ended = False
+        self._looked_at = time.monotonic()
+        is_cheap = isinstance(run.store, LocalStore) and len(run.timeline.views) <= 8
+        self._rest_secs = 0.0 if is_cheap else 2.0
 
     def __repr__(self) -> str:
         timeline = self._timeline
@@ -127,7 +130,8 @@ class Trial:
         return self._run.timeline
 
     def _current(self) -> Timeline:
-        if not self._ended:
+        # A run that has ended may still be continued or overwritten.
+        if not self._ended or time.monotonic() - self._looked_at >= self._rest_secs:
             self.refresh()
         return self._timeline
 
@@ -137,6 +141,7 @@ class Trial:
         had_ended = self._timeline.has_ended()
         changed = self._run.refresh()
         self._ended = had_ended and self._timeline.has_ended()
+        self._looked_at = time.monotonic()
         return changed
 
     # The job
@@ -255,13 +260,15 @@ class Trial:
         Raises WaitTimeout if nothing new is written for `timeout` seconds. After a restart from
         a checkpoint, the repeated steps come again.
         """
-        start, attempt = 0, -1
+        start, writers = 0, set[str]()
         while True:
             for _ in _polls(timeout):
                 seen, ended, timeline = self._timeline, self.loaded_all_steps, self._timeline
-                for number in timeline.attempts:
-                    if number > attempt:
-                        start, attempt = min(start, timeline.describe(number).first_step), number
+                for number, journals in timeline.attempts.items():
+                    names = {journal.name for journal in journals}
+                    if writers.isdisjoint(names):
+                        start = min(start, timeline.describe(number).first_step)
+                    writers |= names
                 steps = timeline.global_steps[timeline.in_mode(Mode.GLOBAL)]
                 steps = steps[steps >= start]
                 if len(steps) and (worker is None or ended or worker in query.workers(timeline)):

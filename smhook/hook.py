@@ -24,6 +24,7 @@ from smhook.config import checks, switches
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
 from smhook.config.schedule import SaveConfig
+from smhook.config.settings import Settings
 from smhook.config.sources import naming_the_file, resolve_settings
 from smhook.exceptions import ConfigError, StopTraining
 from smhook.listeners import build_listeners
@@ -87,14 +88,7 @@ class BaseHook:
         given = {k: value for k, value in locals().items() if k != "self" and value is not None}
         self._arguments = given
         settings = resolve_settings(given)
-        catalog = Catalog(self.built_in_collections)
-        with naming_the_file(settings):
-            selection = Selection(catalog, settings, self.always_saved, self.default_interval)
-        self.recorder = Recorder(settings, catalog, selection, self._backend(), self._start)
-        self._attempt: Attempt | None = None
-        self._resume_at: Position | None = None
-        self._has_started = False
-        self._loss_so_far: tuple[OpenStep, float] | None = None
+        self._build(settings)
         reason = switches.switched_off() or switches.too_old(
             self.framework, self._framework_version(), self.oldest_version
         )
@@ -109,6 +103,20 @@ class BaseHook:
         self._setup()
         for watcher in creation_watchers:
             watcher(self)
+
+    def _build(self, settings: Settings) -> None:
+        catalog = Catalog(self.built_in_collections)
+        with naming_the_file(settings):
+            selection = Selection(catalog, settings, self.always_saved, self.default_interval)
+        self.recorder = Recorder(settings, catalog, selection, self._backend(), self._start)
+        self._attempt: Attempt | None = None
+        self._resume_at: Position | None = None
+        self._has_started = False
+        self._loss_so_far: tuple[OpenStep, float] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy does nothing, so a model that holds its hook can be copied and saved."""
+        return _inert_copy, (type(self), self.out_dir, os.getpid())
 
     @classmethod
     def create_from_json_file(cls: type[H], json_file_path: Location | None = None) -> H:
@@ -320,3 +328,13 @@ class BaseHook:
         finally:
             recorder.shut_down()
             lifecycle.unregister(self)
+
+
+def _inert_copy(kind: type[H], out_dir: str, pid: int) -> H:
+    if pid != os.getpid():
+        log.warning("smhook: a hook from another process records nothing here. Make a new one.")
+    hook = kind.__new__(kind)
+    hook._build(Settings(out_dir))
+    hook.recorder.active = False
+    hook._setup()
+    return hook

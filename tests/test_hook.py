@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 
@@ -224,3 +225,11 @@ def test_the_core_imports_no_framework():
         """
     )
     assert (result.stdout.strip(), result.returncode) == ("", 0)
+
+
+def test_a_copy_of_a_hook_records_nothing(out_dir):
+    with BaseHook(out_dir) as hook:
+        run_steps(hook, [1.0])
+        run_steps(copy.deepcopy(hook), [99.0])
+        run_steps(hook, [2.0])
+    assert losses(smhook.create_trial(out_dir)) == {0: 1, 1: 2}

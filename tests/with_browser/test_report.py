@@ -30,7 +30,7 @@ def browser():
 def report(browser, tmp_path):
     """Opens the report of some runs. Afterwards, no error and no request may have occurred."""
     page, complaints = browser.new_context(offline=True).new_page(), []
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(60_000)
     page.on("console", lambda entry: entry.type == "error" and complaints.append(entry.text))
     page.on("pageerror", complaints.append)
     page.on("request", lambda x: x.url.startswith(("file:", "data:")) or complaints.append(x.url))
@@ -125,7 +125,7 @@ def test_xgboost(report, out_dir):
         out_dir, include_collections=["health", "average_shap"], train_data=data
     ) as hook:
         booster = xgboost.train(
-            {"objective": "binary:logistic"}, data, 11, evals=[(data, "train")], callbacks=[hook]
+            {"objective": "binary:logistic"}, data, 10, evals=[(data, "train")], callbacks=[hook]
         )
     page = report(out_dir)
     assert page.locator("#charts .gtitle").all_text_contents() == ["logloss", "Tree depth"]

@@ -33,6 +33,7 @@ function draw(element, title, traces, layout) {
     xaxis: { ...axis, ...layout.xaxis },
     yaxis: { ...axis, ...layout.yaxis },
   };
+  element.style.height = `${whole.height}px`;
   Plotly.newPlot(element, traces, whole, { responsive: true, displaylogo: false });
 }
 

@@ -31,6 +31,9 @@ SQUASHED_LOGITS = "squashed_logits"
 REPLICAS = "replicas"
 IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
+FACTS = frozenset(
+    {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
+)
 FINDING = "finding"
 
 #: The activation functions that have a flat region.

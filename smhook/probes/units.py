@@ -15,7 +15,6 @@ RESPONSIVE = {
     "sigmoid": (0.01, 0.99),
 }
 _EXAMPLES = 96  # a unit that fires for one example in twenty is seldom silent on so many
-_BATCHES = 3
 
 
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
@@ -35,10 +34,11 @@ class UnitWindow:
     def add(self, shares: Array, examples: int) -> Array:
         """Each unit's responsive share over the window."""
         batches = self._batches
-        if batches and batches[-1][1].shape != shares.shape:
+        has_died = not shares.any() or (examples >= 16 and (shares == 0).mean() > 0.9)
+        if batches and (has_died or batches[-1][1].shape != shares.shape):
             batches.clear()
         batches.append((max(examples, _EXAMPLES // 12), shares))
         total = sum(count for count, _ in batches)
-        while len(batches) > _BATCHES and total - batches[0][0] >= _EXAMPLES:
+        while total - batches[0][0] >= _EXAMPLES:
             total -= batches.popleft()[0]
         return np.asarray(sum(count * each for count, each in batches)) / total

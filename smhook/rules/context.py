@@ -28,6 +28,11 @@ def place_of(step: Step) -> Step:
     return Step(*place, step.worker, step.attempt, step.infos)
 
 
+def _has_facts(step: Step) -> bool:
+    """A reader also shows the hook's own notes with their step, which the job does not."""
+    return bool(step.notes) and any(note.kind in names.FACTS for note in step.notes)
+
+
 class Context:
     """The attempt so far, up to and including the step that rules are being shown."""
 
@@ -94,18 +99,18 @@ class Context:
 
     def advance_to_other(self, step: Step) -> None:
         """Another worker's step is looked at if the chief's was."""
-        self.is_looking = bool(step.notes) or step.global_step == self._last_look
+        self.is_looking = _has_facts(step) or step.global_step == self._last_look
 
     def _is_due(self, step: Step) -> bool:
         count, next_look = self._looks.get(step.mode, (0, 0))
         if count >= _FIRST_LOOKS and step.mode_step < next_look:
-            return bool(step.notes)
+            return _has_facts(step)
         if not (step.blocks or step.tensors):
             for name in step.scalars:
                 if step.infos[name].kind not in _EVERY_STEP:
                     break
             else:
-                return bool(step.notes)
+                return _has_facts(step)
         self._looks[step.mode] = (
             count + 1,
             (step.mode_step // _LOOK_INTERVAL + 1) * _LOOK_INTERVAL,
@@ -134,7 +139,7 @@ class Context:
     def _count_outcomes(self, step: Step, counts: Array) -> None:
         total, labels = counts.sum(), counts.sum(axis=1)
         wrong = total - counts.trace()
-        self._accuracy_is_high = wrong + 2 * math.sqrt(wrong + 1) < 0.6 * (total - labels.max())
+        self._accuracy_is_high = bool(wrong + 2 * (wrong + 1) ** 0.5 < 0.6 * (total - labels.max()))
         # How many these same predictions would get right if they ignored their inputs.
         by_luck = labels @ counts.sum(axis=0) / max(total, 1)
         kept = 0.8 if step.mode_step >= 2 * _LOOK_INTERVAL else 0.5
@@ -154,8 +159,11 @@ class Context:
     @property
     def looks_trained(self) -> bool:
         """Whether the model's outputs explain more than they leave over, whenever it learnt to."""
-        explains = self.level < self._output_variance and self.level < 0.7 * self.chance
-        return self._accuracy_is_high or (explains and self.level < 1.5 * self.first_loss)
+        if self.beats_guessing is False or self._accuracy_is_high:
+            return self._accuracy_is_high
+        # A loss that is a thousand times smaller still has been scaled, and cannot be compared.
+        explains = 1e-3 * self._output_variance < self.level < self._output_variance
+        return explains and self.level < min(0.7 * self.chance, 1.5 * self.first_loss)
 
     @property
     def has_learnt(self) -> bool:

@@ -58,7 +58,7 @@ def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
             chosen = {x.name: Choice(x) for x in defaults if x.by_default} | chosen
         elif item != "none":
             for key, setting in item.items() if isinstance(item, Mapping) else [(item, True)]:
-                rule = _find(key)
+                rule = chosen[key].rule if isinstance(key, str) and key in chosen else _find(key)
                 if values.is_flag(setting) and not values.as_flag(rule.name, setting):
                     chosen.pop(rule.name, None)
                 else:

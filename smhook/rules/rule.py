@@ -31,8 +31,8 @@ class Rule:
     name: ClassVar[str] = "rule"
     #: What data the rule needs. If this is set, the rule is skipped unless it sets `has_data`.
     needs: ClassVar[str] = ""
-    #: False to see only steps with notes, and of those with tensors or statistics the first 10
-    #: and then one in 25, however often they are saved. It is read after `start`.
+    #: False to see only steps with probes' notes, and of those with tensors or statistics
+    #: the first 10 and then one in 25, however often they are saved. It is read after `start`.
     every_step = True
     #: True to see each worker's steps, and not only the chief's.
     all_workers: ClassVar[bool] = False

@@ -81,14 +81,16 @@ class LossNotDecreasing(Rule):
             self._first, self._due = place_of(step), step.mode_step + self.num_steps
         self._series.add(value)
         self._last = step
-        if step.mode_step < self._due or self.context.is_warming_up:
+        if self.context.is_warming_up:
+            self._due = max(self._due, step.mode_step + self.num_steps // 2)
+        if step.mode_step < self._due:
             return None
         self._due = step.mode_step + max((step.mode_step - self._first.mode_step) // 4, 1)
         return self._judge(step, self._first)
 
     def conclude(self) -> Finding | None:
         first, last = self._first, self._last
-        if first is None or last is None:
+        if first is None or last is None or self.context.is_warming_up:
             return None
         fewest = _FEWEST_POINTS if self.context.curves.are_metrics else _FEWEST_STEPS
         if last.mode_step - first.mode_step + 1 < min(fewest, self.num_steps):
@@ -141,6 +143,8 @@ class LossNotDecreasing(Rule):
         if is_guessing and is_creeping and self._is_plain:
             guess = f"that of guessing among {math.exp(context.chance):.0f} classes"
             message = f"{name} has settled at {late:.3g} {where}, which is {guess}."
+        elif late < min(1.5 * before, -1e3 * max(abs(series.first[0]), 1)):
+            message = f"{name} falls without bound, to {late:.3g} {where}: is its sign wrong?"
         elif any(has_fallen(*start) for start in starts) or (context.resumed and self._is_plain):
             return None
         elif late - starts[0][0] > max(self.increase_threshold_percent / 100 * abs(late), 0):

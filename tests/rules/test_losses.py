@@ -1,0 +1,132 @@
+import math
+
+import numpy as np
+import pytest
+
+from smhook.model.info import Kind
+from tests.rules.helpers import EVAL, Run, falling
+
+
+def noise(steps, size=0.02, seed=0):
+    return np.random.default_rng(seed).lognormal(0, size, steps)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e5])
+@pytest.mark.parametrize(("steps", "size"), [(30, 0.05), (100, 0.3), (3000, 0.05), (3000, 0.7)])
+def test_a_falling_loss_is_healthy_at_any_scale_length_and_noise(out_dir, scale, steps, size):
+    assert Run(out_dir).losses(scale * falling(steps, size)).found() == []
+
+
+@pytest.mark.parametrize("scale", [1e-4, -3, 1e5])
+@pytest.mark.parametrize(("steps", "at"), [(80, 79), (500, 200)])
+def test_a_flat_loss(out_dir, scale, steps, at):
+    found = Run(out_dir).losses(scale * noise(steps)).found()
+    assert found == [("loss_not_decreasing", None, at)]
+
+
+def test_a_flat_loss_is_not_judged_during_warm_up(out_dir):
+    run = Run(out_dir)
+    for number, loss in enumerate([*2.3 * noise(400), *falling(100)]):
+        run.begin(loss, learning_rate=min(number, 400) * 1e-6)
+    assert run.found() == []
+
+
+def test_a_flat_loss_is_not_held_against_a_resumed_run(out_dir):
+    Run(out_dir).losses(falling(300)).hook.close()
+    assert Run(out_dir).losses(0.1 * noise(300)).found() == []
+
+
+def test_a_loss_of_the_wrong_sign_runs_away(out_dir):
+    (finding,) = Run(out_dir).losses(-2 - np.arange(100.0) ** 3).finish().findings
+    assert "without bound" in finding.message
+
+
+def test_a_loss_that_settles_at_guessing(out_dir):
+    run = Run(out_dir)
+    for loss in (math.log(10) + 3 * np.exp(-np.arange(100) / 3)) * noise(100):
+        run.put(run.begin(loss), "Net_output_0", Kind.PREDICTION, run.normal(0.1, (8, 10)))
+    (finding,) = run.finish().findings
+    assert "guessing among 10 classes" in finding.message
+
+
+def test_the_validation_loss_can_be_chosen(out_dir):
+    rules = [{"loss_not_decreasing": {"mode": "eval", "num_steps": 20}}]
+    run = Run(out_dir, rules=rules).losses(falling(50)).losses(noise(30), EVAL)
+    (finding,) = run.finish().findings
+    assert (finding.mode, finding.step, finding.global_step) == (EVAL, 20, 70)
+
+
+@pytest.mark.parametrize(
+    ("spike", "size"), [([9.0], 0.3), ([0.3, 1, 4, 20], 0.3), ([1.2], 0.01)], ids=str
+)
+def test_a_spike(out_dir, spike, size):
+    losses = falling(300, size)
+    losses[200 : 200 + len(spike)] = spike
+    ((rule, _, step),) = Run(out_dir).losses(losses).found()
+    assert rule == "loss_spike"
+    assert 200 <= step < 200 + len(spike)
+
+
+def test_one_hard_batch_is_no_spike(out_dir):
+    losses = falling(300, 0.3)
+    losses[200] = 1.2
+    assert Run(out_dir).losses(losses).found() == []
+
+
+def test_a_spike_that_ends_in_a_nan_goes_beneath_it(out_dir):
+    (finding,) = Run(out_dir).losses([*falling(100), 50, 1e9, math.inf]).finish().findings
+    assert (finding.rule, finding.severity, finding.step) == ("exploding_tensor", "error", 102)
+    assert "diverging" in finding.message
+    assert ("loss_spike", 100) in [(x.rule, x.step) for x in finding.consequences]
+
+
+def test_a_summed_loss_is_taken_per_example(out_dir):
+    run = Run(out_dir)
+    for number, loss in enumerate(falling(200)):
+        rows = 4096 if number == 150 else 32
+        run.begin(loss * rows, batch_size=rows)
+    assert run.found() == []
+
+
+def epochs(run, validations):
+    training = falling(20 * len(validations)).reshape(-1, 20)
+    for losses, validation in zip(training, validations, strict=True):
+        run.losses(losses).losses([validation] * 3, EVAL)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("validations", "expected"),
+    [
+        ([1.5, 0.8, 0.5, 0.4, 0.4, 0.42, 0.45, 0.44, 0.46, 0.45], []),
+        ([1.5, 1.2, 1.1, 1.3, 1.5, 1.7, 1.9], ["overfit"]),
+        ([1.2, 0.6, 0.3, 0.2, 0.6, 0.62, 0.65, 0.7, 0.7, 0.7], ["overtraining"]),
+        ([150, 80, 50, 40, 40, 42, 45, 44, 46, 45], []),  # a sum, not a mean
+    ],
+)
+def test_validation(out_dir, validations, expected):
+    assert [rule for rule, _, _ in epochs(Run(out_dir), validations).found()] == expected
+
+
+def test_a_ratio_that_is_given_is_taken_literally(out_dir):
+    rules = [{"overfit": {"ratio_threshold": 0.1, "patience": 1}}]
+    assert epochs(Run(out_dir, rules=rules), [1.5, 1.2]).found() == [("overfit", None, 5)]
+
+
+def test_a_validation_loss_saved_as_a_scalar_is_understood(out_dir):
+    run = Run(out_dir)
+    for number, loss in enumerate(falling(200)):
+        run.begin(loss)
+        if number % 20 == 19:
+            run.hook.save_scalar("val_loss", 1 + number / 100)
+    assert [finding.tensor for finding in run.finish().findings] == ["scalar/val_loss"]
+
+
+@pytest.mark.parametrize(("metric", "expected"), [("logloss", ["overfit"]), ("auc", [])])
+def test_a_boosters_metrics(out_dir, metric, expected):
+    run = Run(out_dir)
+    for number in range(40):
+        step = run.begin()
+        for name, value in (("train", 0.6 * 0.9**number), ("test", 0.6 + number / 100)):
+            step.scalar(run.recorder.declare(f"{name}-{metric}", Kind.METRIC), value)
+    assert [rule for rule, _, _ in run.found()] == expected

@@ -24,8 +24,8 @@ FRAMEWORKS = ("torch", "keras", "xgboost", "mxnet")
 
 
 def train(folder: Path, framework: str, seeds: list[int], only: str) -> None:
-    for case in importlib.import_module(f"benchmarks.zoo.{framework}_cases").CASES:
-        for seed in seeds:
+    for seed in seeds:
+        for case in importlib.import_module(f"benchmarks.zoo.{framework}_cases").CASES:
             run = folder.resolve() / str(seed) / framework / case.name
             label = run.with_suffix(".json")
             if re.search(only, case.name) and not label.exists():

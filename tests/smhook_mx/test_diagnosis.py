@@ -1,4 +1,6 @@
+import json
 import time
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -218,3 +220,13 @@ def test_the_profiler_gives_each_delay_to_its_phase(out_dir):
     phases = breakdown(smhook.create_trial(out_dir)).phases
     for phase, least in {"data_wait": 20, "forward": 30, "backward": 40, "optimizer": 0}.items():
         assert phases[phase].median_ms > least
+
+
+def test_a_detailed_window_stores_mxnets_own_trace(out_dir):
+    net = nets.mlp()
+    with watching(out_dir, net, profile={"detailed": {"start_step": 1, "num_steps": 1}}):
+        nets.train(net, 3)
+    (trace,) = Path(out_dir).rglob("*operators.trace.json")
+    assert "FullyConnected" in {
+        event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
+    }

@@ -6,10 +6,23 @@ from mxnet import autograd, gluon
 import smhook
 from smhook_mx import Hook
 from smhook_mx.auto import adapter
-from tests.helpers import run_python
+from tests.helpers import run_cli, run_python
 from tests.smhook_mx import nets
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mxnet_digits.py"
+SCRIPT = """
+import sys
+import mxnet as mx
+net = mx.gluon.nn.Dense(2)
+net.initialize()
+trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+for _ in range(4):
+    with mx.autograd.record():
+        loss = net(mx.nd.random.normal(shape=(8, 3))) ** 2
+    loss.backward()
+    trainer.step(8)
+print(sys.argv[1:])
+"""
 
 
 def test_every_trained_net_is_found_from_its_first_step(out_dir):
@@ -41,6 +54,13 @@ def test_a_script_with_its_own_hook_is_left_alone():
         assert len(nets.train(nets.mlp(), 2)) == 2
     finally:
         undo()
+
+
+def test_smhook_run(out_dir, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = run_cli("run", "--out-dir", out_dir, tmp_path / "train.py", "--fast")
+    assert (result.returncode, result.stdout) == (0, "['--fast']\n"), result.stderr
+    assert smhook.create_trial(out_dir).tensor("gradient/dense0_weight").steps() == [0, 1, 2, 3]
 
 
 def test_the_example(out_dir):

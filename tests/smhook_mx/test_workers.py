@@ -15,19 +15,19 @@ import sys
 import mxnet as mx, numpy as np, smhook
 from tests.smhook_mx import nets
 
-out_dir, case = sys.argv[1:]
+out_dir = sys.argv[1]
 net = nets.mlp()
-trainer = nets.sgd(net, kvstore="dist_sync", update_on_kvstore=case == "stop")
-options = {"on_finding": "stop"} if case == "stop" else {"include_workers": "all"}
-steps = 0
+trainer = nets.sgd(net, kvstore="dist_sync", update_on_kvstore=False)
+options = {"include_workers": "all", "on_finding": "stop", "rules": ["exploding_tensor"]}
 try:
     with nets.watching_all(out_dir, net, **options) as hook:
         hook.recorder.ensure_started()
         rank = hook.recorder.worker.rank
-        for steps in range(40 if case == "stop" else 2):
+        for steps in range(40):
             x, y = nets.batch(2 * steps + rank)
-            nets.backward(net, x * (np.nan if (steps, rank) == (3, 0) else 1), y)
-            np.save(f"{out_dir}-{rank}.npy", net[1].bias.grad().asnumpy())
+            nets.backward(net, x * (np.nan if (steps, rank) == (3, 1) else 1), y)
+            if steps == 1:
+                np.save(f"{out_dir}-{rank}.npy", net[1].bias.grad().asnumpy())
             trainer.step(2 * nets.ROWS)
 except smhook.StopTraining:
     print("stopped before", steps)
@@ -35,7 +35,7 @@ mx.nd.waitall()
 """
 
 
-def launch(out_dir, case):
+def launch(out_dir):
     """What each worker printed."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -49,7 +49,7 @@ def launch(out_dir, case):
     }
     processes = [
         subprocess.Popen(
-            [sys.executable, "-c", WORKER, out_dir, case],
+            [sys.executable, "-c", WORKER, out_dir],
             env=os.environ | group | {"DMLC_ROLE": role},
             stdout=subprocess.PIPE,
             text=True,
@@ -66,16 +66,12 @@ def launch(out_dir, case):
             process.communicate()
 
 
-def test_ranks_come_from_the_kvstore_and_gradients_are_summed_over_them(out_dir):
-    launch(out_dir, "record")
+def test_workers_have_their_ranks_and_summed_gradients_and_stop_together(out_dir):
+    assert launch(out_dir) == ["stopped before 5\n"] * 2
     trial = smhook.create_trial(out_dir)
+    assert trial.status == "stopped"
     assert trial.workers() == ["worker_0", "worker_1"]
     summed = sum(np.load(f"{out_dir}-{rank}.npy") for rank in (0, 1))
     for worker in trial.workers():
         found = trial.tensor("gradient/net_dense1_bias").value(1, worker=worker)
         assert found == pytest.approx(summed)
-
-
-def test_all_workers_stop_before_the_same_step(out_dir):
-    assert launch(out_dir, "stop") == ["stopped before 5\n"] * 2
-    assert smhook.create_trial(out_dir).status == "stopped"

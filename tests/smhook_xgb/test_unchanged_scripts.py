@@ -9,10 +9,18 @@ from xgboost.callback import CallbackContainer
 import smhook
 from smhook_xgb import Hook
 from smhook_xgb.auto import adapter
-from tests.helpers import notices, run_python
+from tests.helpers import notices, run_cli, run_python
 from tests.smhook_xgb.data import BINARY, cancer, train
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "xgboost_breast_cancer.py"
+SCRIPT = """
+import sys
+from sklearn.datasets import load_wine
+from xgboost import XGBClassifier
+x, y = load_wine(return_X_y=True)
+XGBClassifier(n_estimators=4).fit(x, y, eval_set=[(x, y)], verbose=False)
+print(sys.argv[1:])
+"""
 
 
 @pytest.fixture
@@ -44,6 +52,13 @@ def test_a_fit_with_its_own_hook_or_on_another_thread_is_left_alone(out_dir, tmp
     trial = smhook.create_trial(out_dir)
     assert (len(trial.attempts()), trial.steps()) == (2, [0, 1])
     assert any("second thread" in message for message in notices(trial))
+
+
+def test_smhook_run(out_dir, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = run_cli("run", "--out-dir", out_dir, tmp_path / "train.py", "--fast")
+    assert (result.returncode, result.stdout) == (0, "['--fast']\n"), result.stderr
+    assert smhook.create_trial(out_dir).tensor("validation_0-mlogloss").steps() == [0, 1, 2, 3]
 
 
 def test_the_example(out_dir):

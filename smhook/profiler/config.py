@@ -11,6 +11,7 @@ from smhook.exceptions import ConfigError
 
 SECTIONS = ("detailed", "python", "dataloader")
 STEP_KEYS, TIME_KEYS = ("start_step", "num_steps"), ("start_time", "duration_secs")
+_MOST_SECONDS = 1e11
 _CHOICES = {
     "profiler": ("cprofile", "pyinstrument"),
     "timer": ("total_time", "cpu_time", "off_cpu_time", "default"),
@@ -113,6 +114,8 @@ def _seconds(name: str, value: Any) -> float:
     seconds = values.as_number(name, value)
     if seconds < 0:
         raise ConfigError(f"{name} cannot be {value}: the least valid value is 0.")
+    if seconds > _MOST_SECONDS:
+        raise ConfigError(f"{name} is in seconds, and {value} is too many. Is it in milliseconds?")
     return seconds
 
 

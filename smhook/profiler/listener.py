@@ -118,7 +118,7 @@ class Profiler(Listener):
 
     def attempt_ending(self) -> None:
         try:
-            self._windows.close_open_ones()
+            self._windows.attempt_ending()
         finally:
             self._stop()
 

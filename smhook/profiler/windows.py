@@ -96,10 +96,13 @@ class Windows:
             if step.global_step + 1 >= each.end_step or now >= each.end_time:
                 self._close(section)
 
-    def close_open_ones(self) -> None:
+    def attempt_ending(self) -> None:
         for section, each in reversed(list(self.pending.items())):
             if each.first_step is not None:
                 self._close(section)
+            elif self._recorder.has_steps:
+                message = f"The job ended before its {section} profiling window opened."
+                self._recorder.notice(f"window unopened:{section}", message)
 
     def _open_if_due(self, section: str, each: _Scheduled, step: OpenStep, now: float) -> None:
         window, number = each.window, step.global_step

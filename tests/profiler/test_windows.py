@@ -84,6 +84,11 @@ def test_a_window_is_closed_with_the_run_and_one_in_the_past_is_reported(out_dir
     assert "The python profiling window was already over at step 0." in notices(trial)
 
 
+def test_a_window_that_the_job_never_reached_is_reported(out_dir):
+    trial = start(out_dir, profile={"detailed": {"start_step": 50}}).run(2).close()
+    assert "The job ended before its detailed profiling window opened." in notices(trial)
+
+
 def inside():
     time.sleep(0.03)
 
@@ -126,6 +131,7 @@ def test_a_failing_tool_stops_neither_training_nor_capture(out_dir, fails_at):
         ),
         ({"python": {"num_steps": -1}}, r"profile\.python\.num_steps cannot be -1"),
         ({"python": {"duration_secs": -0.5}}, r"profile\.python\.duration_secs cannot be -0.5"),
+        ({"python": {"start_time": 1700000000500}}, "start_time is in seconds"),
         ({"python": {"num_steps": 1.5}}, "num_steps must be a whole number"),
         ({"python": {"profiler": "cprofil"}}, "Did you mean 'cprofile'"),
         ({"detailed": {"timer": "cpu_time"}}, "no key 'timer'"),

@@ -65,6 +65,7 @@ class PhaseClock:
         self._since: float | None = None
         self._own_before = 0.0
         self._stamp: Any = None
+        self._has_carved = False
         self._spans: list[Span] = []
         #: How many spans are the open step's, once it has finished.
         self._cut: int | None = None
@@ -74,7 +75,9 @@ class PhaseClock:
         previous, since = self._phase, self._since
         if not self._is_running:
             return previous
-        now, own = self._recorder.clocks()
+        # `recorder.clocks()`, spelled out: this is the profiler's hottest path.
+        now, recorder = time.perf_counter(), self._recorder
+        own = recorder.own_seconds + (now - recorder.own_since if recorder.own_since else 0.0)
         stamp = None if self.device is None else self._take_stamp(self.device)
         if since is not None:
             spans = self._spans
@@ -90,13 +93,17 @@ class PhaseClock:
             seconds = min(seconds, time.perf_counter() - self._since)
             self._spans.append((phase, self._since, seconds, 0.0, None, None))
             self._since += seconds
+            self._has_carved = True
 
     def step_began(self) -> None:
         if self._since is None:
             self.enter(self._phase)
 
     def step_finished(self) -> None:
-        self.enter(self._phase)
+        spans = self._spans
+        # An update that has only just been left needs no second mark.
+        if not spans or spans[-1][0] is not _OPTIMIZER or self._has_carved:
+            self.enter(self._phase)
         self._cut = len(self._spans)
 
     def take_step(self) -> list[Span]:

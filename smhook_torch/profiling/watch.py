@@ -28,6 +28,17 @@ Method = Callable[..., Any]
 
 #: Patches that are off but lie beneath a later one, and what each replaced.
 _retired: dict[Method, Method] = {}
+#: A forked process inherits the patches, and this tells them that they are not for it.
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
 
 
 class Watch:
@@ -50,10 +61,10 @@ class Watch:
 
     def start(self) -> None:
         self._described = {None}
-        self._patch(DataLoader, "__iter__", self._around_iter)
-        self._patch(dataloader._BaseDataLoaderIter, "__next__", self._around_next)
+        self._patch(DataLoader, "__iter__", untraced(self._around_iter))
+        self._patch(dataloader._BaseDataLoaderIter, "__next__", untraced(self._around_next))
         self._patch(dataloader._MultiProcessingDataLoaderIter, "__init__", self._around_start)
-        self._patch(DistributedDataParallel, "_sync_buffers", self._around_buffer_sync)
+        self._patch(DistributedDataParallel, "_sync_buffers", untraced(self._around_buffer_sync))
         for fetcher in _FETCHERS:
             self._patch(fetcher, "fetch", functools.partial(batches.timed_fetch, self._loaded))
 
@@ -70,13 +81,12 @@ class Watch:
             self._profiler.describe_loader(**dict(zip(names, loader, strict=True)))
 
     def _patch(self, owner: type, name: str, around: Method) -> None:
-        original, pid = getattr(owner, name), self._pid
-        call = untraced(around)
+        original, forks = getattr(owner, name), _forks
         is_on = True
 
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if is_on and os.getpid() == pid:  # a forked process inherits the patch
-                return call(original, *args, *kwargs.values())
+            if is_on and _forks == forks:
+                return around(original, *args, *kwargs.values())
             return original(*args, **kwargs)
 
         def undo() -> None:

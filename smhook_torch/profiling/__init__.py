@@ -6,8 +6,9 @@ from smhook.profiler.listener import Profiler
 from smhook_torch.observer import Job, Observer
 from smhook_torch.profiling.detailed import TorchProfiler
 from smhook_torch.profiling.phases import PhaseMarker
+from smhook_torch.profiling.workers import watch_early
 
-__all__ = ["observers"]
+__all__ = ["observers", "watch_early"]
 
 
 def observers(job: Job) -> Iterable[Observer]:

@@ -8,37 +8,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo.eval_frame import skip_code
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
-from torch.utils.data._utils import fetch
 
 from smhook.adapter import Recorder
 from smhook.profiler import batches, stored
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
 from smhook_torch.patches import untraced
+from smhook_torch.profiling import workers
+from smhook_torch.profiling.patching import Method, patch
 
 #: Bounds the events that wait in memory while a loader is read and no step ends.
 _MOST_EVENTS = 100_000
-_FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 _DATA_WAIT = Phase.DATA_WAIT
-
-Method = Callable[..., Any]
-
-#: Patches that are off but lie beneath a later one, and what each replaced.
-_retired: dict[Method, Method] = {}
-#: A forked process inherits the patches, and this tells them that they are not for it.
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_count_fork)
 
 
 class Watch:
@@ -61,11 +44,13 @@ class Watch:
 
     def start(self) -> None:
         self._described = {None}
+        for iterator, rings in workers.take_early_rings():
+            self._add_rings(iterator, rings)
         self._patch(DataLoader, "__iter__", untraced(self._around_iter))
         self._patch(dataloader._BaseDataLoaderIter, "__next__", untraced(self._around_next))
         self._patch(dataloader._MultiProcessingDataLoaderIter, "__init__", self._around_start)
         self._patch(DistributedDataParallel, "_sync_buffers", untraced(self._around_buffer_sync))
-        for fetcher in _FETCHERS:
+        for fetcher in workers.FETCHERS:
             self._patch(fetcher, "fetch", functools.partial(batches.timed_fetch, self._loaded))
 
     def stop(self) -> None:
@@ -81,24 +66,7 @@ class Watch:
             self._profiler.describe_loader(**dict(zip(names, loader, strict=True)))
 
     def _patch(self, owner: type, name: str, around: Method) -> None:
-        original, forks = getattr(owner, name), _forks
-        is_on = True
-
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            if is_on and _forks == forks:
-                return around(original, *args, *kwargs.values())
-            return original(*args, **kwargs)
-
-        def undo() -> None:
-            nonlocal is_on
-            is_on = False
-            _retired[patched] = original
-            while (current := getattr(owner, name)) in _retired:
-                setattr(owner, name, _retired.pop(current))
-
-        skip_code(patched.__code__)
-        setattr(owner, name, functools.wraps(original)(patched))
-        self._undo.append(undo)
+        self._undo.append(patch(owner, name, around))
 
     def _timed(self, phase: Phase, original: Method, instance: Any) -> Any:
         if threading.get_ident() != self.training_thread:
@@ -127,20 +95,11 @@ class Watch:
         return self._timed(Phase.FORWARD, original, model)
 
     def _around_start(self, original: Method, iterator: Any, loader: DataLoader[Any]) -> None:
-        own_function = loader.worker_init_fn
-        try:
-            rings = batches.Rings(loader.num_workers, loader.prefetch_factor or 0)
-        except OSError as error:
-            self._recorder.failed("timing loader workers", error)
-        else:
-            with self._reading:
-                self._rings.append((weakref.ref(iterator), rings))
-            start = functools.partial(batches.start_worker, rings, _FETCHERS, own_function)
-            loader.worker_init_fn = start
-        try:
-            original(iterator, loader)
-        finally:
-            loader.worker_init_fn = own_function
+        workers.start_timed(self._add_rings, self._recorder.failed, original, iterator, loader)
+
+    def _add_rings(self, iterator: weakref.ref[Any], rings: batches.Rings) -> None:
+        with self._reading:
+            self._rings.append((iterator, rings))
 
     def _loaded(self, start: float, seconds: float, collating: float) -> None:
         self._events.append((stored.LOAD_BATCH, start, seconds, self._pid, -1, collating))

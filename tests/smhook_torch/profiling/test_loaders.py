@@ -11,6 +11,7 @@ from torch.utils.data._utils import fetch
 import smhook
 from smhook.profiler import breakdown, stored
 from smhook.profiler.reading import read_columns
+from smhook_torch.profiling import watch_early
 from tests.profiler.helpers import findings
 from tests.smhook_torch.helpers import series
 from tests.smhook_torch.profiling.jobs import (
@@ -68,6 +69,18 @@ def test_a_slow_collate_and_a_slow_start_are_waits_and_not_compute(out_dir, work
     else:
         assert np.median(np.divide(waits, slept)) == pytest.approx(1, rel=0.1)
         assert "in collate_fn" in findings(trial)["dataloader"].advice
+
+
+@pytest.mark.parametrize("asked", ["1", "0"])
+def test_workers_that_start_before_the_hook_as_under_smhook_run(out_dir, monkeypatch, asked):
+    monkeypatch.setenv("SMHOOK_PROFILE", asked)
+    plain = dataloader._MultiProcessingDataLoaderIter.__init__
+    watch_early()
+    batches, model = iter(DataLoader(Samples(6), num_workers=2)), Sleepy()
+    with profiled(out_dir, model):
+        loaded = train(model, batches)
+    assert by_process(loads(out_dir)) == (by_process(loaded) if asked == "1" else {})
+    assert dataloader._MultiProcessingDataLoaderIter.__init__ is plain
 
 
 class Stream(IterableDataset):

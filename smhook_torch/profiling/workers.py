@@ -13,6 +13,7 @@ from torch.utils.data._utils import fetch
 from smhook._messages import log
 from smhook.config.sources import resolve_settings
 from smhook.exceptions import ConfigError
+from smhook.launch import order
 from smhook.profiler import sagemaker
 from smhook.profiler.batches import Rings, start_worker
 from smhook.profiler.config import parse_profile
@@ -69,8 +70,9 @@ def take_early_rings() -> list[tuple[weakref.ref[Any], Rings]]:
 
 
 def _will_profile() -> bool:
+    arguments = order.Order.current().arguments if order.VARIABLE in os.environ else {}
     try:
-        setting = resolve_settings({"out_dir": os.curdir}).profile
+        setting = resolve_settings({"out_dir": os.curdir, **arguments}).profile
         if setting is not None:
             return parse_profile(setting) is not None
     except ConfigError:  # the hook will report it

@@ -53,6 +53,8 @@ CASES = {
     "conv-sgd": (conv, "sgd", "float32", False),
     "conv-l2": (lambda x: conv(x, kernel_regularizer="l2"), "rmsprop", "float32", False),
     "residual": (residual, "adamw", "float32", False),
+    "residual-sgd": (residual, "sgd", "float32", False),
+    "transformer-sgd": (transformer, "sgd", "float32", False),
     "transformer": (transformer, "adam", "float32", False),
     "lstm": (recurrent, "adam", "float32", False),
     "conv-bfloat16": (conv, "adam", "mixed_bfloat16", False),
@@ -83,8 +85,9 @@ def main(cases: list[str]) -> None:
     for case in cases:
         plain = train(case, [])
         with tempfile.TemporaryDirectory() as folder:
-            with smhook_tf.KerasHook(folder, strict=True, rules=[]) as hook:
-                hooked = np.abs(train(case, [hook]) - plain).max()
+            hook = smhook_tf.KerasHook(folder, strict=True, rules=[])
+            hooked = np.abs(train(case, [hook]) - plain).max()
+            hook.close()
         again = f"{np.abs(train(case, []) - plain).max():.1g}" if hooked else ""
         print(f"{case:16}{hooked:>10.1g}{again:>14}", flush=True)
 

@@ -70,16 +70,12 @@ def main() -> None:
             hooked.append(milliseconds_a_step(model, data, [hook]))
             own.append((hook.recorder.own_seconds - before) * 1000 / STEPS)
     added = 100 * (np.array(hooked) / np.array(plain) - 1)
+    step, own_time = np.median(plain, axis=0), statistics.median(own)
     for column, clock in enumerate(("wall", "processor")):
         low, middle, high = np.percentile(added[:, column], [25, 50, 75])
-        step = np.median(plain, axis=0)[column]
-        print(
-            f"{clock:9}  step {step:.1f} ms  added {middle:+.1f}% (quartiles {low:+.1f}, {high:+.1f})"
-        )
-    own_time = statistics.median(own)
-    print(
-        f"in the hook's callbacks: {own_time:.2f} ms a step, {own_time / np.median(plain, axis=0)[0]:.1%}"
-    )
+        spread = f"(quartiles {low:+.1f}, {high:+.1f})"
+        print(f"{clock:9}  step {step[column]:.1f} ms  added {middle:+.1f}% {spread}")
+    print(f"in the hook's callbacks: {own_time:.2f} ms a step, {own_time / step[0]:.1%}")
 
 
 if __name__ == "__main__":

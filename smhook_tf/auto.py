@@ -21,7 +21,7 @@ def auto_attach(make_hook: HookFactory) -> Callable[[], None]:
             call = inspect.signature(method).bind(*args, **kwargs)
         except TypeError:
             return method(*args, **kwargs)
-        given = call.arguments.get("callbacks")
+        given: Any = call.arguments.get("callbacks")
         is_container = isinstance(given, keras.callbacks.CallbackList)
         callbacks = given.callbacks if is_container else keras.tree.flatten(given or [])
         if any(isinstance(each, KerasHook) for each in callbacks):

@@ -19,7 +19,7 @@ from smhook_tf.backend import dense, keras_backend, to_numpy
 from smhook_tf.first_nan import Evidence, FirstNaN
 from smhook_tf.health import Health
 from smhook_tf.names import Names, path_of, unique
-from smhook_tf.sightings import IN_RECURRENCE, Role, Sighting, merge_replicas, with_role
+from smhook_tf.sightings import IN_RECURRENCE, NUMBERS, Role, Sighting, merge_replicas, with_role
 from smhook_tf.watch import Watch
 
 PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
@@ -73,7 +73,7 @@ class _Update:
 
 
 class StepCapture:
-    """Call `weights` and `before_update` while the values are intact, then `add`, `after_update`."""
+    """Call `model` and `before_update` while variables are intact, then `add`, `after_update`."""
 
     def __init__(self, shared: Shared, mode: Mode) -> None:
         self._shared = shared
@@ -152,10 +152,10 @@ class StepCapture:
             return
         sightings = merge_replicas(sightings)
         if Kind.LOSS in self.step.plan.kinds or self._shared.traces_incidents:
-            self._add_losses(sightings)
+            self._add_losses(sightings, in_loop=roots_are_models)
         for each in with_role(sightings, Role.GIVEN):
             each.owner(each.value)
-        if all(each.role in (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN) for each in sightings):
+        if all(each.role in NUMBERS for each in sightings):
             return
         entries = self._shared.names.entries_of(sightings, self._counts, roots_are_models)
         named = list(zip(entries, sightings, strict=True))
@@ -237,8 +237,12 @@ class StepCapture:
             shared.health.parameters(step, self.models, given, self._evidence.gradients)
         self._evidence = Evidence()
 
-    def _add_losses(self, sightings: Sequence[Sighting]) -> None:
-        for role, reduce in ((Role.LOSS, np.sum), (Role.TRACKED_LOSS, np.mean)):
+    def _add_losses(self, sightings: Sequence[Sighting], in_loop: bool) -> None:
+        """From the best witness that there is."""
+        witnesses: dict[Role, Callable[..., Any]] = {Role.LOSS: np.sum, Role.TRACKED_LOSS: np.mean}
+        if in_loop and self.step.mode is not Mode.TRAIN:
+            witnesses[Role.COMPUTED_LOSS] = np.mean
+        for role, reduce in witnesses.items():
             values = [x.value for x in with_role(sightings, role) if x.value is not None]
             for value in values:
                 self.add_loss(float(reduce(to_numpy(dense(value)).astype(np.float64))))

@@ -1,5 +1,6 @@
 """This process's place in a tf.distribute job, and stopping all of its workers together."""
 
+import itertools
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +10,8 @@ from smhook.adapter import Recorder, Worker
 
 _STEPS_A_ROUND = 5
 _WAIT_MS = 5000
+#: Workers run one script, so they number their agreements alike.
+_agreements = itertools.count()
 
 
 def worker_of(strategy: Any) -> Worker | None:
@@ -59,6 +62,7 @@ class Stopper:
         self._steps = 0
         self._request: str | None = None
         self._can_agree = True
+        self._agreement: int | None = None
 
     def after_training_step(self) -> str | None:
         """The reason, if training must end now."""
@@ -80,14 +84,17 @@ class Stopper:
                 'each needs a hook with on_finding="stop", under MultiWorkerMirroredStrategy.',
             )
         if recorder.stop_reason:
-            self._steps, self._request = self._steps + 2 * _STEPS_A_ROUND, None
+            self._steps, self._request = 0, None
         return recorder.stop_reason
 
     def _exchange(self, turn: int) -> str | None:
         service, worker = context.context(), self._recorder.worker
 
+        if turn == 1:
+            self._agreement = next(_agreements)
+
         def key(turn: int, rank: int | None) -> str:
-            return f"smhook/{self._recorder.attempt}/{turn}/{rank}"
+            return f"smhook/{self._agreement}/{turn}/{rank}"
 
         service.set_config_key_value(key(turn, worker.rank), f"+{self._request or ''}")
         if turn == 1:

@@ -13,9 +13,10 @@ import tensorflow as tf
 from smhook.model.mode import Mode
 from smhook_tf.capture import Shared
 from smhook_tf.cluster import local_replicas
-from smhook_tf.graphs import NUMBERS, roots_in
+from smhook_tf.graphs import roots_in
 from smhook_tf.loop import Loop
-from smhook_tf.sightings import Role, Sighting, with_role
+from smhook_tf.patching import as_written
+from smhook_tf.sightings import NUMBERS, Role, Sighting, with_role
 from smhook_tf.watch import Watch, is_unwatched
 
 
@@ -33,7 +34,7 @@ class Embedded:
                 "or that runs on several devices. Wrap the function with hook.wrap_step.",
             )
             return None
-        graph, watch = tf.compat.v1.get_default_graph(), self._watch and self._watch()
+        graph, watch = tf.compat.v1.get_default_graph(), self._watch() if self._watch else None
         if watch is None or watch.graph is not graph:
             watch = graph._smhook_watch = self._shared.watch()  # they go together
             self._watch = weakref.ref(watch)
@@ -69,6 +70,7 @@ class Embedded:
         watch, loop = self.watch(), self._loop
         if watch is None:
             return apply(optimizer, *args, **kwargs)
+        graph = tf.compat.v1.get_default_graph()
         applied: list[Any] = []
 
         def before(variables: list[Any]) -> None:
@@ -81,9 +83,9 @@ class Embedded:
             watch.before_update = lambda _, variables: ordered.enter_context(
                 tf.control_dependencies([self._call_back(lambda: before(variables))])
             )
-            known = len(watch.graph.get_operations())
+            known = len(graph.get_operations())
             result = watch.apply(apply, optimizer, *args, **kwargs)
-        updates = [op for op in watch.graph.get_operations()[known:] if op.op_def.is_stateful]
+        updates = [op for op in graph.get_operations()[known:] if op.op_def.is_stateful]
         with tf.control_dependencies(updates):
             self._send(watch.take(), after)
         return result
@@ -111,4 +113,4 @@ class Embedded:
         def call(*values: Any) -> bool:
             return not is_unwatched() and bool(guarded(*values))
 
-        return tf.py_function(tf.autograph.experimental.do_not_convert(call), tensors, tf.bool)
+        return tf.py_function(as_written(call), tensors, tf.bool)

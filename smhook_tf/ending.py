@@ -25,4 +25,6 @@ class StepEnder:
         if step is None or not self.may_stop:
             return None
         recorder.end_step()
-        return self._stopper.after_training_step() if step.mode is Mode.TRAIN else None
+        if step.mode is not Mode.TRAIN or recorder.settings.on_finding != "stop":
+            return None
+        return self._stopper.after_training_step()

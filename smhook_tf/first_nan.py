@@ -101,7 +101,7 @@ class FirstNaN:
         if any(each.role is Role.OUTPUT_GRADIENT for each in flows):
             return {"origin": "loss", "tensor": first.name}
         place = _blame("backward", first)
-        # The backward pass meets the layers last to first; a parent's input comes before its child's.
+        # The backward pass meets inputs last to first, and a child's before its parent's.
         culprit = flows[-1].owner if flows else None
         found = None if culprit is None else names.place(culprit)
         if found and (found.order > (first.info.order or 0)) and not _holds(culprit, first, names):

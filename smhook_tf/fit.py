@@ -16,6 +16,7 @@ from smhook_tf.capture import Shared, StepCapture
 from smhook_tf.eager import watch_eagerly
 from smhook_tf.ending import StepEnder
 from smhook_tf.graphs import INNER_KINDS, Graphs, without_tape_gradients
+from smhook_tf.patching import as_written
 from smhook_tf.profiling import Phase, Phases
 from smhook_tf.running_loss import EmptiedMean, loss_tracker
 from smhook_tf.sightings import Role, Sighting, join_batches, with_role
@@ -105,7 +106,7 @@ class Runner:
         return result
 
     def _choose_graph(self, capture: StepCapture | None, batch: Any) -> Twin | None:
-        graphs, plan = self._graphs, capture and capture.step.plan
+        graphs, plan = self._graphs, capture.step.plan if capture else None
         if plan and plan.kinds & INNER_KINDS and not graphs.is_surveyed:
             graphs.survey(batch)  # the configuration was edited as this step began
         return graphs.choose(plan, needs_loss=self._mean is None and self._mode is not Mode.PREDICT)
@@ -269,7 +270,7 @@ class Runner:
         return Source(run, bool(model.jit_compile) or step.jit_compile)
 
 
-@tf.autograph.experimental.do_not_convert
+@as_written
 def _run_on_replicas(strategy: Any, step: Callable[..., Any], reduction: str, batch: Any) -> Any:
     return reduce_per_replica(strategy.run(step, args=(batch,)), strategy, reduction=reduction)
 

@@ -11,13 +11,12 @@ import tensorflow as tf
 from smhook.adapter import Entry, Kind, Plan
 from smhook.capture.catalog import HEALTH
 from smhook_tf.capture import Shared
-from smhook_tf.sightings import Role, Sighting, of_first_replica, updates_in, with_role
+from smhook_tf.sightings import NUMBERS, Role, Sighting, of_first_replica, updates_in, with_role
 from smhook_tf.twin import Source, Twin, draws_seeded_noise
 from smhook_tf.watch import Watch, unwatched
 
 #: What only the inside of a step can give.
 INNER_KINDS = frozenset({Kind.GRADIENT, Kind.INPUT, Kind.OUTPUT, Kind.PREDICTION, Kind.PROBE})
-NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.GIVEN)
 _OF_LOSSES = (Role.LABELS, Role.SCORES)
 _FOR_INCIDENTS = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT, Role.OUTPUT_GRADIENT)
 _SEEDED_NOISE = (

@@ -19,14 +19,13 @@ from smhook_tf.cluster import worker_of
 from smhook_tf.ending import StepEnder
 from smhook_tf.loop import Loop
 from smhook_tf.names import path_of
+from smhook_tf.patching import as_written
 from smhook_tf.profiling import Phases
 from smhook_tf.step_function import StepFunction
 from smhook_tf.taps import Taps
 
 T = TypeVar("T")
 Logs = Mapping[str, Any] | None
-
-_as_written = tf.autograph.experimental.do_not_convert
 
 
 class KerasHook(TensorFlowHook, keras.callbacks.Callback):
@@ -44,6 +43,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         self._taps = Taps(self._shared, self._loop)
         self._strategy = tf.distribute.get_strategy()
         self._is_fitting = False
+        self._mode_set_aside: Mode | None = None
         self._before_batch = recorder.guard("beginning a batch", self._calls.before_batch)
         self._after_batch = recorder.guard("ending a batch", self._calls.after_batch)
 
@@ -84,7 +84,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
             self._taps.wrap_optimizer(optimizer)
         return optimizer
 
-    @_as_written
+    @as_written
     def wrap_tape(self, tape: T) -> T:
         """Record the pass that this `tf.GradientTape` will see, and return the tape."""
         if not isinstance(tape, tf.GradientTape):
@@ -111,7 +111,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         def wrapped(*args: Any, **kwargs: Any) -> T:
             return step(*args, **kwargs)  # type: ignore[no-any-return]
 
-        return _as_written(wrapped)  # type: ignore[no-any-return]
+        return as_written(wrapped)
 
     @contextlib.contextmanager
     def step(self, mode: Mode | str = Mode.TRAIN) -> Iterator[None]:
@@ -147,11 +147,11 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 "For a value, use save_tensor."
             )
 
-    @_as_written
+    @as_written
     def record_loss(self, loss: Any) -> None:
         self._taps.give("loss", super().record_loss, loss)
 
-    @_as_written
+    @as_written
     def _save(self, name: str, kind: Kind, value: Any, collections: Iterable[str]) -> None:
         save = super()._save
         self._taps.give(name, lambda given: save(name, kind, given, collections), value)
@@ -163,6 +163,11 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._before_batch(self.model, Mode.TRAIN, (self.params or {}).get("steps"))
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        """smdebug scripts call `set_mode(TRAIN)` before `fit`; its validation is still EVAL."""
+        if self._is_fitting and self.recorder.fixed_mode is Mode.TRAIN:
+            self._mode_set_aside, self.recorder.fixed_mode = Mode.TRAIN, None
 
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._before_batch(self.model, Mode.EVAL, None)
@@ -178,7 +183,8 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._calls.restore()
-        if self.recorder.stop_reason is not None:  # found during validation
+        # Found during validation. Several workers agree on it in the next epoch.
+        if self.recorder.stop_reason is not None and self.recorder.worker.world_size == 1:
             self.model.stop_training = True
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -188,6 +194,8 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def on_test_end(self, logs: Logs = None) -> None:
         """When Keras returns to the user, what it ran can be read."""
         self._calls.restore()
+        if self._mode_set_aside is not None:
+            self.recorder.fixed_mode, self._mode_set_aside = self._mode_set_aside, None
         if not self._is_fitting:
             self.recorder.guard("ending a step", self.recorder.end_step)()
             self.flush()

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import keras
+
 from smhook.adapter import Kind, OpenStep
 from smhook.capture.listener import Listener
 from smhook.exceptions import StopTraining
@@ -39,7 +41,8 @@ class Loop(Listener):
         return capture if capture is not None and capture.step is self._recorder.step else None
 
     def register(self, model: Any) -> None:
-        if model not in self.models:
+        # A layer with no variables may have been made for this one call.
+        if model not in self.models and (isinstance(model, keras.Model) or model.weights):
             self.models.append(model)
 
     def begin(self, mode: Mode) -> StepCapture:

@@ -49,8 +49,8 @@ class Names:
         uses = Counter(layer.name for layer, _ in layers)
         if root not in self._places:
             name = self._claim(root.name)
-            path, model = ("", name) if is_model else (name, None)
-            self._places[root] = Place(name, path, type(root).__name__, model, 0, is_model)
+            own, model = ("", name) if is_model else (name, None)
+            self._places[root] = Place(name, own, type(root).__name__, model, 0, is_model)
         top = self._places[root]
         for order, (layer, path) in enumerate(layers):
             if layer not in self._places:

@@ -1,11 +1,19 @@
-"""Wrapping a method of a class or of one object, for a while."""
+"""Wrapping a method of a class or of one object, for a while, unseen by AutoGraph."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import tensorflow as tf
+
+F = TypeVar("F", bound=Callable[..., Any])
 Undo = Callable[[], None]
 _ABSENT = object()
+
+
+def as_written(function: F) -> F:
+    """Keep AutoGraph from rewriting a function of the hook's that a user's graph calls."""
+    return cast(F, tf.autograph.experimental.do_not_convert(function))
 
 
 def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> Undo:

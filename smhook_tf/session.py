@@ -20,7 +20,7 @@ T = TypeVar("T")
 v1 = tf.compat.v1
 
 
-class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
+class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     """Give it to a MonitoredSession in `hooks`. Each `run` is a step: TRAIN if it updates.
 
     Tensors have the names of their ops, without ":0". docs/keras.md has the rest.

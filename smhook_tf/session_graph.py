@@ -154,7 +154,7 @@ class SessionGraph:
             name = signals.LEARNING_RATE + (f"_{index + 1}" if index else "")
             if isinstance(rate, float | int):
                 self.fixed_rates[self._recorder.declare(name, Kind.SIGNAL)] = rate
-            elif tf.is_tensor(rate) and rate.graph is self._graph:
+            elif tf.is_tensor(rate) and getattr(rate, "graph", None) is self._graph:
                 self._tensors[self._recorder.declare(name, Kind.SIGNAL)] = tf.convert_to_tensor(
                     rate
                 )

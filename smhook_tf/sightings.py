@@ -24,9 +24,14 @@ class Role(Enum):
     REDUCED_GRADIENT = auto()  # likewise, summed over all workers
     LOSS = auto()  # what a tape was asked to differentiate, without its loss scale
     TRACKED_LOSS = auto()  # what a metric named "loss" was fed
+    COMPUTED_LOSS = auto()  # what a loss object returned
     LABELS = auto()  # given to a loss object
     SCORES = auto()  # likewise; the context is the layer that made them, if any
     GIVEN = auto()  # handed to the hook; the owner is the function that stores it
+
+
+#: What is cheap enough to bring out of a graph on every step.
+NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.COMPUTED_LOSS, Role.GIVEN)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -100,5 +105,6 @@ _COMBINE: dict[Role, Callable[[Sequence[Any]], Any]] = {
     Role.GRADIENT: _add,
     Role.LOSS: lambda parts: _add([tf.reduce_sum(part) for part in parts]),
     Role.TRACKED_LOSS: lambda parts: _add([tf.reduce_mean(part) for part in parts]) / len(parts),
+    Role.COMPUTED_LOSS: lambda parts: _add(parts) if parts[0].shape == () else join_batches(parts),
     Role.GIVEN: lambda parts: parts[0],
 }

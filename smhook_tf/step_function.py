@@ -38,6 +38,7 @@ class StepFunction:
         graphs = self._graphs_for(args, kwargs)
         if not graphs.is_surveyed:
             graphs.survey(*args, **kwargs)
+            self._say_if_blind(graphs.outline)
         twin, applied = self._begin(graphs) or (None, [])
         result, sightings = graphs.run(twin, *args, **kwargs)
         self._end(graphs.outline, sightings, applied)
@@ -52,6 +53,15 @@ class StepFunction:
             self._loop.phases.misses_data_wait()
             self._graphs[key] = Graphs(self._shared, self._function, self._source)
         return self._graphs[key]
+
+    def _say_if_blind(self, outline: list[Sighting]) -> None:
+        if all(each.hidden for each in outline):
+            self._shared.recorder.notice(
+                "blind step",
+                "wrap_step sees no layer, tape or optimizer in this function's own graph. If it "
+                "calls another tf.function, remove that one's decorator; if it loops over batches, "
+                "wrap a function that takes one.",
+            )
 
     def _mode_of(self, outline: list[Sighting]) -> Mode:
         trains = not outline or with_role(outline, Role.GRADIENT)

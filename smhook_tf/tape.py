@@ -5,9 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import tensorflow as tf
-
-_as_written = tf.autograph.experimental.do_not_convert
+from smhook_tf.patching import as_written
 
 
 class TapeFollower(Protocol):
@@ -30,17 +28,17 @@ def follow(tape: Any, follower: TapeFollower) -> None:
 @functools.cache
 def _followed(base: Any) -> type:
     class GradientTape(base):
-        @_as_written
+        @as_written
         def __enter__(self) -> Any:
             self._smhook_forward.enter_context(self._smhook_follower.forward())
             return super().__enter__()
 
-        @_as_written
+        @as_written
         def __exit__(self, *error: Any) -> Any:
             with self._smhook_forward:
                 return super().__exit__(*error)
 
-        @_as_written
+        @as_written
         def gradient(self, *args: Any, **kwargs: Any) -> Any:
             return self._smhook_follower.gradient(base.gradient, self, *args, **kwargs)
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
 
+from smhook_tf.rounding import detour
 from smhook_tf.sightings import Sighting
 from smhook_tf.watch import Watch
 
@@ -77,8 +78,9 @@ class Twin:
             chosen = zip(seen, choose(seen), strict=True)
             kept = [i for i, (each, keep) in enumerate(chosen) if keep and each.value is not None]
             self.traces.append(([each.holding(None) for each in seen], kept))
+            values = [seen[index].value for index in kept]
             # TensorFlow picks among the traces by the arguments, so each says which it is.
-            return result, len(self.traces) - 1, [seen[index].value for index in kept]
+            return result, len(self.traces) - 1, values if source.jit_compile else detour(values)
 
         self._source = source
         self._function = source.compile(traced)

@@ -156,11 +156,13 @@ class Watch:
 
     def _call_loss(self, call: Method, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
+        value = call(loss, *args, **kwargs)
         if isinstance(given.get("y_pred"), tf.Tensor) and self._sees_caller():
-            self._safely(self._note_comparison, loss, given.get("y_true"), given["y_pred"])
-        return call(loss, *args, **kwargs)
+            self._safely(self._note_loss, loss, given.get("y_true"), given["y_pred"], value)
+        return value
 
-    def _note_comparison(self, loss: Any, labels: Any, scores: Any) -> None:
+    def _note_loss(self, loss: Any, labels: Any, scores: Any, value: Any) -> None:
+        self.add(Role.COMPUTED_LOSS, loss, None, [value])
         makers = (x.owner for x in self.sightings if x.role is Role.OUTPUT and x.value is scores)
         self.add(Role.LABELS, loss, None, [labels])
         self.add(Role.SCORES, loss, next(makers, None), [scores])

@@ -2,7 +2,24 @@ import keras
 
 import smhook_tf
 from smhook_tf.auto import adapter
+from tests.helpers import run_cli
 from tests.smhook_tf.support import compiled, data, fit, hook_for, read
+
+SCRIPT = """
+import keras, numpy as np
+model = keras.Sequential([keras.layers.Dense(1, name="fc")], name="net")
+model.compile("sgd", "mse")
+model.fit(np.float32([[1], [np.nan]]), np.ones((2, 1)), batch_size=1, shuffle=False, verbose=0)
+print("trained")
+"""
+
+
+def test_smhook_run_diagnoses_an_unchanged_script(out_dir, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = run_cli("run", "--out-dir", out_dir, tmp_path / "train.py")
+    assert (done.returncode, done.stdout) == (0, "trained\n"), done.stderr
+    assert "exploding_tensor" in done.stderr
+    assert smhook_tf.create_trial(out_dir).tensor("gradient/net/fc/kernel").steps() == [0, 1]
 
 
 def test_fit_and_what_follows_it_are_recorded_until_undone(out_dir):

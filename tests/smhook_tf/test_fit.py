@@ -136,6 +136,7 @@ def test_the_default_hook_stores_health(out_dir):
     schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.9)
     model = compiled(sequential(*MIDDLE), keras.optimizers.Adam(schedule), metrics=["accuracy"])
     hook = KerasHook(out_dir, strict=True)
+    hook.set_mode(modes.TRAIN)  # as smdebug's scripts do
     fit(model, hook, batches=14, epochs=2, validation_data=data(2))
     trial = smhook_tf.create_trial(out_dir)  # fit has flushed
     assert trial.tensor("loss").steps(modes.TRAIN) == list(range(28))
@@ -312,6 +313,32 @@ def test_skipped_updates_are_marked(out_dir):
     assert len(skipped) == 14 and skipped[0] == 1 and skipped[-1] == 0
     np.testing.assert_array_equal(scales, 2.0 ** (22 - np.cumsum([0, *skipped[:-1]])))
     assert trial.notes("non_finite") == []
+
+
+class Residual(layers.Layer):
+    """Sums and products that Grappler regroups unless their partial results are used."""
+
+    def __init__(self):
+        super().__init__(name="residual")
+        self.norm = layers.BatchNormalization(name="bn")
+
+    def call(self, x, training=False):
+        return self.norm(x, training=training) + x
+
+
+def test_returning_a_tensor_does_not_change_how_the_graph_rounds(out_dir):
+    plain, model, hook = (
+        compiled(sequential(Residual)),
+        compiled(sequential(Residual)),
+        hook_for(out_dir),
+    )
+    fit(plain, batches=12)
+    fit(model, hook, batches=12)
+    assert_same_weights(model, plain)
+    trial = read(hook)
+    parts = values(trial, "bn_output_0") + values(trial, "fc1_output_0")
+    np.testing.assert_allclose(values(trial, "residual_output_0"), parts, atol=1e-5)
+    assert_gradients_made_the_updates(trial)
 
 
 class Noise(layers.Layer):

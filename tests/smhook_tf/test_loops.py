@@ -238,6 +238,24 @@ def test_a_function_without_gradients_is_evaluation_and_can_give_values(out_dir)
     assert float(check(*batch_of(data(4), 1))) == losses[1]  # after close
 
 
+def test_evaluation_stores_what_the_loss_object_returned(out_dir):
+    hook, model = KerasHook(out_dir, strict=True), sequential()
+
+    def check(x, y):
+        return crossentropy()(y, model(x))
+
+    with hook.step(modes.EVAL):
+        loss = float(check(*data(1)))
+    hook.wrap_step(tf.function(check))(*data(1))
+    assert values(read(hook), "loss", modes.EVAL) == pytest.approx([loss, loss])
+
+
+def test_a_function_that_hides_its_step_in_another_says_so(out_dir):
+    hook, inner = KerasHook(out_dir), tf.function(sequential())
+    hook.wrap_step(tf.function(lambda x: inner(x)))(data(1)[0])
+    assert "remove that one's decorator" in notices(read(hook))[0]
+
+
 def test_wrappers_inside_an_xla_function_say_what_to_do(out_dir):
     hook, model = hook_for(out_dir), sequential()
     step = make_step(model, hook.wrap_optimizer(keras.optimizers.SGD(0.1)), hook.wrap_tape)

@@ -1,0 +1,63 @@
+"""Returning a tensor from a graph without changing how the graph rounds.
+
+Grappler regroups a run of additions, or of multiplications, wherever a partial result has only
+one consumer. Returning that result would be a second, the run would be grouped otherwise, and
+the twin would round unlike the user's graph. So the twin returns a copy of the run up to there.
+"""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+_FAMILIES = {"Add": "sum", "AddV2": "sum", "AddN": "sum", "Mul": "product"}
+#: Grappler removes these before it regroups.
+_TRANSPARENT = ("Identity", "StopGradient")
+_FOLDED = ("Shape", "ShapeN", "Size", "Rank")
+
+
+def detour(tensors: list[Any]) -> list[Any]:
+    """The same values, for a graph that is complete but for returning them."""
+    sources = [_source(each) if tf.is_symbolic_tensor(each) else None for each in tensors]
+    # Found before any copy is made, since copies are consumers too.
+    partial: set[Any] = set()
+    waiting = [each.op for each in sources if each is not None]
+    while waiting:
+        op = waiting.pop()
+        if op not in partial and _is_partial_result(op):
+            partial.add(op)
+            waiting += [_source(each).op for each in op.inputs]
+
+    def copy(tensor: Any) -> Any:
+        op = _source(tensor).op
+        if op not in partial:
+            # An op that Grappler keeps, or it would merge the copy with the original.
+            return tf.raw_ops.EnsureShape(input=tensor, shape=tensor.shape)
+        terms = [copy(each) for each in op.inputs]
+        return functools.reduce(tf.multiply if op.type == "Mul" else tf.add, terms)
+
+    pairs = zip(tensors, sources, strict=True)
+    return [copy(x) if source is not None and source.op in partial else x for x, source in pairs]
+
+
+def _is_partial_result(op: Any) -> bool:
+    family = _FAMILIES.get(op.type)
+    if family is None or not op.outputs[0].dtype.is_floating:
+        return False
+    return [_FAMILIES.get(each.type) for each in _consumers(op.outputs[0])] == [family]
+
+
+def _consumers(tensor: Any) -> list[Any]:
+    found = []
+    for op in tensor.consumers():
+        if op.type in _TRANSPARENT:
+            found += _consumers(op.outputs[0])
+        elif op.type not in _FOLDED:
+            found.append(op)
+    return found
+
+
+def _source(tensor: Any) -> Any:
+    while tensor.op.type in _TRANSPARENT:
+        tensor = tensor.op.inputs[0]
+    return tensor

@@ -1,7 +1,6 @@
 """The `smhook` command. Each subcommand is the function `command` in the module of its name."""
 
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -29,8 +28,6 @@ def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(invoke_without_command=True, no_args_is_help=True)(_options)
     for name in commands:
-        if importlib.util.find_spec(f"smhook.cli.{name}") is None:
-            continue
         module = importlib.import_module(f"smhook.cli.{name}")
         app.command(name, **getattr(module, "OPTIONS", {}))(module.command)
     return app

@@ -25,12 +25,12 @@ function draw(element, title, traces, layout) {
   const axis = { gridcolor: "#edf0f4", zeroline: false, automargin: true, exponentformat: "e" };
   const whole = {
     height: 300,
-    margin: { l: 50, r: 16, t: 46, b: 40 },
+    margin: { l: 50, r: 16, t: 52, b: 52 },
     font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
-    title: { text: title, x: 0.02, font: { size: 14 } },
+    title: { text: title, x: 0.02, y: 1, yanchor: "top", pad: { t: 12 }, font: { size: 14 } },
     legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
     ...layout,
-    xaxis: { ...axis, ...layout.xaxis },
+    xaxis: { ...axis, ...layout.xaxis, title: { standoff: 6, font: { size: 12 }, ...layout.xaxis?.title } },
     yaxis: { ...axis, ...layout.yaxis },
   };
   element.style.height = `${whole.height}px`;
@@ -45,7 +45,7 @@ function marks(chosenRuns, stepOf) {
     if (x === null || finding.plot === "time") continue;
     shapes.push({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color, width: 1.5, dash: "dash" } });
     annotations.push({
-      x, y: 1, yref: "paper", yshift: -16 * annotations.length, xanchor: "left", yanchor: "top", showarrow: false,
+      x, y: 1, yref: "paper", yshift: -16 * annotations.length, yanchor: "bottom", showarrow: false,
       text: plain(finding.rule), font: { color, size: 11 }, bgcolor: "#ffffffcc",
     });
   }
@@ -61,7 +61,7 @@ function line(name, steps, values, color, extra = {}) {
   }];
   if (bad.length) {
     traces.push({
-      name: "NaN or infinite", x: bad.map((index) => steps[index]), y: bad.map(() => 0.97), yaxis: "y2", mode: "markers",
+      name: "NaN or infinite", legendrank: 2000, x: bad.map((index) => steps[index]), y: bad.map(() => 0.97), yaxis: "y2", mode: "markers",
       marker: { color: TONES.error, symbol: "x", size: 7 }, hovertemplate: "NaN or infinite at %{x}<extra></extra>",
     });
   }
@@ -71,7 +71,12 @@ function line(name, steps, values, color, extra = {}) {
 function drawLines(element, title, traces, layout) {
   traces.filter((trace) => trace.yaxis).slice(1).forEach((trace) => (trace.showlegend = false));
   const yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
-  draw(element, title, traces, { yaxis2, showlegend: traces.length > 1, ...layout });
+  const levels = new Set(traces.filter((trace) => !trace.yaxis).flatMap((trace) => trace.y).filter((y) => y !== null));
+  const [level] = levels;
+  // Plotly would draw a small constant, such as a learning rate, on an axis from -1 to 1.
+  const isFlat = levels.size === 1 && level > 0 && layout.yaxis?.type !== "log";
+  const yaxis = { ...layout.yaxis, ...(isFlat ? { range: [0, 2 * level] } : {}) };
+  draw(element, title, traces, { yaxis2, showlegend: traces.length > 1, ...layout, yaxis });
 }
 
 // Several modes share the global axis, so that evaluation lies where it happened.
@@ -112,21 +117,27 @@ function drawMap(element, run, group, map) {
   const positive = values.flat().filter((value) => drawable(value) > 0);
   const floor = positive.length ? positive.reduce((low, value) => Math.min(low, value)) / 10 : 1e-12;
   const shade = (value) => (value === null || isShare ? value : Math.log10(Math.max(value, floor)));
+  const z = values.map((cells) => cells.map(drawable).map(shade));
+  const [low, high] = z.flat().reduce(([a, b], y) => (y === null ? [a, b] : [Math.min(a, y), Math.max(b, y)]), [Infinity, -Infinity]);
   const layers = map.rows.map((row) => row.layer);
   const labels = map.rows.map((row) => (row.layer && layers.indexOf(row.layer) === layers.lastIndexOf(row.layer) ? row.layer : row.name));
   const short = labels.map((label) => plain(label.length > 32 ? `…${label.slice(-31)}` : label));
   const rows = labels.map((_, row) => row), every = Math.ceil(rows.length / 32);
   const bad = values.flatMap((cells, row) => cells.flatMap((value, column) => (isBad(value) ? [[column, row]] : [])));
   // Columns are saved steps, not time: the first ten steps would otherwise be slivers.
-  const columnOf = (step) => Math.max(0, group.steps.findLastIndex((first) => first <= step));
+  const columnOf = (step) => {
+    const column = Math.max(0, group.steps.findLastIndex((first) => first <= step));
+    return step > group.last_steps[column] ? column + 0.5 : column;
+  };
   const ticks = group.steps.map((_, column) => column).filter((column) => column % Math.ceil(group.steps.length / 8) === 0);
   const span = (column) => (group.steps[column] === group.last_steps[column] ? group.steps[column] : `${group.steps[column]} to ${group.last_steps[column]}`);
   const traces = [{
-    type: "heatmap", z: values.map((cells) => cells.map(drawable).map(shade)), hoverongaps: false, hoverinfo: "text",
+    type: "heatmap", z, hoverongaps: false, hoverinfo: "text",
     text: values.map((cells, row) => cells.map((value, column) => `${short[row]}<br>step ${span(column)}: ${value.toPrecision(3)}`)),
     colorscale: isShare ? [[0, "#eef2f7"], [1, "#5b1a8c"]] : "Viridis",
     colorbar: { thickness: 12, outlinewidth: 0, ...(isShare ? { tickformat: ".0%" } : { title: { text: "log10" } }) },
-    ...(isShare ? { zmin: 0, zmax: 1 } : {}),
+    // At least a decade, so that noise does not look like a trend.
+    ...(isShare ? { zmin: 0, zmax: 1 } : { zmin: Math.min(low, high - 1), zmax: high }),
   }, {
     x: bad.map((cell) => cell[0]), y: bad.map((cell) => cell[1]), mode: "markers", hoverinfo: "skip",
     marker: { color: TONES.error, symbol: "x", size: 6 },

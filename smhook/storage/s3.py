@@ -15,6 +15,7 @@ from smhook.storage.remote import MOST_AT_ONCE, RemoteStore
 from smhook.storage.store import Span
 
 _PART_BYTES = 8 << 20
+_PARTS_AT_ONCE = 4
 _MOST_PARTS = 9000
 _MOST_DELETED_AT_ONCE = 1000
 
@@ -107,7 +108,8 @@ class S3Store(RemoteStore):
 
     async def _upload(self, key: str, source: str, progress: Callback) -> None:
         part = max(_PART_BYTES, os.path.getsize(source) // _MOST_PARTS)
-        await self._call("put_file", source, key, callback=progress, chunksize=part)
+        options = {"callback": progress, "chunksize": part, "max_concurrency": _PARTS_AT_ONCE}
+        await self._call("put_file", source, key, **options)
 
     def _may_pass(self, error: Exception) -> bool:
         status = _status(error)

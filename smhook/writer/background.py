@@ -18,6 +18,7 @@ from smhook.writer.gaps import Gaps
 
 # Waking the thread for each small step would cost training more than writing it does.
 _TICK_SECS = 0.25
+_HANDOVER_SECS = 0.02  # even an idle thread takes a moment to answer
 _WAKE_BYTES = 4 << 20
 _ITEM_BYTES = 1024  # about what an item's Python objects take
 _NAME_BYTES = 128
@@ -184,7 +185,7 @@ class BackgroundWriter:
         self._put(_Item(1, run, ()))
         self._wake.set()
         if timeout is not None:
-            return done.wait(min(max(timeout, 0.0), threading.TIMEOUT_MAX))
+            return done.wait(min(max(timeout, _HANDOVER_SECS), threading.TIMEOUT_MAX))
         while not done.wait(0.1):
             if self._is_stalled():
                 return False

@@ -29,6 +29,8 @@ _DEFAULT_SPOOL_BYTES = 16 << 30
 #: Room beyond the bound for numbers and notes, once an outage has cost the whole tensors.
 _RESERVE_BYTES = 64 << 20
 _LONGEST_PAUSE_SECS = 2.0
+_MOST_UNREPORTED_BYTES = 32 << 20
+_SLOW_LINK_BYTES_PER_SEC = 500_000
 
 
 def spool_bound() -> int | None:
@@ -73,6 +75,7 @@ class SpooledDestination(Destination):
         self._spooled = self._sent = self._wanted = 0
         self._flushes = self._failed_flushes = 0
         self._sent_at = time.monotonic()
+        self._in_flight = 0
         self._error: Exception | None = None
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="smhook-uploader", daemon=True)
@@ -133,7 +136,10 @@ class SpooledDestination(Destination):
         return self._settings.stall_secs
 
     def _is_stalled(self) -> bool:
-        return time.monotonic() - self._sent_at >= self._stall_secs
+        # A transfer reports only whole parts, so one that has not failed gets time for them.
+        unreported = 0 if self._error else min(self._in_flight, _MOST_UNREPORTED_BYTES)
+        allowed = self._stall_secs + unreported / _SLOW_LINK_BYTES_PER_SEC
+        return time.monotonic() - self._sent_at >= allowed
 
     def _wait_for_room(self, size: int, bound: int) -> None:
         """An empty spool takes any size."""
@@ -230,6 +236,7 @@ class SpooledDestination(Destination):
             if os.path.exists(self._folder.locate(path)):
                 is_small = stream is not None and size < LARGE_BYTES
                 data = self._folder.read(path, 0, size) if is_small else None
+                self._in_flight = size
                 self._spool.send(path, self._store, self._sent_some)
                 self._sent_some()
                 self._count(path, size)

@@ -4,7 +4,9 @@ Run it from the repository's root: python benchmarks/profiler.py
 It exits with 1 if the cost is over 100 microseconds, or a delay is missed by over 10%.
 """
 
+import logging
 import multiprocessing
+import os
 import re
 import statistics
 import sys
@@ -84,11 +86,8 @@ def cost(**arguments: Any) -> tuple[float, float, float]:
 
 def run_rank(folder: str, rank: int) -> None:
     store = torch.distributed.FileStore(f"{folder}/store", 2)
-    options = torch.distributed.ProcessGroupGloo._Options()
-    options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    torch.distributed.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, pg_options=options
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
     loader, wrap = DataLoader(Samples(60)), nn.parallel.DistributedDataParallel
     train(f"{folder}/rank", loader, lambda: time.sleep(DELAY_SECS * rank), wrap)
     torch.distributed.destroy_process_group()
@@ -116,7 +115,11 @@ def planted(folder: str) -> Iterator[tuple[str, str, float, float]]:
     yield "rank", "straggler", milliseconds, measured
 
     kept = []
-    leak = lambda: (kept.append(torch.ones(LEAK_BYTES // 4)), time.sleep(0.01))  # noqa: E731
+
+    def leak() -> None:
+        kept.append(torch.ones(LEAK_BYTES // 4))
+        time.sleep(0.01)
+
     train(f"{folder}/leak", DataLoader(Samples(200)), leak)
     messages = " ".join(each.message for each in check(f"{folder}/leak").findings)
     rate = re.search(r"([\d.]+) MB a step", messages)
@@ -125,6 +128,7 @@ def planted(folder: str) -> Iterator[tuple[str, str, float, float]]:
 
 def main() -> int:
     torch.set_num_threads(1)
+    logging.getLogger("smhook").setLevel(logging.ERROR)
     misses = 0
     print(f"{'hook':<10}{'step, us':>10}{'added wall, us':>16}{'added CPU, us':>15}")
     for name, arguments in {"default": {}, "losses": {"include_collections": ["losses"]}}.items():

@@ -211,17 +211,20 @@ def _seeds(
     if not seeds:
         if loss_scale is None and any(kept.has_bad_gradient for _, kept in pairs):
             return []  # the fault lies nearer to the loss
-        used = [output for output, kept in pairs if kept.reached] or [x for x, _ in pairs]
-        return [
-            (each, torch.full_like(each, _SMALL_GRADIENT / each.numel()))
-            for each in used
-            if each.numel()
-        ]
+        used = [pair for pair in pairs if pair[1].reached] or pairs
+        return [(output, _small_gradient(output, kept)) for output, kept in used if output.numel()]
     if loss_scale is None:
         return seeds
     largest = max(float(gradient.abs().max()) for _, gradient in seeds)
     divisor = max(loss_scale, largest / _SMALL_GRADIENT)
     return [(x, (gradient.float() / divisor).to(gradient.dtype)) for x, gradient in seeds]
+
+
+def _small_gradient(output: Tensor, kept: Output) -> Tensor:
+    small = torch.full_like(output, _SMALL_GRADIENT / output.numel())
+    if kept.is_whole and kept.gradient is not None and kept.gradient.shape == output.shape:
+        small[kept.gradient == 0] = 0  # what the loss masks out stays so
+    return small
 
 
 def _agree(output: Tensor, kept: Output) -> bool:

@@ -59,7 +59,7 @@ class Switchboard(Observer):
             self._connect(wanted)
         parts.last_step.step = step
         if plan.health:
-            parts.incidents.begin(step)
+            parts.incidents.begin()
         if may_probe:
             parts.replicas.begin(step)
         if stops:

@@ -51,7 +51,8 @@ def judge(calls: Sequence[TapedCall], loss: float | None, loss_scale: float | No
         except CannotReplay as error:
             return replace(not_replayed(str(error)), call=call)
         results.append((call, result))
-        if result.forward and (loss_is_bad or loss is None or _got_bad_gradient(call)):
+        did_harm = loss_is_bad or loss is None or (loss_scale is None and _got_bad_gradient(call))
+        if result.forward and did_harm:
             earlier = [each for each in results if each[0].micro_batch < call.micro_batch]
             return _first_backward(earlier) or _explain(call, result, result.forward, False)
     if not loss_is_bad and (verdict := _first_backward(results)):

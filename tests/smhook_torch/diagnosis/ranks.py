@@ -1,0 +1,133 @@
+"""What each rank runs for test_ranks.py: `torchrun -m <this> FOLDER SCENARIO...`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import smhook
+from tests.smhook_torch.diagnosis.trainings import Net, arming, batch, train
+
+
+def own_batch(number):
+    return batch(number * 2 + dist.get_rank())
+
+
+def run(out_dir, model, plant=None, **arguments):
+    """Returns how many steps this rank began, and why it stopped."""
+    begun = []
+
+    def counting(step, part, x):
+        begun.append(step)
+        return plant(step, part, x) if plant else x
+
+    try:
+        train(out_dir, model, counting, data=own_batch, **arguments)
+    except smhook.StopTraining as stop:
+        return {"step": begun[-1], "reason": str(stop)}
+    return {"step": begun[-1], "reason": None}
+
+
+def on_rank(rank, plant):
+    return plant if dist.get_rank() == rank else None
+
+
+def healthy(out_dir):
+    half = {"autocast": torch.float16, "scaler": torch.amp.GradScaler("cpu", 2.0**20)}
+    return run(out_dir, DistributedDataParallel(Net()), steps=55, on_finding="stop", **half)
+
+
+def fault_on_the_second_rank(out_dir, fault="sqrt_at_0", **arguments):
+    model = Net()
+    plant = on_rank(1, arming(model.block.trap, fault))
+    return run(out_dir, DistributedDataParallel(model), plant, **arguments)
+
+
+def stop(out_dir):
+    return fault_on_the_second_rank(out_dir, "log", steps=40, on_finding="stop")
+
+
+def stop_found_by_the_chief_alone(out_dir):
+    def slow(step, part, x):
+        time.sleep(0.02)
+        return x
+
+    def squashed(logits, y):
+        return nn.functional.cross_entropy(logits.softmax(1), y)
+
+    model = DistributedDataParallel(Net())
+    return run(out_dir, model, on_rank(1, slow), loss_of=squashed, steps=99, on_finding="stop")
+
+
+def stop_under_a_scaler(out_dir):
+    scaler = torch.amp.GradScaler("cpu")
+    return fault_on_the_second_rank(out_dir, steps=40, on_finding="stop", scaler=scaler)
+
+
+def drift(out_dir):
+    model = Net()
+
+    def nudge(step, part, x):
+        if step == 20:
+            model.head.bias.data += 1e-3
+        return x
+
+    return run(out_dir, DistributedDataParallel(model), on_rank(1, nudge), steps=55)
+
+
+def never_synchronised(out_dir):
+    return run(out_dir, Net(), steps=30)
+
+
+def unrelated_models(out_dir):
+    torch.manual_seed(dist.get_rank())
+    return run(out_dir, Net(), steps=30)
+
+
+def sharded(out_dir):
+    model = fully_shard(Net())
+    return run(out_dir, model, on_rank(1, arming(model.block.trap, "sqrt_at_0")))
+
+
+def collective_in_forward(out_dir):
+    model = Net()
+
+    def count(module, args, output):
+        dist.all_reduce(torch.ones(1))
+
+    model.stem.register_forward_hook(count)
+    return run(out_dir, DistributedDataParallel(model), on_rank(1, arming(model.block.trap, "log")))
+
+
+def uncaught_stop(out_dir):
+    def stop_now(finding):
+        raise smhook.StopTraining(f"by request, after {finding.rule}")
+
+    model = Net()
+    plant = on_rank(1, arming(model.block.trap, "log"))
+    train(out_dir, DistributedDataParallel(model), plant, steps=99, on_finding=stop_now)
+
+
+def hook_on_one_rank(out_dir):
+    result = fault_on_the_second_rank(
+        out_dir if dist.get_rank() == 0 else None, steps=10**6, on_finding="stop"
+    )
+    dist.barrier()  # as a script does that saves a checkpoint on its way out
+    return result
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    folder, rank = Path(sys.argv[1]), dist.get_rank()
+    for scenario in sys.argv[2:]:
+        torch.manual_seed(0)
+        result = globals()[scenario](folder / scenario)
+        (folder / f"{scenario}.{rank}.json").write_text(json.dumps(result))
+        dist.barrier()
+    dist.destroy_process_group()

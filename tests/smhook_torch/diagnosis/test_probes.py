@@ -1,0 +1,273 @@
+"""Planted faults and their healthy look-alikes, through the default hook and the default rules."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import smhook
+from tests.smhook_torch.diagnosis.trainings import Net, alarms, batch, hooked, train
+
+STEPS = 80
+
+
+class Mlp(nn.Module):
+    def __init__(self, activation, last=None):
+        super().__init__()
+        self.fc1, self.fc2, self.fc3 = nn.Linear(8, 32), nn.Linear(32, 32), nn.Linear(32, 4)
+        self.act1, self.act2 = activation, copy.deepcopy(activation)
+        self.last = last
+
+    def forward(self, x):
+        x = self.fc3(self.act2(self.fc2(self.act1(self.fc1(x)))))
+        return self.last(x) if self.last else x
+
+
+class ConvNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(2, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1)
+        self.norm, self.relu, self.head = nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Linear(32, 4)
+
+    def forward(self, x):
+        x = self.relu(self.norm(self.conv1(x.view(-1, 2, 2, 2))))
+        return self.head(self.relu(self.conv2(x)).flatten(1))
+
+
+def notes(out_dir, kind):
+    return [each.data for each in smhook.create_trial(out_dir).notes(kind)]
+
+
+def probes(out_dir, prefix):
+    """The last value of each probe, by layer."""
+    trial = smhook.create_trial(out_dir)
+    tensors = {x.layer: trial.tensor(x.name) for x in trial.infos() if x.name.startswith(prefix)}
+    return {layer: float(x.value(x.steps()[-1])) for layer, x in tensors.items()}
+
+
+def loop(out_dir, model, body, steps=STEPS, parameters=None):
+    optimizer = torch.optim.Adam(parameters or model.parameters(), 0.005)
+    with hooked(out_dir, model):
+        for step in range(steps):
+            body(optimizer, *batch(step))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: Mlp(nn.ReLU()),
+        lambda: Mlp(torch.tanh),
+        ConvNet,
+        lambda: Net(True),
+        lambda: Net(False),
+    ],
+)
+@pytest.mark.parametrize("parts", [1, 3])
+def test_healthy_loops_pass_the_rules_that_the_probes_feed(out_dir, model, parts):
+    train(out_dir, model(), steps=STEPS, parts=parts, clip=5.0)
+    result = smhook.check(out_dir)
+    assert result.findings == []
+    fed = {"parameter_not_updated", "missing_zero_grad", "double_softmax", "repeated_batch"}
+    assert fed <= set(result.passed)
+
+
+@pytest.mark.parametrize(("activation", "layer"), [(nn.ReLU(True), "act2"), (F.relu, "fc2")])
+def test_dead_units(out_dir, activation, layer):
+    model = Mlp(activation)
+    nn.init.constant_(model.fc2.bias[:30], -10)
+    train(out_dir, model, steps=STEPS)
+    assert probes(out_dir, "probe/dead/")[layer] >= 30 / 32
+    assert alarms(out_dir) == [("dead_relu", layer)]
+
+
+def test_a_convolutions_units_are_its_channels_and_a_shared_relu_counts_twice(out_dir):
+    model = ConvNet()
+    nn.init.constant_(model.conv2.bias[:6], -10)
+    train(out_dir, model, steps=10)
+    trial = smhook.create_trial(out_dir)
+    shares = [float(trial.tensor(x).value(9)) for x in trial.tensor_names(regex="probe/dead/")]
+    assert sorted(shares) == [0, 0.75]
+
+
+@pytest.mark.parametrize(("activation", "layer"), [(nn.Tanh(), "act1"), (torch.sigmoid, "fc1")])
+def test_saturated_units(out_dir, activation, layer):
+    model = Mlp(activation)
+    nn.init.normal_(model.fc1.weight, std=30)
+    train(out_dir, model, steps=STEPS)
+    assert ("saturated_activation", layer) in alarms(out_dir)
+
+
+@pytest.mark.parametrize("last", [nn.Sigmoid(), torch.sigmoid])
+def test_gates_formulas_and_the_models_output_may_saturate(out_dir, last):
+    model = Mlp(lambda x: x * torch.sigmoid(x) + torch.tanh(30 * x), last)
+    train(out_dir, model, steps=3, loss_of=lambda x, y: F.mse_loss(x, F.one_hot(y, 4).float()))
+    assert probes(out_dir, "probe/saturated/") == {}
+
+
+@pytest.mark.parametrize(
+    ("last", "loss_of", "layer"),
+    [
+        (nn.Softmax(1), nn.CrossEntropyLoss(), "last"),
+        (lambda x: x.softmax(1), F.cross_entropy, "fc3"),
+        (nn.Softmax(1), nn.CrossEntropyLoss(label_smoothing=0.1), "last"),
+        (nn.Softmax(1), F.nll_loss, "last"),
+        (
+            nn.Sigmoid(),
+            lambda x, y: F.binary_cross_entropy_with_logits(x[:, 0], (y < 2).float()),
+            "last",
+        ),
+    ],
+)
+def test_double_softmax(out_dir, last, loss_of, layer):
+    train(out_dir, Mlp(nn.ReLU(), last), loss_of=loss_of, steps=30)
+    assert alarms(out_dir) == [("double_softmax", layer)]
+
+
+def test_double_softmax_in_a_compiled_model(out_dir):
+    torch.compiler.reset()
+    train(out_dir, torch.compile(Mlp(nn.ReLU(), nn.Softmax(1)), backend="aot_eager"), steps=30)
+    assert [rule for rule, _ in alarms(out_dir)] == ["double_softmax"]
+
+
+@pytest.mark.parametrize(
+    ("last", "loss_of"),
+    [
+        (nn.LogSoftmax(1), F.cross_entropy),
+        (nn.LogSoftmax(1), F.nll_loss),
+        (nn.Softmax(1), lambda x, y: F.nll_loss(x.log(), y)),
+    ],
+)
+def test_one_softmax_is_fine(out_dir, last, loss_of):
+    train(out_dir, Mlp(nn.ReLU(), last), loss_of=loss_of, steps=30)
+    assert alarms(out_dir) == []
+
+
+def test_a_layer_outside_the_optimizer(out_dir):
+    model = Mlp(nn.ReLU())
+    optimizer = torch.optim.Adam([*model.fc1.parameters(), *model.fc3.parameters()], 0.005)
+    train(out_dir, model, optimizer=optimizer, steps=STEPS)
+    assert alarms(out_dir) == [("parameter_not_updated", "fc2")]
+
+
+def test_a_layer_cut_off_from_the_loss(out_dir):
+    model = Mlp(nn.ReLU())
+    model.act1 = nn.Sequential(nn.ReLU())
+    model.act1.register_forward_hook(lambda module, args, output: output.detach())
+    train(out_dir, model, steps=STEPS)
+    assert alarms(out_dir) == [("parameter_not_updated", "fc1")]
+
+
+def test_frozen_layers_in_eval_mode_and_a_teacher_are_on_purpose(out_dir):
+    model, teacher = Net(), Net().eval()
+    model.block.requires_grad_(False).eval()
+    optimizer = torch.optim.Adam(model.parameters(), 0.005)
+    with hooked(out_dir, model, teacher):
+        for step in range(STEPS):
+            x, y = batch(step)
+            optimizer.zero_grad()
+            with torch.no_grad():
+                target = teacher(x)
+            logits = model(x)
+            (F.cross_entropy(logits, y) + 0.01 * F.mse_loss(logits, target)).backward()
+            optimizer.step()
+    assert alarms(out_dir) == []
+
+
+CLEARINGS = {
+    "none": lambda optimizer: optimizer.zero_grad(),
+    "zeros": lambda optimizer: optimizer.zero_grad(set_to_none=False),
+    "data": lambda optimizer: [
+        x.grad.data.zero_() for x in optimizer.param_groups[0]["params"] if x.grad is not None
+    ],
+    "missing": lambda optimizer: None,
+}
+
+
+@pytest.mark.parametrize("clearing", CLEARINGS)
+def test_missing_zero_grad(out_dir, clearing):
+    model = Mlp(nn.ReLU())
+
+    def body(optimizer, x, y):
+        loss = F.cross_entropy(model(x), y)
+        CLEARINGS[clearing](optimizer)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    loop(out_dir, model, body)
+    assert alarms(out_dir) == [("missing_zero_grad", None)] * (clearing == "missing")
+
+
+def test_a_gans_critic_gathers_gradients_that_it_never_uses(out_dir):
+    generator, critic = Net(), nn.Sequential(nn.Linear(4, 16), nn.LeakyReLU(), nn.Linear(16, 1))
+    of_generator, of_critic = (torch.optim.Adam(x.parameters()) for x in (generator, critic))
+
+    def loss(samples, label):
+        return F.binary_cross_entropy_with_logits(critic(samples), torch.full((32, 1), label))
+
+    with hooked(out_dir, generator, critic):
+        for step in range(STEPS):
+            fake = generator(torch.randn(32, 8))
+            of_critic.zero_grad()
+            (loss(fake.detach(), 0.0) + loss(batch(step, width=4)[0], 1.0)).backward()
+            of_critic.step()
+            of_generator.zero_grad()
+            loss(fake, 1.0).backward()
+            of_generator.step()
+    assert alarms(out_dir) == []
+    assert "missing_zero_grad" in smhook.check(out_dir).passed
+
+
+@pytest.mark.parametrize("forgotten", [None, "train", "eval", "all but dropout"])
+def test_wrong_mode(out_dir, forgotten):
+    model = Net()
+
+    def body(optimizer, x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        if optimizer.state[model.head.bias]["step"] % 10 == 0:
+            model.train(forgotten == "eval")
+            if forgotten == "all but dropout":  # Monte Carlo dropout
+                model.block.drop.train()
+            with torch.no_grad():
+                for number in range(3):
+                    model(batch(1000 + number)[0])
+            model.train(forgotten != "train")
+
+    loop(out_dir, model, body)
+    assert alarms(out_dir) == [("wrong_mode", "block.norm")] * (forgotten in ("train", "eval"))
+
+
+def test_repeated_batch(out_dir):
+    x, y = batch(0, rows=640)
+    train(out_dir, Mlp(nn.ReLU()), data=lambda number: (x[:32], y[:32]), steps=STEPS)
+    assert alarms(out_dir) == [("repeated_batch", None)]
+
+
+def test_class_counts_from_a_functional_loss_leave_out_ignored_labels(out_dir):
+    labels = torch.tensor([0] * 20 + [1] * 8 + [2] + [3] * 3)
+    ignoring = lambda x, y: F.cross_entropy(x, y, ignore_index=3)  # noqa: E731
+    train(out_dir, Net(), data=lambda n: (batch(n)[0], labels), loss_of=ignoring, steps=1)
+    (counted,) = notes(out_dir, "classes")
+    assert [sum(row) for row in counted["counts"]] == [20, 8, 1, 0]
+
+
+def test_tokens_are_not_counted_as_classes(out_dir):
+    def of_tokens(logits, y):
+        return F.cross_entropy(logits.view(4, 8, 4).view(-1, 4), y)
+
+    train(out_dir, Net(), loss_of=of_tokens, steps=1)
+    assert notes(out_dir, "classes") == []
+
+
+def test_float16_without_a_scaler_underflows(out_dir):
+    def tiny(logits, y):
+        return F.cross_entropy(logits, y) * 1e-6
+
+    model = Mlp(nn.ReLU())
+    optimizer = torch.optim.Adam(model.parameters(), 0.005)
+    train(out_dir, model, autocast=torch.float16, loss_of=tiny, optimizer=optimizer, steps=STEPS)
+    assert [rule for rule, _ in alarms(out_dir)] == ["half_precision_range"]

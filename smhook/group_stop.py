@@ -88,7 +88,7 @@ class GroupStop(Listener):
     def _all_sign(self, store: Store, folder: str) -> bool:
         worker, deadline = self._recorder.worker, time.monotonic() + PATIENCE_SECS
         store.put(f"{folder}/{worker.rank}", b"")
-        while sum(path.rpartition("/")[2].isdigit() for path in store.sizes(folder)) < worker.world_size:
+        while _signatures(store, folder) < worker.world_size:
             if time.monotonic() > deadline:
                 store.delete([f"{folder}/{worker.rank}"])  # or a latecomer would stop alone
                 return False
@@ -98,3 +98,8 @@ class GroupStop(Listener):
 
 def _read_order(store: Store) -> bytes | None:
     return store.read_present([(_ORDER, 0, 1 << 16)])[0]
+
+
+def _signatures(store: Store, folder: str) -> int:
+    """A file that is still being written has another name."""
+    return sum(path.rpartition("/")[2].isdigit() for path in store.sizes(folder))

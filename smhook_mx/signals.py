@@ -20,6 +20,8 @@ _FLOAT32 = Spec("float32", ())
 class Signals:
     """Backward passes queue the work, and the update that follows reads it."""
 
+    _grouping: Grouping
+
     def __init__(self, recorder: Recorder, is_loss_recorded: Callable[[OpenStep], bool]) -> None:
         self._recorder = recorder
         self._is_loss_recorded = is_loss_recorded

@@ -187,25 +187,23 @@ class Hook(BaseHook, TrainingCallback):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
         self._recipe.family.has_copies = True
-        twin = type(self).__new__(type(self))
-        twin.__setstate__(self._current_recipe())
-        return twin
+        return _sleeping_copy(type(self), self._current_recipe())
 
     def __copy__(self) -> "Hook":
         return self.__deepcopy__({})
 
-    def __getstate__(self) -> Recipe:
+    def __reduce__(self) -> tuple[Any, ...]:
         self._recipe.family.has_copies = True
-        return self._current_recipe().for_pickle()
+        return _sleeping_copy, (type(self), self._current_recipe().for_pickle())
 
-    def __setstate__(self, recipe: Recipe) -> None:
+    def _sleep_as(self, recipe: Recipe) -> None:
         self._recipe, self._is_copy, self._attempt = recipe, True, None
 
     def _fall_asleep(self) -> None:
         recipe = self._current_recipe()
         self.close()
         vars(self).clear()
-        self.__setstate__(recipe)
+        self._sleep_as(recipe)
 
     @cached_property
     def recorder(self) -> Recorder:  # type: ignore[override]
@@ -213,6 +211,13 @@ class Hook(BaseHook, TrainingCallback):
         BaseHook.__init__(self, **self._recipe.arguments_now())
         self._recipe.apply_choices(self)
         return self.recorder
+
+
+def _sleeping_copy(hook_class: type[Hook], recipe: Recipe) -> Hook:
+    """Pickles name this function, so it must stay where it is."""
+    hook = hook_class.__new__(hook_class)
+    hook._sleep_as(recipe)
+    return hook
 
 
 def get_hook(

@@ -28,6 +28,7 @@ _LABEL_KEYWORDS = ("label", "labels", "target", "targets")
 _HEALTH_PASSES = 4
 
 _Found = list[tuple[object, Tensor]]
+_Held = tuple[Layer, str, _Found]
 
 
 class Activations:
@@ -39,7 +40,8 @@ class Activations:
         self._passes: dict[Layer, int] = {}
         self._feeds_health = True
         #: Copies that wait until it is known which step they belong to.
-        self._held: list[tuple[Layer, str, _Found]] | None = None
+        self._held: list[_Held] | None = None
+        self._held_bytes = 0
         self._held_kinds: frozenset[Kind] = frozenset()
         self._stems: dict[str, Layer] = {}
         self._prefixed: dict[Model, bool] = {}
@@ -69,19 +71,30 @@ class Activations:
             if self._held is None:
                 self._store(step, layer, side, found)
             else:
-                self._held.append((layer, side, [(key, each.clone()) for key, each in found]))
+                self._hold(self._held, layer, side, found)
+
+    def _hold(self, held: list[_Held], layer: Layer, side: str, found: _Found) -> None:
+        self._held_bytes += sum(each.numel() * each.element_size() for _, each in found)
+        if self._held_bytes <= self._recorder.settings.queue_bytes:
+            held.append((layer, side, [(key, each.clone()) for key, each in found]))
+        else:
+            self._recorder.notice(
+                "too much to hold",
+                "Some inputs and outputs of the passes between two optimizers' updates are not "
+                "stored: they exceed queue_bytes. Raise it, or use `with hook.step():`.",
+            )
 
     def hold(self, step: OpenStep) -> None:
         """Keep copies from now on, of whatever this step or the next might want."""
         if self._held is None:
-            self._held = []
+            self._held, self._held_bytes = [], 0
             self._held_kinds = step.plan.kinds | self._recorder.peek(Mode.TRAIN).kinds
 
-    def take_held(self) -> list[tuple[Layer, str, _Found]]:
+    def take_held(self) -> list[_Held]:
         held, self._held = self._held, None
         return held or []
 
-    def store_held(self, step: OpenStep, held: list[tuple[Layer, str, _Found]]) -> None:
+    def store_held(self, step: OpenStep, held: list[_Held]) -> None:
         for layer, side, found in held:
             self._store(step, layer, side, found)
 

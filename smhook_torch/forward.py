@@ -18,7 +18,7 @@ from smhook_torch.observer import Call, Job
 from smhook_torch.signals import Signals, Source
 from smhook_torch.steps import Steps
 from smhook_torch.taps import Tap, is_not_a_real_pass
-from smhook_torch.training import Training
+from smhook_torch.unseen import UnseenUpdates
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
@@ -35,14 +35,19 @@ class Forward:
     """
 
     def __init__(
-        self, job: Job, steps: Steps, activations: Activations, signals: Signals, training: Training
+        self,
+        job: Job,
+        steps: Steps,
+        activations: Activations,
+        signals: Signals,
+        unseen: UnseenUpdates,
     ) -> None:
         self._job = job
         self._recorder = recorder = job.recorder
         self._steps = steps
         self._activations = activations
         self._signals = signals
-        self._training = training
+        self._unseen = unseen
         #: Standing taps, by the module's id; and each model's passing ones.
         self._standing: dict[int, Tap] = {}
         self._passing: dict[Model, list[Tap]] = {}
@@ -94,7 +99,7 @@ class Forward:
                 self._tap_layers(model, wanted or model not in self._surveyed)
 
     def step_ending(self, step: OpenStep, called: set[Layer]) -> None:
-        if not called and self._steps.has_trained_unseen:
+        if self._steps.has_trained_unseen:
             self._search(step)
         elif len(self._surveyed) < len(self._job.models):
             for model in {layer.model for layer in called} - self._surveyed:
@@ -201,7 +206,9 @@ class Forward:
         ):
             return tap.run(compiling, args, kwargs)
         if inside is None and not layer.is_loss:
-            if layer.model not in self._surveyed and tensors_in((args, kwargs)):
+            is_unsure = layer.model not in self._surveyed
+            has_run_whole = layer.model.root in self._steps.progress.called
+            if is_unsure and not has_run_whole and tensors_in((args, kwargs)):
                 self._promote(tap)
                 return self._on_entry(tap, compiling, args, kwargs)
             if not self._steps.is_under_way:
@@ -274,8 +281,8 @@ class Forward:
         if not self._steps.progress.is_training:
             self._criteria.look_for_them()
         self._steps.forward_ends()
-        if not self._job.optimizers:
-            self._training.watch_for_hand_update()
+        if not self._job.optimizers and self._recorder.step is not None:
+            self._unseen.forward_ended(self._recorder.step)
         if self._job.calls["forward_ended"]:
             self._job.tell("forward_ended", call, output)
 

@@ -14,13 +14,15 @@ from smhook.model.mode import Mode
 from smhook_torch import diagnosis, patches, profiling
 from smhook_torch.activations import Activations
 from smhook_torch.backend import TorchBackend
+from smhook_torch.backward import Backward
 from smhook_torch.forward import Forward
 from smhook_torch.models import Model, class_name, unwrap
 from smhook_torch.observer import Job
 from smhook_torch.optimizers import Optimizers
 from smhook_torch.signals import Signals, Source
 from smhook_torch.steps import Steps
-from smhook_torch.training import Training
+from smhook_torch.unseen import UnseenUpdates
+from smhook_torch.updates import Updates
 from smhook_torch.variables import Variables
 
 
@@ -81,7 +83,7 @@ class Hook(BaseHook):
                 "FullyShardedDataParallel flattens them. With fully_shard they are.",
             )
         self._forward.attach(model, module)
-        patches.follow(self._training)
+        patches.follow(self._backward, self._updates)
 
     def _unique(self, name: str) -> str:
         taken = {model.name for model in self._job.models}
@@ -132,15 +134,17 @@ class Hook(BaseHook):
         signals = self._signals = Signals(job)
         activations = Activations(job)
         steps = self._steps = Steps(job, variables, optimizers, activations, signals)
-        self._training = Training(job, steps, variables, optimizers, signals)
-        self._forward = Forward(job, steps, activations, signals, self._training)
-        steps.catch_up, steps.on_ending = self._training.catch_up, self._forward.step_ending
+        updates = self._updates = Updates(job, steps, variables, optimizers, signals)
+        unseen = UnseenUpdates(job, steps, variables, optimizers, updates)
+        self._backward = Backward(job, steps, variables, signals, unseen)
+        self._forward = Forward(job, steps, activations, signals, unseen)
+        steps.catch_up, steps.on_ending = unseen.catch_up, self._forward.step_ending
 
     def _detach(self) -> None:
         try:
             self.recorder.end_step()
         finally:
-            patches.unfollow(self._training)
+            patches.unfollow(self._backward)
             self._forward.detach()
             self._job.tell("detach")
             self._make_parts()  # empty ones, so that a closed hook keeps no model alive

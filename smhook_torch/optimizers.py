@@ -69,6 +69,11 @@ class Optimizers:
         known.identities = self._variables.identities
         return known
 
+    def search(self) -> list[Known]:
+        """Every optimizer in the process that holds registered parameters, used or not."""
+        built = (each for each in live_instances(Optimizer) if hasattr(each, "param_groups"))
+        return [known for known in map(self.know, built) if known is not None]
+
     def by_identity(self, identity: int) -> Optimizer | None:
         """The optimizer that a GradScaler's records mean."""
         known = self._seen.get(identity)
@@ -94,9 +99,8 @@ class Optimizers:
         if not self._has_searched and not known.identities.issuperset(map(id, trainable)):
             # The rest may have an optimizer whose turn is still to come in this step.
             self._has_searched = True
-            for optimizer in live_instances(Optimizer):
-                other = self.know(optimizer) if hasattr(optimizer, "param_groups") else None
-                if other is not None and not other.identities <= known.identities:
+            for other in self.search():
+                if not other.identities <= known.identities:
                     self._expected.setdefault(other, self._steps)
         self._publish()
 

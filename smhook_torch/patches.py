@@ -23,28 +23,34 @@ from torch.optim.optimizer import (
 from smhook_torch.taps import SLOT
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+#: A scaler, a loss, and what the scaler made of it.
+Scaled = tuple[GradScaler, Any, Any]
 
 
-class Follower(Protocol):
-    #: Set by the wrapper: the last scaler used, with the loss and what it made of it.
-    scaled: tuple[GradScaler, Any, Any] | None
-    after_backward: Callable[[], None]
-    after_step: Callable[[Optimizer], None]
+class FollowsBackward(Protocol):
+    scaled: Scaled | None
+    after: Callable[[], None]
 
-    def before_backward(self, tensors: Any, gradients: Any) -> bool | None:
-        """Returns whether `after_backward` should follow."""
+    def before(self, tensors: Any, gradients: Any) -> bool | None:
+        """Returns whether `after` should follow."""
 
-    def before_step(
+
+class FollowsUpdates(Protocol):
+    after: Callable[[Optimizer], None]
+
+    def before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         """Returns new arguments for `step`, if any."""
 
 
-_followers: list[Follower] = []
+_followers: list[tuple[FollowsBackward, FollowsUpdates]] = []
 _undo: list[Callable[[], None]] = []
+#: A pass can reach the wrapper twice: through __torch_function__, or under another's wrapper.
+_in_backward = False
 
 
-def follow(follower: Follower) -> None:
+def follow(backward: FollowsBackward, updates: FollowsUpdates) -> None:
     if not _followers:
         _replace(torch.autograd, "backward", _wrap_backward)
         _replace(GradScaler, "scale", _wrap_scale)
@@ -53,13 +59,12 @@ def follow(follower: Follower) -> None:
         _undo.append(functools.partial(ignored_attributes.remove, SLOT))
         _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
         _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
-    if follower not in _followers:
-        _followers.append(follower)
+    if (backward, updates) not in _followers:
+        _followers.append((backward, updates))
 
 
-def unfollow(follower: Follower) -> None:
-    if follower in _followers:
-        _followers.remove(follower)
+def unfollow(backward: FollowsBackward) -> None:
+    _followers[:] = [pair for pair in _followers if pair[0] is not backward]
     while _undo and not _followers:
         _undo.pop()()
 
@@ -101,7 +106,7 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:
-            concerned = [x for x in _followers if x.before_backward(tensors, grad_tensors)]
+            concerned = [x for x, _ in _followers if x.before(tensors, grad_tensors)]
             _in_backward = True
             set_eval_frame(compiling)
             try:
@@ -110,7 +115,7 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
                 set_eval_frame(None)
                 _in_backward = False
             for follower in concerned:
-                follower.after_backward()
+                follower.after()
         finally:
             set_eval_frame(compiling)
 
@@ -118,15 +123,11 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     return backward
 
 
-#: A pass can reach the wrapper twice: through __torch_function__, or under another's wrapper.
-_in_backward = False
-
-
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
         if self.is_enabled():
-            for follower in _followers:
+            for follower, _ in _followers:
                 follower.scaled = (self, outputs, scaled)  # plain enough for Dynamo to trace
         return scaled
 
@@ -135,11 +136,11 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     changed = None
-    for follower in _followers:
-        changed = follower.before_step(optimizer, *(changed or (args, kwargs))) or changed
+    for _, follower in _followers:
+        changed = follower.before(optimizer, *(changed or (args, kwargs))) or changed
     return changed
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for follower in _followers:
-        follower.after_step(optimizer)
+    for _, follower in _followers:
+        follower.after(optimizer)

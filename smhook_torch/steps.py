@@ -66,6 +66,8 @@ class Steps(Listener):
         self.on_ending: Callable[[OpenStep, set[Layer]], None] = lambda step, called: None
         #: Whether the last step that opened in each way went on to train.
         self._led_to_training: dict[_Opening | None, bool] = {}
+        #: What the last step called, if it was a batch of evaluation without `eval()`.
+        self._evaluated: set[Layer] = set()
         self._has_raised_stop = False
         self._is_ending = False
 
@@ -190,9 +192,7 @@ class Steps(Listener):
             return True
         if not has_grad and len(self._job.models) > 1:
             # A teacher or a generator that runs ahead of the model that is being trained.
-            if not self._others_train(layer):
-                return False
-            return self.progress.opening != opening or bool(self.progress.updated)
+            return self._others_train(layer) and layer not in self._evaluated
         return self._led_to_training.get(opening, False)
 
     def _others_train(self, layer: Layer) -> bool:
@@ -286,6 +286,8 @@ class Steps(Listener):
             self._activations.store_held(step, self._activations.take_held())
         was_updated = bool(progress.updated)
         self._led_to_training[progress.opening] = was_updated
+        was_in_training_mode = progress.opening is not None and progress.opening[2]
+        self._evaluated = progress.called if was_in_training_mode and not was_updated else set()
         if was_updated:
             self._optimizers.step_ended()
         elif progress.opening and not progress.is_training and not progress.is_manual:

@@ -524,3 +524,38 @@ def test_steps_that_save_nothing_are_counted_alike(tmp_path):
     (counts, dense), (same_counts, sparse) = run(1), run(7)
     assert counts == same_counts and counts["steps"]["TRAIN"] == 20
     assert series(sparse, "loss", modes.TRAIN) == series(dense, "loss", modes.TRAIN)[::7]
+
+
+def test_weights_that_are_perturbed_and_put_back_are_no_update(out_dir):
+    model = seeded()
+    optimizer = sgd(model)
+    with hook_on(out_dir, model):
+        for x, y in batches(3):
+            for shift in (0.01, -0.01):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                model.fc1.bias.data += shift
+            optimizer.step()
+    assert modes_of(create_trial(out_dir)) == "TTT"
+
+
+def test_loading_weights_after_a_trial_run_is_no_update(out_dir):
+    model = seeded()
+    with hook_on(out_dir, model, save_all=True):
+        model(batches(1)[0][0])
+        model.load_state_dict(Net().state_dict())
+        truth = train(model, 2)
+    trial = create_trial(out_dir)
+    assert modes_of(trial) == "ETT"
+    assert_stored(trial, "Net_fc1.weight", 0, truth[0]["weights"]["fc1.weight"], modes.TRAIN)
+
+
+@pytest.mark.parametrize("calls_eval", [True, False])
+def test_a_batch_through_two_models_is_one_step(out_dir, calls_eval):
+    both = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3)))
+    optimizer = sgd(both)
+    with hook_on(out_dir, *both):
+        for _ in range(2):
+            train(both.train(), 2, optimizer)
+            evaluate(both.train(not calls_eval), 3)
+    assert modes_of(create_trial(out_dir)) == "TTEEE" * 2

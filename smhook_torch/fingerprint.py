@@ -1,4 +1,4 @@
-"""Noticing an update that no torch.optim optimizer made."""
+"""Telling cheaply whether weights have changed, or gradients were cleared."""
 
 from collections.abc import Sequence
 

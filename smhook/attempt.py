@@ -32,8 +32,6 @@ from smhook.writer.encoder import Encoder
 from smhook.writer.tensorboard import TensorBoardExport
 from smhook.writer.upload import SpooledDestination, spool_bound
 
-_SIGTERM = ("signal", "SIGTERM")
-
 
 class Attempt:
     """The recorder's Sink. The writer is made when there is first something to write."""
@@ -112,7 +110,9 @@ class Attempt:
         if self._dry_run is not None and self._scope is Scope.ALL:
             log.warning("smhook dry run: %s", self._dry_run.summary())
         try:
-            self._close_writer(*(_SIGTERM if self._was_terminated else (outcome, detail)), None)
+            self._close_writer(
+                *(self._termination if self._was_terminated else (outcome, detail)), None
+            )
         finally:
             sigterm.unwatch(self)
             if self._joining is not None:
@@ -132,13 +132,19 @@ class Attempt:
                 if not is_fatal:
                     recorder.lock.release()
         if is_fatal:
-            self._close_writer(*_SIGTERM, max(0.0, deadline - time.monotonic()))
+            self._close_writer(*self._termination, max(0.0, deadline - time.monotonic()))
         elif self._writer is not None:
             self._writer.note(recorder.make_note("signal", {"name": "SIGTERM"}, None))
             self._writer.flush(max(0.0, deadline - time.monotonic()))
 
     def ended_by_signal(self) -> None:
         self._was_terminated = True
+
+    @property
+    def _termination(self) -> tuple[str, str]:
+        """When a rule stops a job, its launcher terminates the ranks that are slow to exit."""
+        reason = self._recorder.stop_reason
+        return ("signal", "SIGTERM") if reason is None else ("stopped", reason)
 
     # Sink
 

@@ -9,6 +9,7 @@ import pytest
 
 import smhook
 from smhook import lifecycle
+from smhook.storage import open_store
 from tests.helpers import record, saving_all
 from tests.jobs import expected, finish, run_job, start_job, starts, tags
 from tests.smdebug_runs import assert_equals_expected, copy_of, expected_of
@@ -125,6 +126,8 @@ def test_overwrite_removes_earlier_launches_and_spares_its_own(any_run, order):
 def test_overwrite_removes_all_of_smhooks_files_and_no_others(out_dir):
     with fit(out_dir, 2, export_tensorboard=True) as hook:
         hook.recorder.attach("trace.json", b"{}")
+    for path in ("stop/order.json", "stop/3fa9-12/0"):
+        open_store(out_dir).put(path, b"")
     old = {path for path in Path(out_dir).rglob("*") if path.is_file()}
     theirs = [Path(out_dir, name) for name in ("model.pt", "steps/notes.txt", "tensorboard/mine")]
     for path in theirs:

@@ -48,6 +48,11 @@ def test_sigterm_flushes_and_then_kills(any_run):
     assert ending(assert_holds(any_run, 5)) == ("signal", "SIGTERM")
 
 
+def test_sigterm_after_a_rule_has_stopped_the_job_keeps_the_reason(out_dir):
+    run("trained().recorder.stop_reason = 'NaN'; signal.raise_signal(signal.SIGTERM)", out_dir)
+    assert ending(assert_holds(out_dir, 5)) == ("stopped", "NaN")
+
+
 def test_sigterm_kills_a_process_that_is_stuck_in_native_code(out_dir):
     script = """
         import ctypes, threading

@@ -1,9 +1,10 @@
 """The one table of dtypes."""
 
+import functools
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from smhook.model.info import Spec
@@ -37,23 +38,48 @@ CODES = {
 }
 NAMES = {code: name for name, code in CODES.items()}
 
-#: The numeric dtypes that the installed NumPy and ml_dtypes have.
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in CODES
-    if name != STRING and (hasattr(ml_dtypes, name) or not name.startswith("float8"))
-}
-_BY_NUMPY = {dtype: name for name, dtype in NUMPY.items()}
+#: The item sizes of the dtypes that come from ml_dtypes, which is slow to import.
+_FROM_ML_DTYPES = {"bfloat16": 2} | {name: 1 for name in CODES if name.startswith("float8")}
+_BUILT_IN = {name: np.dtype(name) for name in CODES.keys() - {STRING, *_FROM_ML_DTYPES}}
+_BY_NUMPY = {dtype: name for name, dtype in _BUILT_IN.items()}
+_ITEM_BYTES = _FROM_ML_DTYPES | {name: dtype.itemsize for name, dtype in _BUILT_IN.items()}
+
+
+class _NumericDtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _BUILT_IN[name] if name in _BUILT_IN else _from_ml_dtypes(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in _ITEM_BYTES
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in CODES if name != STRING)
+
+    def __len__(self) -> int:
+        return len(_ITEM_BYTES)
+
+
+#: The numeric dtypes by name. One that the installed ml_dtypes is too old for raises KeyError.
+NUMPY = _NumericDtypes()
+
+
+@functools.cache
+def _from_ml_dtypes(name: str) -> np.dtype[Any]:
+    if name not in _FROM_ML_DTYPES:
+        raise KeyError(name)
+    import ml_dtypes
+
+    return np.dtype(vars(ml_dtypes)[name])
 
 
 def name_of(dtype: np.dtype[Any]) -> str | None:
     """The stored name of a NumPy dtype, or None if it has no stored form."""
     if dtype.kind in "US":
         return STRING
-    return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
+    name = _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
+    return dtype.name if name is None and dtype.name in _FROM_ML_DTYPES else name
 
 
 def size_in_bytes(spec: Spec) -> int:
     """Exact for numbers; for strings, an estimate."""
-    dtype = NUMPY.get(spec.dtype)
-    return math.prod(spec.shape) * (32 if dtype is None else dtype.itemsize)
+    return math.prod(spec.shape) * _ITEM_BYTES.get(spec.dtype, 32)

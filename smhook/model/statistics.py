@@ -84,7 +84,7 @@ def _measure_piece(piece: Array, needed: Sequence[str]) -> dict[str, float]:
     low, high = float(values.min()), float(values.max())
     known: dict[str, Any] = {"size": values.size, "min": low, "max": high, "nans": 0.0, "infs": 0.0}
     if "zeros" in needed:
-        known["zeros"] = values.size - np.count_nonzero(values)
+        known["zeros"] = values.size - np.count_nonzero(values != 0)
     if "prod" in needed:
         known["prod"] = float(values.prod())
     if "abs_min" in needed:
@@ -96,16 +96,22 @@ def _measure_piece(piece: Array, needed: Sequence[str]) -> dict[str, float]:
     elif largest > 1e140 or 0 < largest < 1e-140:  # squares would leave float64's range
         scale = largest
         values /= scale
-    known["l2"] = math.sqrt(np.square(values).sum()) * scale
+    known["l2"] = math.sqrt(_sum_of_squares(values)) * scale
     known["mean"], known["std"] = _mean_and_std(values, scale)
-    if "abs_mean" in needed or "abs_std" in needed:
+    if "abs_std" in needed:
         known["abs_mean"], known["abs_std"] = _mean_and_std(np.abs(values), scale)
+    elif "abs_mean" in needed:
+        known["abs_mean"] = known["mean"] if low >= 0 else np.abs(values).mean() * scale
     return known
+
+
+def _sum_of_squares(values: Floats) -> float:
+    return float(np.einsum("i,i", values, values))  # no temporary, and no BLAS threads
 
 
 def _mean_and_std(values: Floats, scale: float) -> tuple[float, float]:
     mean = float(values.sum()) / values.size
-    return mean * scale, math.sqrt(np.square(values - mean).sum() / values.size) * scale
+    return mean * scale, math.sqrt(_sum_of_squares(values - mean) / values.size) * scale
 
 
 def merge(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -40,8 +40,10 @@ def watch(recording: Recording) -> None:
     if threading.current_thread() is not threading.main_thread() or sys.platform == "win32":
         return
     current = signal.getsignal(signal.SIGTERM)
+    while isinstance(current, _Handler) and current not in _handlers:
+        current = current.previous  # a script has put back one that was since removed
     # None is a handler set by native code, which Python can neither call nor put back.
-    if current is not None and current not in _handlers:
+    if current not in (None, signal.SIG_IGN, *_handlers):
         _handlers.append(_Handler(current))
 
 
@@ -54,7 +56,7 @@ def unwatch(recording: Recording) -> None:
 
 class _Handler:
     def __init__(self, previous: Any) -> None:
-        self._previous = previous
+        self.previous = previous
         # A container's first process is not killed by a signal that it leaves at the default.
         self._is_fatal = previous == signal.SIG_DFL and os.getpid() != 1
         self._pid: int | None = os.getpid()
@@ -91,7 +93,7 @@ class _Handler:
             self._outbox.send(bytes([_STOP]))
             self._thread.join(FLUSH_SECS + 1)
         if self._is_current():
-            signal.signal(signal.SIGTERM, self._previous)
+            signal.signal(signal.SIGTERM, self.previous)
         if self._has_wakeup and (other := signal.set_wakeup_fd(-1)) != self._outbox.fileno():
             signal.set_wakeup_fd(other)
         self._inbox.close()
@@ -107,9 +109,9 @@ class _Handler:
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
         if self._kills():
             _die()
-        elif callable(self._previous):
+        elif callable(self.previous):
             try:
-                self._previous(number, frame)
+                self.previous(number, frame)
             except BaseException:
                 for recording in _recordings:
                     recording.ended_by_signal()

@@ -115,6 +115,19 @@ def test_a_process_that_would_have_lived_lives(out_dir, script):
     assert assert_holds(out_dir, 5).status == "finished"
 
 
+def test_a_handler_that_a_script_puts_back_after_its_hook_closed_still_kills(out_dir):
+    script = """
+        first = trained(2)
+        saved = signal.signal(signal.SIGTERM, print)
+        first.close()
+        signal.signal(signal.SIGTERM, saved)
+        trained(3)
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert run(script, out_dir).returncode == -signal.SIGTERM
+    assert ending(assert_holds(out_dir, 5)) == ("signal", "SIGTERM")
+
+
 def test_closing_puts_the_signal_settings_back(out_dir):
     before = signal.getsignal(signal.SIGTERM)
     with saving_all(out_dir) as hook:

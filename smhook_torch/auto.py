@@ -13,6 +13,7 @@ from smhook.adapter import Adapter, HookFactory
 from smhook_torch.discovery import live_instances
 from smhook_torch.hook import Hook
 from smhook_torch.patches import untraced
+from smhook_torch.profiling import watch_early
 from smhook_torch.taps import is_not_a_real_pass
 
 #: Every model of a loop has had its turn by then, and calls are no longer watched.
@@ -44,11 +45,13 @@ class _Finder:
 
         self._watched_call = watched_call
         self._watch_calls(True)
+        self._stop_watching_loaders = watch_early()
         self._update_hook = register_optimizer_step_pre_hook(untraced(self._before_update))
 
     def undo(self) -> None:
         self._stop_watching()
         self._update_hook.remove()
+        self._stop_watching_loaders()
 
     def _watch_calls(self, on: bool) -> None:
         if nn.Module.__call__ in (self._plain_call, self._watched_call):  # not torch.fx's own patch

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from smhook.adapter import OpenStep
+from smhook.model.mode import Mode
 from smhook_torch.diagnosis.board import Board
 from smhook_torch.observer import Job, Observer
 
@@ -23,6 +24,8 @@ class GroupStop(Observer):
         self._recorder = job.recorder
         self._board: Board | None = None
         self._updates = 0
+        #: Counted in their place while no update has been seen, as in a loop of `hook.step()`.
+        self._bare_steps = 0
         self._has_posted = False
         self._is_agreed = False
 
@@ -34,7 +37,8 @@ class GroupStop(Observer):
         board = self._board
         if board is not None and recorder.stop_reason is not None and not self._has_posted:
             self._has_posted = True
-            board.put_if_absent("order", json.dumps([self._updates + 1, recorder.stop_reason]))
+            order = [self._updates + 1, self._bare_steps + 1, recorder.stop_reason]
+            board.put_if_absent("order", json.dumps(order))
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._count_update()
@@ -46,11 +50,19 @@ class GroupStop(Observer):
     def update_skipped(self, optimizer: Optimizer | None) -> None:
         self._count_update()
 
+    def step_ending(self, step: OpenStep) -> None:
+        if not self._updates and step.mode is Mode.TRAIN:
+            self._bare_steps += 1
+            self._obey()
+
     def may_stop(self) -> bool:
         return self._is_agreed or self._board is None or not self._board.is_open
 
     def _count_update(self) -> None:
         self._updates += 1
+        self._obey()
+
+    def _obey(self) -> None:
         board, recorder = self._board, self._recorder
         if board is None or self._is_agreed:
             return
@@ -58,8 +70,8 @@ class GroupStop(Observer):
             torch.accelerator.synchronize()  # or the host could be ahead of the all-reduce
         if (order := board.get("order")) is None:
             return
-        update, reason = json.loads(order)
-        if self._updates < update:
+        update, bare_step, reason = json.loads(order)
+        if self._updates < update and (self._updates or self._bare_steps < bare_step):
             return
         recorder.stop_reason, self._is_agreed = reason, True
         if board.add("members", 0) < board.world_size or not self._meet(board):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import smhook
-from tests.smhook_torch.diagnosis.trainings import Net, arming, batch, train
+from tests.smhook_torch.diagnosis.trainings import BAD, Net, arming, batch, hooked, train
 
 
 def own_batch(number):
@@ -68,6 +68,17 @@ def stop_found_by_the_chief_alone(out_dir):
 def stop_under_a_scaler(out_dir):
     scaler = torch.amp.GradScaler("cpu")
     return fault_on_the_second_rank(out_dir, steps=40, on_finding="stop", scaler=scaler)
+
+
+def stop_without_a_model(out_dir):
+    with hooked(out_dir, on_finding="stop") as hook:
+        try:
+            for step in range(40):
+                with hook.step():
+                    hook.record_loss(float("nan") if step == BAD else 1 / (step + 1))
+                    dist.all_reduce(torch.ones(1))
+        except smhook.StopTraining as stop:
+            return {"step": step, "reason": str(stop)}
 
 
 def drift(out_dir):

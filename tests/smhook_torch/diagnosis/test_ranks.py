@@ -11,7 +11,7 @@ import pytest
 import smhook
 from tests.smhook_torch.diagnosis.trainings import BAD, alarms, incidents
 
-STOPS = ["stop", "stop_found_by_the_chief_alone", "stop_under_a_scaler"]
+STOPS = ["stop", "stop_found_by_the_chief_alone", "stop_under_a_scaler", "stop_without_a_model"]
 OTHERS = ["healthy", "fault_on_the_second_rank", "drift", "never_synchronised", "unrelated_models"]
 UNREPLAYABLE = {"sharded": "FSDP", "collective_in_forward": "communicates with other ranks"}
 
@@ -64,7 +64,7 @@ def test_all_ranks_stop_at_the_same_step_for_the_same_reason(runs, scenario):
     assert first == second
     rule = "double_softmax" if "chief" in scenario else "exploding_tensor"
     assert rule in first["reason"]
-    assert rule == "double_softmax" or first["step"] == BAD + 1
+    assert rule == "double_softmax" or BAD < first["step"] <= BAD + 2
     (attempt,) = smhook.create_trial(runs / scenario).attempts()
     assert (attempt.status, attempt.detail) == ("stopped", first["reason"])
 

@@ -80,7 +80,7 @@ class Backward:
     def _is_ours(self, roots: Sequence[Tensor]) -> bool:
         """Whether the graph leads to a registered parameter: other models train here too."""
         identities = self._variables.identities
-        pending = deque(root.grad_fn for root in roots if root.grad_fn is not None)
+        pending: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
         seen = set(pending)
         is_opaque = self._variables.are_sharded
         if is_opaque and self._steps.progress.is_training:

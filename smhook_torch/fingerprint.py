@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from smhook_torch import shards
 from smhook_torch.models import Variable
@@ -19,9 +19,7 @@ class Fingerprint:
         self._parameters = [
             x.tensor
             for x in variables
-            if x.tensor.requires_grad
-            and not isinstance(x.tensor, UninitializedTensorMixin)
-            and not x.tensor.is_meta
+            if x.tensor.requires_grad and not is_lazy(x.tensor) and not x.tensor.is_meta
         ]
         with_gradient = [each for each in self._parameters if each.grad is not None]
         self._sample = sorted(with_gradient or self._parameters, key=Tensor.numel)[:_SAMPLED]

@@ -34,12 +34,11 @@ Losses = dict[Source, Number]
 def as_number(value: Any) -> Number:
     if not isinstance(value, Tensor):
         return float(value)
-    if type(value) is not Tensor:
-        value = shards.local(value)
-    if devices.is_on_host(value):
-        return float(value.item())
-    dtype = torch.promote_types(value.dtype, torch.float32)
-    return value.detach().reshape(()).to(dtype, copy=True)
+    tensor = value if type(value) is Tensor else shards.local(value)
+    if devices.is_on_host(tensor):
+        return float(tensor.item())
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.detach().reshape(()).to(dtype, copy=True)
 
 
 class Signals:

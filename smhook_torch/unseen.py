@@ -61,7 +61,7 @@ class UnseenUpdates:
             if identity not in stepped and (is_over or state["stage"] is OptState.STEPPED):
                 stepped.add(identity)
                 optimizer = self._optimizers.by_identity(identity)
-                known = optimizer and self._optimizers.know(optimizer)
+                known = None if optimizer is None else self._optimizers.know(optimizer)
                 if optimizer is None or known is not None:
                     self._updates.note_unseen(optimizer, known, is_skipped=True)
 

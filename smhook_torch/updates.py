@@ -33,7 +33,7 @@ class Updates:
         self._depth = 0
         self._has_begun = False
         self._follow = recorder.guard("following an update", self._before)
-        self.after = recorder.guard("following an update", self._after)
+        self.after: Callable[[Optimizer], None] = recorder.guard("following an update", self._after)
         self._after_closure = untraced(recorder.guard("following an update", self._begin_update))
 
     def before(
@@ -165,7 +165,7 @@ class Updates:
             self._optimizers.used(known)
         signals.store_loss(step)
         if Kind.SIGNAL in step.plan.kinds:
-            signals.count_gradients(step, known and known.identities)
+            signals.count_gradients(step, known.identities if known else None)
             signals.store_scaling(step, progress.was_skipped)
             if optimizer is not None and known is not None:
                 signals.store_learning_rates(step, optimizer.param_groups, known.first_rate or 0)

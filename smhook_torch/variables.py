@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from smhook.adapter import Entry, Kind, OpenStep, Plan
 from smhook_torch import shards
@@ -76,7 +76,7 @@ class Variables:
         if Kind.BUFFER in plan.kinds:
             pairs = pairs + [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
         if self._values is None:
-            ready = [pair for pair in pairs if not isinstance(pair[1], UninitializedTensorMixin)]
+            ready = [pair for pair in pairs if not is_lazy(pair[1])]
             self.are_incomplete = len(ready) < len(pairs)
             self._values = None if self.are_incomplete else pairs[: len(self.parameters)]
             pairs = ready
@@ -162,4 +162,5 @@ def _kind_of(variable: Variable) -> Kind:
 
 def _capture(step: OpenStep, pairs: Sequence[tuple[Entry, Tensor]]) -> None:
     if pairs:
-        step.capture(*zip(*pairs, strict=True))
+        entries, tensors = zip(*pairs, strict=True)
+        step.capture(entries, tensors)

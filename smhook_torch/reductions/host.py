@@ -8,6 +8,7 @@ or a spread far below the mean, goes to the float64 reference.
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -126,7 +127,7 @@ def _measure_small(
     wide = _widened(values)
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
     mean = np.add.reduceat(wide, starts) / sizes
-    known = {"min": low, "max": high, "mean": mean, "nans": 0.0, "infs": 0.0}
+    known: dict[str, Any] = {"min": low, "max": high, "mean": mean, "nans": 0.0, "infs": 0.0}
     if "abs_mean" in columns:
         known["abs_mean"] = np.add.reduceat(np.abs(wide, out=wide), starts) / sizes
     if "zeros" in columns:
@@ -176,7 +177,7 @@ def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float]
             work = _scratch.work[:size]
             magnitude += _sum(np.abs(piece, out=work)) if has_both_signs else abs(mean) * size
         if "zeros" in columns and low <= 0 <= high:
-            zeros += np.count_nonzero(piece == 0)
+            zeros += int(np.count_nonzero(piece == 0))
         parts.append((size, low, high, mean, spread))
     sizes, lows, highs, means, spreads = zip(*parts, strict=True)
     size = sum(sizes)

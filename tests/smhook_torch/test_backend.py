@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from smhook import create_trial
 from smhook.model import statistics
@@ -13,7 +14,7 @@ from smhook_torch.backend import TorchBackend
 from smhook_torch.reductions import device as on_device
 from smhook_torch.reductions.norms import norm_of_norms, norms
 from smhook_torch.tensors import DTYPE_NAMES
-from tests.smhook_torch.helpers import batches, hook_on, norm, seeded, series, sgd
+from tests.smhook_torch.helpers import batches, hook_on, norm, seeded, series, sgd, train
 
 BACKEND = TorchBackend()
 
@@ -126,3 +127,24 @@ def test_an_accelerator_makes_one_transfer_a_step(accelerator, out_dir):
     gradients = [parameter.grad for parameter in model.parameters()]
     assert series(trial, "gradient_norm")[-1] == pytest.approx(norm(gradients))
     assert trial.tensor("update/Net_fc1.weight").steps() == list(range(10))
+
+
+def test_on_an_accelerator_nothing_is_read_before_the_step_ends(accelerator, out_dir):
+    class Reads(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += function is torch.ops.aten._local_scalar_dense.default
+            return function(*args, **kwargs or {})
+
+    model, (x, y) = seeded(), batches(1)[0]
+    optimizer = sgd(model)
+    with hook_on(out_dir, model, include_collections=["weights", "gradients"]) as hook:
+        train(model, 1, optimizer)
+        with Reads() as reads:
+            loss = torch.nn.functional.cross_entropy(model(x), y)
+            hook.record_loss(loss)
+            loss.backward()
+            optimizer.step()
+        assert (reads.count, len(accelerator)) == (0, 1)  # the one transfer is the first step's
+    assert series(create_trial(out_dir), "loss")[1] == loss.item()

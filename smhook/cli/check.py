@@ -96,7 +96,7 @@ def print_findings(result: Findings) -> None:
         if each.rule not in unfed or len(unfed) <= 3:
             say(f"Skipped {each.rule}: {each.reason}", "dim")
     if len(unfed) > 3:
-        say(f"Skipped, with no data (--json says what each needs): {', '.join(unfed)}", "dim")
+        say(f"{len(unfed)} rules had no data; --json says what each needs.", "dim")
     counts = f"{len(result.passed)} rules passed, {len(result.skipped)} skipped"
     found = len(result.findings)
     say(f"{found or 'No'} finding{'' if found == 1 else 's'}; {counts}.")

@@ -41,4 +41,4 @@ class UnitWindow:
         total = sum(count for count, _ in batches)
         while total - batches[0][0] >= _EXAMPLES:
             total -= batches.popleft()[0]
-        return np.asarray(sum(count * each for count, each in batches)) / total
+        return np.asarray(sum(count * each for count, each in batches) / total)

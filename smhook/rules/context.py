@@ -1,6 +1,7 @@
 """What all rules want to know, worked out once for each step."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,14 @@ def _has_facts(step: Step) -> bool:
     return bool(step.notes) and any(note.kind in names.FACTS for note in step.notes)
 
 
+class RateJump(NamedTuple):
+    step: int
+    before: float
+    after: float
+    #: Whether the rate only came back to a value that it has had.
+    is_restart: bool
+
+
 class Context:
     """The attempt so far, up to and including the step that rules are being shown."""
 
@@ -49,6 +58,7 @@ class Context:
         self.resumed = False
         self.learning_rate = self.peak_rate = math.nan
         self.is_warming_up = False
+        self.rate_jump: RateJump | None = None
         #: The cross-entropy of guessing, if the model's output could be scores for classes.
         self.chance = math.nan
         #: Whether several models or losses are trained, as in a GAN.
@@ -93,6 +103,9 @@ class Context:
         rate = step.scalars.get(names.LEARNING_RATE)
         if rate is not None:
             self.is_warming_up = rate > self.peak_rate
+            if rate > 3 * self.learning_rate > 0:
+                is_restart = not self.is_warming_up
+                self.rate_jump = RateJump(step.mode_step, self.learning_rate, rate, is_restart)
             self.learning_rate = rate
             if not rate <= self.peak_rate:
                 self.peak_rate = rate
@@ -161,8 +174,9 @@ class Context:
         """Whether the model's outputs explain more than they leave over, whenever it learnt to."""
         if self.beats_guessing is False or self._accuracy_is_high:
             return self._accuracy_is_high
-        # A loss that is a thousand times smaller still has been scaled, and cannot be compared.
-        explains = 1e-3 * self._output_variance < self.level < self._output_variance
+        variance = self._output_variance
+        # Beside the faint outputs of an untrained model, a minute loss is one that was scaled.
+        explains = self.level < variance and (variance > 1 or self.level > 1e-3 * variance)
         return explains and self.level < min(0.7 * self.chance, 1.5 * self.first_loss)
 
     @property

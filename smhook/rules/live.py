@@ -83,12 +83,9 @@ class LiveRules(Listener):
             return
         self._has_listed_unfed = True
         saved = {kind for name in selected for kind in catalog.possible_kinds(name)}
-        unfed = [
-            choice.name
-            for choice in self._choices
-            if saved.isdisjoint(choice.rule.reads)
-            and not catalog.kinds_of[HEALTH].isdisjoint(choice.rule.reads)
-        ]
+        possible = {x for name, kinds in catalog.kinds_of.items() if name != "all" for x in kinds}
+        rules = [x.rule for x in self._choices if x.rule.concerns in (None, *possible)]
+        unfed = [x.name for x in rules if saved.isdisjoint(x.reads) and possible & set(x.reads)]
         if unfed:
             log.info(
                 'smhook: without "health" in include_collections, these rules go unfed: %s.',

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import numbers
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from smhook._messages import nearest
@@ -52,7 +52,7 @@ Numbers = Annotated[
     Sequence[float], lambda key, value: [_number(key, x) for x in _items(key, value)]
 ]
 
-_PLAIN = {
+_PLAIN: dict[type, Callable[[str, Any], Any]] = {
     float: _number,
     int: lambda key, value: checks.whole_number(key, _number(key, value), -(2**62)),
     bool: values.as_flag,

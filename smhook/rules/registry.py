@@ -29,6 +29,7 @@ class Choice:
 
     rule: type[Rule] | Rule
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    takes_trial: bool = False
 
     @property
     def name(self) -> str:
@@ -37,8 +38,9 @@ class Choice:
     def make(self, trial: "Trial | None") -> Rule:
         if isinstance(self.rule, Rule):
             return self.rule
-        wants_trial = "base_trial" in _arguments(self.rule)
-        return self.rule(**({"base_trial": trial} if wants_trial else {}), **self.parameters)
+        if self.takes_trial:
+            return self.rule(base_trial=trial, **self.parameters)
+        return self.rule(**self.parameters)
 
 
 def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
@@ -55,7 +57,7 @@ def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
         if item == "default":
             defaults = [*_BUILT_IN.values(), *_installed().values()]
             defaults += _of_the_profiler().values() if outside_the_job else ()
-            chosen = {x.name: Choice(x) for x in defaults if x.by_default} | chosen
+            chosen = {x.name: _configure(x, True) for x in defaults if x.by_default} | chosen
         elif item != "none":
             for key, setting in item.items() if isinstance(item, Mapping) else [(item, True)]:
                 rule = chosen[key].rule if isinstance(key, str) and key in chosen else _find(key)
@@ -81,16 +83,14 @@ def _configure(rule: type[Rule] | Rule, setting: Any) -> Choice:
             fields = {x.name: getattr(rule, x.name) for x in dataclasses.fields(rule)}  # type: ignore[arg-type]
             return _configure(type(rule), fields)
         return Choice(rule)
-    for name, argument in _arguments(rule).items():
+    if rule in RULES and not given:  # every hook comes this way, and signatures are slow
+        return Choice(rule)
+    arguments = inspect.signature(rule).parameters
+    for name, argument in arguments.items():
         is_named = argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL)
         if is_named and argument.default is argument.empty and name not in (*given, "base_trial"):
             raise ConfigError(f"The rule {rule.name} needs the parameter {name!r}.")
-    return Choice(rule, read_parameters(rule.name, rule, given))
-
-
-@functools.lru_cache(maxsize=256)
-def _arguments(rule: type[Rule]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(rule).parameters
+    return Choice(rule, read_parameters(rule.name, rule, given), "base_trial" in arguments)
 
 
 def _find(key: Any) -> type[Rule] | Rule:

@@ -38,6 +38,8 @@ class Rule:
     all_workers: ClassVar[bool] = False
     #: The kinds of tensor of which a selection must have one for the rule to be fed.
     reads: ClassVar[tuple[Kind, ...]] = ()
+    #: A kind that a framework has only if the rule concerns it: weights, or the tables of trees.
+    concerns: ClassVar[Kind | None] = None
     #: False for a rule that runs only when it is named.
     by_default: ClassVar[bool] = True
     #: The rules whose findings go beneath this one's, unless they were made earlier. "*" is all.

@@ -104,11 +104,11 @@ class Table:
 
     @functools.cached_property
     def rms(self) -> Floats:
-        return self.l2 / np.sqrt(self.size)
+        return np.asarray(self.l2 / np.sqrt(self.size))
 
     @functools.cached_property
     def abs_max(self) -> Floats:
-        return np.maximum(np.abs(self.min), np.abs(self.max))
+        return np.asarray(np.maximum(np.abs(self.min), np.abs(self.max)))
 
     @functools.cached_property
     def typical(self) -> Floats:
@@ -141,7 +141,7 @@ def _columns_of(block: Block, size: Floats) -> Iterator[tuple[str, Array]]:
     yield from ((column, known[column]) for column in HEALTH if column in known)
     if "nans" not in known and block.columns:  # smdebug's reductions: only their values tell
         sound = block.values[:, ["prod" not in column for column in block.columns]]
-        has_inf = np.isinf(sound).any(axis=1)
+        has_inf = np.asarray(np.isinf(sound).any(axis=1))
         yield "infs", has_inf
         yield "nans", np.isnan(sound).any(axis=1) & ~has_inf & (size != 1)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 import smhook
+from benchmarks.zoo.case import is_right
 from smhook.model.info import Kind
 from smhook.probes import Probes
 from smhook.rules import check
@@ -94,3 +95,12 @@ def falling(steps, noise=0.05, seed=0):
 
 def skipped(result):
     return {each.rule: each.reason for each in result.skipped}
+
+
+def assert_verdict(cases, name, out_dir):
+    """Train a case of the zoo, and check that it gets its one finding, or none."""
+    (case,) = [each for each in cases if each.name == name]
+    case.run(out_dir, seed=0)
+    result = check(out_dir)
+    serious = [str(finding) for finding in result.findings if finding.severity != "info"]
+    assert is_right(result, case.rule, case.layer) and len(serious) <= 1, serious

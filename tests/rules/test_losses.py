@@ -67,6 +67,15 @@ def test_a_spike(out_dir, spike, size):
     assert 200 <= step < 200 + len(spike)
 
 
+@pytest.mark.parametrize(("rate", "fires"), [(0.3, True), (0.01, False)])
+def test_a_jump_of_the_rate_is_named_unless_it_is_a_restart(out_dir, rate, fires):
+    run = Run(out_dir)
+    for number, loss in enumerate([*falling(200, 0.01), 1.2, 1.0]):
+        run.begin(loss, learning_rate=rate if number >= 199 else 0.01 * 0.98**number)
+    messages = [finding.message for finding in run.finish().findings]
+    assert ["At step 199 the learning rate had jumped" in x for x in messages] == [True] * fires
+
+
 def test_one_hard_batch_is_no_spike(out_dir):
     losses = falling(300, 0.3)
     losses[200] = 1.2

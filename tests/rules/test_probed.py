@@ -131,6 +131,8 @@ def test_repeated_batch(out_dir, which, rows, batches, severity):
         ([0.25] * 4, [0, 1, 2, 3], []),
         ([0.85, 0.15], [0, 0], []),
         ([0.98, 0.02], [0, 0], [("class_imbalance", "warning", None)]),
+        ([0.25, 0.25, 0, 0.25, 0.25], [0, 1, 2, 3, 4], [("class_imbalance", "warning", None)]),
+        ([0.5, 0.5, 0, 0, 0], [0, 1, 2, 3, 4], []),
         ([0.945, 0.055], [0, 1], [("class_imbalance", "info", None)]),
         ([0.25] * 4, [0, 1, 3, 3], [("confusion", "warning", None)]),
         ([0.25] * 4, [3, 3, 3, 3], []),

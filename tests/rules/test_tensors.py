@@ -121,7 +121,7 @@ def test_an_incident_gives_the_place(out_dir):
     run.probes.non_finite(run.begin(1.0), "backward", layer="norm", operation="SqrtBackward0")
     (finding,) = run.finish().findings
     assert finding.layer == "norm"
-    assert "backward pass of norm (SqrtBackward0)" in finding.message
+    assert "in the backward pass, by the op SqrtBackward0 in norm." in finding.message
 
 
 def scaled(run, skips, scale=2.0**40):

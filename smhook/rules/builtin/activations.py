@@ -46,6 +46,7 @@ def _unit_axes(array: Array) -> tuple[int, ...]:
 
 class _ActivationRule(PersistentRule):
     reads = (Kind.PROBE, Kind.OUTPUT)
+    concerns = Kind.WEIGHT
     explains = _EFFECTS
 
     def _report_on(self, streak: Streak, message: str, advice: str) -> Finding:
@@ -124,6 +125,10 @@ class SaturatedActivation(_ActivationRule):
     needs = "`health`, or the whole inputs or outputs of tanh or sigmoid layers, on three steps"
     looks = 6
 
+    def start(self) -> None:
+        super().start()
+        self._is_probed = False
+
     def suspects(self, step: Step) -> dict[str, float] | None:
         flat = {
             name: share
@@ -135,9 +140,8 @@ class SaturatedActivation(_ActivationRule):
         tanh = (self.threshold_tanh_min, self.threshold_tanh_max)
         bounds = (*tanh, self.threshold_sigmoid_min, self.threshold_sigmoid_max)
         is_tuned = bounds != _PROBED_BOUNDS or self.threshold_inactivity is not None
-        if is_tuned or not any(
-            name.startswith(names.SATURATED) for name in step.infos if step.tensors
-        ):
+        self._is_probed |= bool(flat)
+        if is_tuned or not self._is_probed:
             whole = dict(self._from_whole(step))
             layers = {step.infos[name].layer for name in whole}
             flat = whole | {x: y for x, y in flat.items() if step.infos[x].layer not in layers}

@@ -23,11 +23,11 @@ _FEWEST_SAMPLES = 100
 _SETTLED = 40  # saved steps before a verdict inside the job: data may be sorted, and models learn
 
 
-def _bounds(count: float, total: float) -> tuple[float, float]:
-    """Wilson's interval for a share, at about 99% on each side."""
+def _bounds(count: float, total: float, deviations: float = 2.3) -> tuple[float, float]:
+    """Wilson's interval for a share."""
     if not total:
         return 0.0, 1.0
-    z2 = 2.3**2
+    z2 = deviations**2
     half = math.sqrt(z2 * (count * (total - count) / total + z2 / 4))
     return (count + z2 / 2 - half) / (total + z2), (count + z2 / 2 + half) / (total + z2)
 
@@ -121,13 +121,14 @@ class ClassImbalance(Rule):
             return None
         self.has_data = True
         common = int(labels.argmax())
-        # A head may have more outputs than the data has classes.
-        others = [
-            k for k in range(len(labels)) if k != common and (labels[k] or labels[common] == total)
-        ]
+        others = [k for k in range(len(labels)) if k != common]
+        present = [k for k in others if labels[k]]
+        # A head may have many more outputs than the data has classes.
+        if present and (2 * len(present) <= len(others) or not self._has_predictions):
+            others = present
         rare = min(others, key=lambda k: labels[k])
         most, least = int(labels[common]), int(labels[rare])
-        ratio = 1 / _bounds(least, most + least)[1] - 1
+        ratio = 1 / _bounds(least, most + least, 1.5)[1] - 1
         if ratio <= self.threshold_imbalance:
             return None
         message = f"Of {total} training labels, class {common} has {most} and class {rare} {least}."
@@ -193,7 +194,9 @@ class Confusion(Rule):
             return
         self.has_data = True
         totals = matrix.sum(axis=1)
-        for actual in sorted(np.flatnonzero(totals), key=lambda k: matrix[k, k] / totals[k]):
+        for actual in sorted(
+            np.flatnonzero(totals).tolist(), key=lambda k: matrix[k, k] / totals[k]
+        ):
             row, total = matrix[actual], totals[actual]
             mistaken = int(np.where(np.arange(len(row)) == actual, -1, row).argmax())
             if self._is_confused(matrix, actual, mistaken):

@@ -19,7 +19,7 @@ _RECOVERY = 5.0
 def gradients_of_matrices(table: Table) -> Array:
     """Their rows, in execution order. A bias before a norm layer rightly has no gradient."""
     layout = table.layout
-    rows = layout.gradient_of[layout.matrices]
+    rows: Array = layout.gradient_of[layout.matrices]
     rows = rows[rows >= 0]
     if len(rows):
         return rows

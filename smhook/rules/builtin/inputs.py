@@ -18,6 +18,7 @@ from smhook.rules.table import Table
 _RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
 _SAME_LOOKS = 5
 _TYPICAL_BATCH = 128
+_MANY_BATCHES = 4  # with fewer, the batch may be the training split of an array
 
 
 @dataclass(kw_only=True, eq=False)
@@ -128,7 +129,7 @@ class NlpSequenceRatio(Rule):
             name = table.names[row]
             for token, limit in self._limits.items():
                 if name in step.tensors:
-                    count = np.count_nonzero(step.tensors[name] == token)
+                    count = float(np.count_nonzero(step.tensors[name] == token))
                 else:
                     count = table.zeros[row] if token == 0 else np.nan
                 percent = 100 * count / table.size[row]
@@ -149,6 +150,7 @@ class RepeatedBatch(Rule):
 
     needs = "`health` on five training steps"
     reads = (Kind.PROBE,)
+    concerns = Kind.WEIGHT
     every_step = False
     all_workers = True
     explains = ("overfit", "overtraining", "class_imbalance", "confusion")
@@ -178,7 +180,7 @@ class RepeatedBatch(Rule):
         if fingerprint == earlier:
             self._same += 1
             self._neighbours += step.mode_step == previous + 1
-            is_sure = self._batches >= 2 or step.mode_step >= 50
+            is_sure = self._batches >= _MANY_BATCHES or step.mode_step >= 50
             return self.conclude() if is_sure else None
         self._repeats += self._neighbours > 0
         began, times = self._began, self._neighbours + 1
@@ -198,11 +200,12 @@ class RepeatedBatch(Rule):
         # Unshuffled epochs can put the same batch on every saved step, and then on step 0 too.
         if not self._neighbours and self._at_step_0 in (None, fingerprint):
             return None
-        if math.isnan(self._batches) and last - began.mode_step < 20:
+        is_a_part = self._batches >= _MANY_BATCHES
+        if not is_a_part and last - began.mode_step < 20:
             return None
         # A batch of any other size is more likely to be all of the data.
         is_minibatch = self._rows <= _TYPICAL_BATCH and self._rows % 8 == 0
-        severity: Severity = "warning" if self._batches >= 2 or is_minibatch else "info"
+        severity: Severity = "warning" if is_a_part or is_minibatch else "info"
         return self.finding(
             began,
             f"The same batch of {self._rows:.0f} examples was fed on all {self._same} saved "

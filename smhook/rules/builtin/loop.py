@@ -29,6 +29,7 @@ class ParameterNotUpdated(PersistentRule):
 
     needs = "`health` on three training steps of a neural network"
     reads = (Kind.PROBE,)
+    concerns = Kind.WEIGHT
     explains = ("unchanged_tensor", "all_zero", "vanishing_gradient", *_SLOW_LEARNING)
     looks = 9
 
@@ -72,6 +73,7 @@ class MissingZeroGrad(PersistentRule):
 
     needs = "`health` on three training steps of a loop that clears its own gradients"
     reads = (Kind.PROBE,)
+    concerns = Kind.WEIGHT
     explains = (
         *("weight_update_ratio", "loss_spike", "dead_relu", "saturated_activation"),
         *("vanishing_gradient", "all_zero", "overtraining", *_SLOW_LEARNING),
@@ -101,6 +103,7 @@ class DoubleSoftmax(Rule):
 
     needs = "`health` and a loss that takes logits, or that loss's whole input"
     reads = (Kind.PROBE, Kind.INPUT)
+    concerns = Kind.WEIGHT
     every_step = False
     explains = ("vanishing_gradient", "saturated_activation", *_SLOW_LEARNING)
 
@@ -134,6 +137,7 @@ class WrongMode(Rule):
 
     needs = "`health`, and a model with dropout or batch norm"
     reads = (Kind.PROBE,)
+    concerns = Kind.WEIGHT
     every_step = False
     explains = ("overfit", "overtraining", "loss_spike", *_SLOW_LEARNING)
 

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.step import Step
 from smhook.probes import names
-from smhook.rules.context import place_of
+from smhook.rules.context import RateJump, place_of
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Names, Pattern
@@ -130,7 +131,7 @@ class LossNotDecreasing(Rule):
         ]
         starts.append((points[:span].mean(), count))
 
-        def has_fallen(start: float, size: int) -> bool:
+        def has_fallen(start: Any, size: int) -> bool:
             error = noise * math.sqrt(1 / size + 1 / count)
             return bool(start - late > max(self.diff_percent / 100 * abs(start), _SURE * error))
 
@@ -203,24 +204,34 @@ class LossSpike(Rule):
             return self.conclude() if self._count >= self._report_at else None
         if self._count >= self.min_steps:
             self.has_data = True
-            if loss - self._level > self.threshold * self._rise and self._is_large(loss):
-                norm = step.scalars.get(names.GRADIENT_NORM)
-                change = (
-                    f" The gradient norm went from {self._norm:.3g} to {norm:.3g}." if norm else ""
-                )
-                self._spike = (place_of(step), self._level, self._rise, change)
+            if loss - self._level > self.threshold * self._rise and self._is_large(step, loss):
+                self._spike = (place_of(step), self._level, self._rise, self._circumstances(step))
                 self._peak, self._report_at = loss, self._count + self._LAG
         self._norm = step.scalars.get(names.GRADIENT_NORM, 0.0)
         return None
 
-    def _is_large(self, loss: float) -> bool:
+    def _rate_jump(self, step: Step) -> RateJump | None:
+        jump = self.context.rate_jump
+        return jump if jump and step.mode_step - jump.step <= 4 * self._LAG else None
+
+    def _circumstances(self, step: Step) -> str:
+        text = ""
+        if (norm := step.scalars.get(names.GRADIENT_NORM)) is not None:
+            text += f" The gradient norm went from {self._norm:.3g} to {norm:.3g}."
+        if jump := self._rate_jump(step):
+            text += f" At step {jump.step} the learning rate had jumped from {jump.before:.2g} to "
+            text += f"{jump.after:.2g}."
+        return text
+
+    def _is_large(self, step: Step, loss: float) -> bool:
         """One hard example can multiply a small loss, so measure against the untrained one."""
         context, level = self.context, self._level
         untrained, jump = context.untrained_loss, loss - level
         if jump < 0.5 * abs(level):
             return False
         is_smooth = self._rise < 0.25 * abs(level) and jump > 10 * self._jitter
-        if is_smooth and not context.is_a_game:
+        rate_jump = self._rate_jump(step)
+        if is_smooth and not context.is_a_game and not (rate_jump and rate_jump.is_restart):
             return jump > 0.3 * abs(untrained - level)
         return jump > 1.25 * untrained
 

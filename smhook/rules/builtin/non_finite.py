@@ -52,7 +52,7 @@ _ORIGINS = {
     ),
     "other_rank": ("on another rank", "Give every rank a hook, and read that rank's finding."),
     "unknown": (
-        "in this step, and could not be reproduced or placed",
+        "in this step, and could not be reproduced",
         "Lower the learning rate, clip the gradients, and check this step's batch.",
     ),
 }
@@ -120,10 +120,13 @@ class ExplodingTensor(Rule):
     def _describe_incident(self, step: Step, data: Mapping[str, Any]) -> Finding:
         where, advice = _ORIGINS[data["origin"]]
         layer, tensor = data.get("layer"), data.get("tensor")
+        what = f"The first NaN or infinity arose {where}."
         if data["origin"] in ("forward", "backward"):
-            where += f" of {layer or 'the model itself'}"
-            where += "".join(f" ({data[x]})" for x in ("layer_type", "operation") if data.get(x))
-        sentences = [f"A NaN or infinity first arose {where}.", data.get("detail"), self._lead_up()]
+            maker = f"the op {data['operation']} in " if data.get("operation") else ""
+            maker += layer or "the model's own code"
+            maker += f" ({data['layer_type']})" if data.get("layer_type") else ""
+            what = f"The first NaN or infinity was made {where}, by {maker}."
+        sentences = [what, data.get("detail"), self._lead_up()]
         message = " ".join(filter(None, sentences))
         return self.finding(step, message, advice, severity="error", tensor=tensor, layer=layer)
 
@@ -139,13 +142,14 @@ class ExplodingTensor(Rule):
             order = -(info.order or 0) if info.kind is Kind.GRADIENT else info.order or 0
             return _STAGE.get(info.kind, len(_STAGES)), order, info.kind is not Kind.INPUT
 
-        first = min(bad, key=place)
+        first, *later = sorted(bad, key=place)
         kind = step.infos[first].kind
         origin = {Kind.BATCH: "batch", Kind.LABEL: "batch", Kind.OUTPUT: "forward"}.get(kind)
         sentences = [
-            f"{first} is the first saved value that is not finite: it holds {bad[first]}.",
+            f"{first} holds {bad[first]}, and is the first saved value to be affected.",
+            f"So are {len(bad) - 1} later ones, from {later[0]} on." if len(later) > 1 else "",
+            f"So is {later[0]}." if len(later) == 1 else "",
             "It came from the batch." if origin == "batch" else "",
-            f"{len(bad) - 1} more of this step's tensors are affected." if len(bad) > 1 else "",
             self._lead_up(),
         ]
         message, advice = " ".join(filter(None, sentences)), _ORIGINS[origin or "unknown"][1]

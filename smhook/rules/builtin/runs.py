@@ -34,6 +34,7 @@ class ReplicaDivergence(Rule):
 
     needs = "several ranks: `health` under PyTorch, or the weights of each"
     reads = (Kind.PROBE, Kind.WEIGHT)
+    concerns = Kind.WEIGHT
     every_step = False
     all_workers = True
 

@@ -84,8 +84,8 @@ class AllZero(_Selecting, PersistentRule):
             gradients = gradients[~is_zero[gradients]]
         if self.context.learning_rate == 0:
             weights = outputs = gradients = gradients[:0]
-        custom = layout.of(Kind.CUSTOM) if len(layout.of(Kind.CUSTOM)) == len(table.names) else []
-        parts = (batch[: len(batch) * self._is_at_the_source], weights, outputs, gradients, custom)
+
+        parts = (batch[: len(batch) * self._is_at_the_source], weights, outputs, gradients)
         return np.concatenate(parts).astype(int)
 
     def describe(self, streak: Streak) -> Finding:

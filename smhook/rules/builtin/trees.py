@@ -28,6 +28,7 @@ class FeatureImportanceOverweight(Rule):
 
     needs = "the feature importances of boosted trees"
     reads = (Kind.PROBE, Kind.TABLE)
+    concerns = Kind.TABLE
     every_step = False
     explains = ("tree_depth",)
 
@@ -73,6 +74,7 @@ class TreeDepth(Rule):
 
     needs = "the depth of boosted trees"
     reads = (Kind.PROBE, Kind.TABLE)
+    concerns = Kind.TABLE
     every_step = False
     explains = ("loss_not_decreasing", "overfit", "overtraining", "feature_importance_overweight")
 

@@ -1,0 +1,13 @@
+"""A part of the zoo. `python -m benchmarks.zoo` runs all of it."""
+
+import pytest
+
+from benchmarks.zoo.mxnet_cases import CASES
+from tests.rules.helpers import assert_verdict
+
+NAMES = ("mlp negative_bias no_zero_grad",)
+
+
+@pytest.mark.parametrize("name", " ".join(NAMES).split())
+def test_the_default_rules_are_right(out_dir, name):
+    assert_verdict(CASES, name, out_dir)

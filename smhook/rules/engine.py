@@ -1,8 +1,8 @@
 """Runs rules over steps. The job and the reader drive this same class."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from smhook.rules.causes import Causes
 from smhook.rules.context import Context
 from smhook.rules.finding import SEVERITIES, Finding, Findings, Skipped
 from smhook.rules.registry import Choice
-from smhook.rules.rule import Rule, Verdict
+from smhook.rules.rule import Rule
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial
@@ -148,9 +148,9 @@ class Engine:
             self._on_failure(name, error)
 
 
-def _findings_in(verdict: Verdict) -> list[Finding]:
-    findings = list(verdict) if isinstance(verdict, Iterable) else [verdict]
+def _findings_in(verdict: Any) -> list[Finding]:
+    findings = [*verdict] if hasattr(verdict, "__iter__") else [verdict]
     for finding in findings:
         if not isinstance(finding, Finding):
             raise TypeError(f"a rule gives None or self.finding(step, message), not {finding!r}")
-    return findings  # type: ignore[return-value]
+    return findings

@@ -111,6 +111,12 @@ def test_masks_and_missing_values_that_do_no_harm(out_dir, kind, value):
     assert "exploding_tensor" in run.finish().passed
 
 
+@pytest.mark.parametrize(("next_loss", "fires"), [(2.0, False), (math.nan, True)])
+def test_without_health_the_next_loss_tells_whether_a_scaler_skipped(out_dir, next_loss, fires):
+    run = Run(out_dir, **WHOLE).train(2).train(1, gradients=holding(math.inf), updates=None)
+    assert run.train(1, next_loss).found() == [("exploding_tensor", "fc3", 2)] * fires
+
+
 def test_only_nan(out_dir):
     run = Run(out_dir, rules={"exploding_tensor": {"only_nan": True}})
     assert run.losses([1, math.inf, math.nan]).found() == [("exploding_tensor", None, 2)]

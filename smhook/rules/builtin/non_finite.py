@@ -72,17 +72,34 @@ class ExplodingTensor(Rule):
 
     def start(self) -> None:
         self._has_fired = False
+        self._in_doubt: Finding | None = None
         self._is_narrowed = bool(self.collection_names or self.tensor_regex)
 
     def observe(self, step: Step) -> Finding | None:
         if self._has_fired:
             return None
+        if self._in_doubt is not None and self.context.training_loss is not None:
+            self._in_doubt = None  # the weights are sound, so a loss scaler skipped that update
         may_glance = self.has_data and not (self.context.is_looking or self._is_narrowed)
         if may_glance and self._seems_finite(step):
             return None
-        finding = self._from_incident(step) or self._from_values(step)
+        finding = self._from_incident(step)
+        if finding is None and (finding := self._from_values(step)) is not None:
+            if self._may_be_skipped(step, finding):
+                self._in_doubt = finding
+                return None
+            finding = self._in_doubt or finding
         self._has_fired = finding is not None
         return finding
+
+    def conclude(self) -> Finding | None:
+        return None if self._has_fired else self._in_doubt
+
+    def _may_be_skipped(self, step: Step, finding: Finding) -> bool:
+        """Without `health`, only the next loss tells whether a bad gradient was applied."""
+        is_gradient = step.infos[finding.tensor or ""].kind is Kind.GRADIENT
+        is_unmarked = not (step.names(Kind.SIGNAL) or self._is_narrowed)
+        return is_gradient and is_unmarked and self.context.training_loss is not None
 
     def _seems_finite(self, step: Step) -> bool:
         """A quick test for the steps between those that all rules look at."""

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, ClassVar, TypeVar
@@ -267,8 +269,17 @@ class BaseHook:
         """
         if self._attempt is None or not self.recorder.active:
             return True
-        self.recorder.guard("flush", self.recorder.commit_finished)()
-        stored = self._attempt.flush(timeout)
+        if timeout is None:
+            self.recorder.guard("flush", self.recorder.commit_finished)()
+            stored = self._attempt.flush(None)
+        else:
+            deadline = time.monotonic() + timeout
+            # On a thread, because a commit waits for room in the queue.
+            commit = threading.Thread(target=self.recorder.commit_finished, daemon=True)
+            commit.start()
+            commit.join(timeout)
+            left = max(deadline - time.monotonic(), 0.0)
+            stored = not commit.is_alive() and self._attempt.flush(left)
         self.recorder.raise_stored_failure()
         return stored
 

@@ -1,6 +1,7 @@
 """Finding the models and losses of an unchanged script, for `smhook run`."""
 
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -55,7 +56,8 @@ class _Finder:
 
     def _watch_calls(self, on: bool) -> None:
         if nn.Module.__call__ in (self._plain_call, self._watched_call):  # not torch.fx's own patch
-            nn.Module.__call__ = self._watched_call if on else self._plain_call
+            call = self._watched_call if on else self._plain_call
+            nn.Module.__call__ = call  # type: ignore[method-assign]
 
     def _stop_watching(self) -> None:
         self._is_watching = False
@@ -67,7 +69,7 @@ class _Finder:
         self._calls += self._hook is not None
         if self._calls >= _MOST_CALLS:
             self._stop_watching()
-        if type(module).__hash__ is None or module in self._seen:
+        if not isinstance(module, Hashable) or module in self._seen:
             return
         if isinstance(module, _Loss):
             if self._hook is not None:
@@ -115,7 +117,7 @@ class _Finder:
                 self._register(owner)
 
     def _register(self, model: nn.Module) -> None:
-        self._seen.update(each for each in model.modules() if type(each).__hash__)
+        self._seen.update(each for each in model.modules() if isinstance(each, Hashable))
         if any(kind.__module__.startswith("keras.") for kind in type(model).__mro__):
             return  # Keras on its torch backend, which has an adapter of its own
         self._hook = self._hook or self._make_hook(Hook)

@@ -5,15 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-from smhook._messages import log
 from smhook.capture.backend import Backend
 from smhook.capture.buffers import BufferPool
-from smhook.capture.catalog import Catalog, Entry
+from smhook.capture.catalog import Catalog
 from smhook.capture.listener import Listener, Sink
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Plan, Scope
+from smhook.capture.reporter import Reporter
 from smhook.capture.selection import Selection
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
@@ -22,15 +22,12 @@ from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array
 from smhook.model.step import Note, Step, join_parts
 
-P = ParamSpec("P")
-R = TypeVar("R")
 L = TypeVar("L", bound=Listener)
 
 _EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
-_MOST_SKIPS_LOGGED = 20
 
 
-class Recorder:
+class Recorder(Reporter):
     """An adapter calls `begin_step`, captures into the step, then `finish_step` or `end_step`.
 
     The first `begin_step` calls `on_start`, which answers by calling `start`.
@@ -44,17 +41,14 @@ class Recorder:
         backend: Backend,
         on_start: Callable[[], None],
     ) -> None:
-        self.settings = settings
+        super().__init__(settings)
         self.catalog = catalog
         self.selection = selection
         self.backend = backend
         self.buffers = BufferPool(settings.queue_bytes)
         self.declare = catalog.declare
-        #: False once the hook is closed or turned off. Guarded callbacks then do nothing.
-        self.active = True
         self.worker = Worker()
         self.attempt = 0
-        self.scope = Scope.ALL
         self.step: OpenStep | None = None
         #: The mode from `set_mode`, which beats what the adapter infers.
         self.fixed_mode: Mode | None = None
@@ -62,10 +56,6 @@ class Recorder:
         self.manual = False
         #: Set by a rule under on_finding="stop". The adapter acts on it.
         self.stop_reason: str | None = None
-        #: Time spent in guarded callbacks that have returned.
-        self.own_seconds = 0.0
-        #: The `perf_counter` at which the guarded callback now running began, or 0.
-        self.own_since = 0.0
         #: Held while a step changes: another thread commits a finished step that is left open.
         self.lock = threading.RLock()
         self._on_start = on_start
@@ -77,10 +67,7 @@ class Recorder:
         self._calls: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
         self._early_notes: list[Note] = []
         self._early_saves: list[Callable[[OpenStep], None]] = []
-        self._noticed: set[str] = set()
-        self._skips = 0
         self._described: tuple[int, object] = (-1, None)
-        self._to_raise: BaseException | None = None
 
     # Attempts
 
@@ -251,7 +238,7 @@ class Recorder:
         try:
             return step.drain()
         except Exception as error:
-            self.failed("reading a step's values", error)
+            self.failed_in_background("reading a step's values", error)
             return None
 
     def _submit(self, part: Step, commit: bool, buffers: list[Array]) -> None:
@@ -265,7 +252,7 @@ class Recorder:
             self.note("collections", collections=described)
         self._described = (self.selection.version, described)
 
-    # Notes, notices and failures
+    # Notes and files
 
     def make_note(self, kind: str, data: dict[str, Any], global_step: int | None) -> Note:
         return Note(kind, data, global_step, time.time(), self.worker.name, self.attempt)
@@ -283,74 +270,6 @@ class Recorder:
         """Store a file in the run, from any thread. `Trial.read_attachment` gives it back."""
         if self._sink is not None:
             self._sink.attach(name, data)
-
-    def notice(self, key: str, message: str, *, quiet: bool = False) -> None:
-        """Tell the user, once for each `key`, and record it in the run."""
-        if key in self._noticed:
-            return
-        self._noticed.add(key)
-        if self.scope is Scope.ALL or key.startswith("failed:"):
-            (log.debug if quiet else log.warning)("smhook: %s", message)
-            self.note("notice", key=key, message=message)
-
-    def skipped(self, entry: Entry, reason: BaseException | str) -> None:
-        """Say once that a selected tensor could not be stored."""
-        if self.settings.strict and isinstance(reason, BaseException):
-            raise reason
-        key = f"skipped:{entry.name}"
-        self._skips += key not in self._noticed
-        message = f"{entry.name} is not stored: {reason}"
-        self.notice(key, message, quiet=self._skips > _MOST_SKIPS_LOGGED)
-
-    def failed(self, what: str, error: BaseException) -> None:
-        """Report a failure once and carry on; with `strict`, raise it."""
-        self.failed_in_background(what, error)
-        self.raise_stored_failure()
-
-    def failed_in_background(self, what: str, error: BaseException) -> None:
-        """As `failed`, for another thread: `strict` raises at the next step, flush or close."""
-        log.debug("smhook: %s failed", what, exc_info=error)
-        outcome = "" if self.settings.strict else " Training goes on."
-        self.notice(f"failed:{what}", f"{what} failed: {type(error).__name__}: {error}.{outcome}")
-        if self.settings.strict and self._to_raise is None:
-            self._to_raise = error
-
-    def raise_stored_failure(self) -> None:
-        error, self._to_raise = self._to_raise, None
-        if error is not None:
-            raise error
-
-    def guard(self, what: str, callback: Callable[P, R]) -> Callable[P, R | None]:
-        """Wrap a callback that the framework will call: it is timed, and cannot break training.
-
-        A failure gives None. ConfigError and StopTraining pass through.
-        """
-
-        @functools.wraps(callback)
-        def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
-            if not self.active:
-                return None
-            began = None
-            if not self.own_since:
-                began = self.own_since = time.perf_counter()
-            try:
-                return callback(*args, **kwargs)
-            except (ConfigError, StopTraining):
-                raise
-            except Exception as error:
-                self.failed(what, error)
-                return None
-            finally:
-                if began is not None:
-                    self.own_seconds += time.perf_counter() - began
-                    self.own_since = 0.0
-
-        return guarded
-
-    def clocks(self) -> tuple[float, float]:
-        """`perf_counter`, and the hook's own seconds up to that moment, even inside a callback."""
-        now, since = time.perf_counter(), self.own_since
-        return now, self.own_seconds + (now - since if since else 0.0)
 
     # Listeners
 

@@ -1,0 +1,105 @@
+"""The one path by which the hook tells the user of a gap or a failure."""
+
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from smhook._messages import log
+from smhook.capture.catalog import Entry
+from smhook.capture.plan import Scope
+from smhook.config.settings import Settings
+from smhook.exceptions import ConfigError, StopTraining
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_SKIPS_LOGGED = 20
+
+
+class Reporter(ABC):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        #: False once the hook is closed or turned off. Guarded callbacks then do nothing.
+        self.active = True
+        self.scope = Scope.ALL
+        #: Time spent in guarded callbacks that have returned.
+        self.own_seconds = 0.0
+        #: The `perf_counter` at which the guarded callback now running began, or 0.
+        self.own_since = 0.0
+        self._noticed: set[str] = set()
+        self._skips = 0
+        self._to_raise: BaseException | None = None
+
+    @abstractmethod
+    def note(self, kind: str, /, **data: Any) -> None:
+        """Record JSON data in the run."""
+
+    def notice(self, key: str, message: str, *, quiet: bool = False) -> None:
+        """Tell the user, once for each `key`, and record it in the run."""
+        if key in self._noticed:
+            return
+        self._noticed.add(key)
+        if self.scope is Scope.ALL or key.startswith("failed:"):
+            (log.debug if quiet else log.warning)("smhook: %s", message)
+            self.note("notice", key=key, message=message)
+
+    def skipped(self, entry: Entry, reason: BaseException | str) -> None:
+        """Say once that a selected tensor could not be stored."""
+        if self.settings.strict and isinstance(reason, BaseException):
+            raise reason
+        key = f"skipped:{entry.name}"
+        self._skips += key not in self._noticed
+        message = f"{entry.name} is not stored: {reason}"
+        self.notice(key, message, quiet=self._skips > _MOST_SKIPS_LOGGED)
+
+    def failed(self, what: str, error: BaseException) -> None:
+        """Report a failure once and carry on; with `strict`, raise it."""
+        self.failed_in_background(what, error)
+        self.raise_stored_failure()
+
+    def failed_in_background(self, what: str, error: BaseException) -> None:
+        """As `failed`, for another thread: `strict` raises at the next step, flush or close."""
+        log.debug("smhook: %s failed", what, exc_info=error)
+        outcome = "" if self.settings.strict else " Training goes on."
+        self.notice(f"failed:{what}", f"{what} failed: {type(error).__name__}: {error}.{outcome}")
+        if self.settings.strict and self._to_raise is None:
+            self._to_raise = error
+
+    def raise_stored_failure(self) -> None:
+        error, self._to_raise = self._to_raise, None
+        if error is not None:
+            raise error
+
+    def guard(self, what: str, callback: Callable[P, R]) -> Callable[P, R | None]:
+        """Wrap a callback that the framework will call: it is timed, and cannot break training.
+
+        A failure gives None. ConfigError and StopTraining pass through.
+        """
+
+        @functools.wraps(callback)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
+            if not self.active:
+                return None
+            began = None
+            if not self.own_since:
+                began = self.own_since = time.perf_counter()
+            try:
+                return callback(*args, **kwargs)
+            except (ConfigError, StopTraining):
+                raise
+            except Exception as error:
+                self.failed(what, error)
+                return None
+            finally:
+                if began is not None:
+                    self.own_seconds += time.perf_counter() - began
+                    self.own_since = 0.0
+
+        return guarded
+
+    def clocks(self) -> tuple[float, float]:
+        """`perf_counter`, and the hook's own seconds up to that moment, even inside a callback."""
+        now, since = time.perf_counter(), self.own_since
+        return now, self.own_seconds + (now - since if since else 0.0)

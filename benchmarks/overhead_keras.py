@@ -41,7 +41,7 @@ def conv_net() -> keras.Model:
 def batches() -> tf.data.Dataset:
     random = np.random.default_rng(0)
     labels = random.integers(10, size=STEPS * BATCH)
-    images = random.normal(size=(10, 28, 28, 1))[labels] / 8
+    images = random.normal(size=(10, 28, 28, 1))[labels] / 2
     images += random.normal(size=images.shape)
     return tf.data.Dataset.from_tensor_slices((images.astype("float32"), labels)).batch(BATCH)
 

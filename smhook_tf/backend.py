@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from smhook.adapter import NUMPY, Allocate, Backend, NumpyBackend, Spec
 from smhook.exceptions import UnsupportedTensor
@@ -27,6 +28,8 @@ def dense(value: Any) -> Any:
         return value
     if isinstance(value, keras.Variable):
         value = value._value  # `value` would be cast, inside a mixed-precision layer
+    if type(value) is ResourceVariable:  # read on every step, so by the shortest way
+        return tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
     if isinstance(value, tf.SparseTensor):
         return tf.sparse.to_dense(tf.sparse.reorder(value))
     return tf.convert_to_tensor(value)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from smhook.adapter import Entry, Kind, OpenStep, Recorder, Scope
 from smhook.probes import Probes
@@ -135,7 +136,8 @@ def _is_bad(value: Any) -> bool:
 def _count_bad(value: Any) -> tuple[int, int]:
     """NaNs and infinities."""
     backend = keras_backend()
-    value = value.values if hasattr(value, "indices") or hasattr(value, "row_splits") else value
+    if isinstance(value, tf.IndexedSlices | tf.SparseTensor | tf.RaggedTensor):
+        value = value.values
     if "float" not in str(value.dtype):
         return 0, 0
     if math.prod(value.shape) > _SMALL:

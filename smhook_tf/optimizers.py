@@ -11,7 +11,7 @@ from smhook_tf.backend import dense, to_numpy
 
 def number(value: Any) -> float:
     if isinstance(value, keras.Variable):
-        value = value.value
+        value = value._value
     if isinstance(value, tf.Variable | tf.Tensor):
         return float(to_numpy(dense(value)).item())
     return float(keras.ops.convert_to_numpy(value).item())

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src import backend as keras_internals
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from smhook.adapter import NUMPY, Allocate, Backend, NumpyBackend, Spec
@@ -15,6 +16,8 @@ from smhook.format import dtypes
 from smhook.model.statistics import Array
 from smhook_tf.device_statistics import measure_on_device
 
+#: In early Keras 3, `keras.Variable` is a subclass that layers do not use.
+KerasVariable = keras_internals.Variable
 TENSOR_TYPES = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
 
 
@@ -26,7 +29,7 @@ def dense(value: Any) -> Any:
     """A plain tensor. That of a variable shares its memory until the variable is next written."""
     if isinstance(value, tf.Tensor):
         return value
-    if isinstance(value, keras.Variable):
+    if isinstance(value, KerasVariable):
         value = value._value  # `value` would be cast, inside a mixed-precision layer
     if type(value) is ResourceVariable:  # read on every step, so by the shortest way
         return tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
@@ -51,7 +54,7 @@ class TensorFlowBackend(Backend):
     """Tensors never change, so holding one is a snapshot."""
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, (*TENSOR_TYPES, tf.Variable, keras.Variable))
+        return isinstance(value, (*TENSOR_TYPES, tf.Variable, KerasVariable))
 
     def describe(self, tensor: Any) -> Spec:
         if isinstance(tensor, tf.RaggedTensor):
@@ -89,7 +92,7 @@ class OtherBackend(NumpyBackend):
     """Keras on JAX or PyTorch: values are brought to the host first."""
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, keras.Variable) or bool(keras.ops.is_tensor(value))
+        return isinstance(value, KerasVariable) or bool(keras.ops.is_tensor(value))
 
     def to_array(self, tensor: Any) -> Array:
         return super().to_array(keras.ops.convert_to_numpy(tensor) if self.owns(tensor) else tensor)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from smhook.adapter import Backend, Kind, OpenStep, Worker
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode, as_mode
-from smhook_tf.backend import keras_backend
+from smhook_tf.backend import KerasVariable, keras_backend
 from smhook_tf.base import TensorFlowHook
 from smhook_tf.callback import Calls
 from smhook_tf.capture import Shared
@@ -64,6 +64,10 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         self._calls.detach()
         self._taps.detach()
         self._loop.detach()
+
+    def __deepcopy__(self, memo: object) -> "KerasHook":
+        """Tuners copy their callbacks for each trial; there is still one run."""
+        return self
 
     # Loops of one's own
 
@@ -138,7 +142,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         collection = self.get_collection(collection_name)
         if isinstance(variable, keras.Layer):
             collection.add_keras_layer(variable)
-        elif isinstance(variable, keras.Variable | tf.Variable):
+        elif isinstance(variable, KerasVariable | tf.Variable):
             self._shared.extra_variables.append(variable)
             collection.add_tensor_name(path_of(variable))
         else:

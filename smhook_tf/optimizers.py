@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from smhook_tf.backend import dense, to_numpy
+from smhook_tf.backend import KerasVariable, dense, to_numpy
 
 
 def number(value: Any) -> float:
-    if isinstance(value, keras.Variable):
+    if isinstance(value, KerasVariable):
         value = value._value
     if isinstance(value, tf.Variable | tf.Tensor):
         return float(to_numpy(dense(value)).item())
@@ -59,7 +59,7 @@ class LearningRates:
     def read(self, optimizer: Any, is_compiled: bool) -> float:
         inner = innermost(optimizer)
         schedule = getattr(inner, "_learning_rate", None)
-        if not is_compiled or isinstance(schedule, keras.Variable):
+        if not is_compiled or isinstance(schedule, KerasVariable):
             return number(inner.learning_rate)
         traced_for, graph = self._graphs.get(inner, (None, None))
         if traced_for is not schedule:

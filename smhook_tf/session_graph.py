@@ -34,7 +34,8 @@ _UPDATES = (
     "ResourceScatter",
 )
 _ASSIGNMENTS = ("AssignSub", "AssignAdd")
-_BOOKKEEPING = ("gradients", "save", "report_uninitialized", "init")
+_BOOKKEEPING = re.compile(r"(gradients|save|report_uninitialized_\w+|init)(_\d+)?(/|$)")
+_OPAQUE = (tf.resource, tf.variant)
 _RATES = ("_learning_rate", "_lr")
 
 
@@ -162,7 +163,7 @@ class SessionGraph:
     def _declare_ops(self) -> None:
         catalog = self._recorder.catalog
         for op in self._order:
-            if op.name.startswith(_BOOKKEEPING) or not self._graph.is_fetchable(op):
+            if _BOOKKEEPING.match(op.name) or not self._graph.is_fetchable(op):
                 continue
             for tensor in op.outputs:
                 name = _name(tensor)
@@ -192,9 +193,6 @@ class SessionGraph:
             order=self._order.get(op),
             source=name if prefix else None,
         )
-
-
-_OPAQUE = (tf.resource, tf.variant)
 
 
 def _name(tensor: Any) -> str:

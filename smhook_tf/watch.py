@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from smhook.adapter import Recorder
-from smhook_tf.backend import TENSOR_TYPES, tensors_in
+from smhook_tf.backend import TENSOR_TYPES, KerasVariable, tensors_in
 from smhook_tf.cluster import has_other_workers, replica_index
 from smhook_tf.patching import wrap_method
 from smhook_tf.sightings import IN_INNER_GRAPH, IN_RECURRENCE, Role, Sighting
@@ -24,7 +24,7 @@ from smhook_tf.sightings import IN_INNER_GRAPH, IN_RECURRENCE, Role, Sighting
 Method = Callable[..., Any]
 
 _FILLED_IN_BY_KERAS = {"training", "mask", "query_mask", "key_mask", "value_mask"}
-_VARIABLES = (keras.Variable, tf.Variable)
+_VARIABLES = (KerasVariable, tf.Variable)
 _MOST_SCALED = 16  # losses that may wait for their backward passes at once
 _unwatched: list[None] = []
 

@@ -366,7 +366,7 @@ def test_the_model_is_left_as_it_was(out_dir, tmp_path):
     classes = (keras.Operation, keras.optimizers.Optimizer, tf.GradientTape, keras.metrics.Mean)
     before = methods_of(classes)
     checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=2)
-    fit(model, hook, checkpoint)
+    fit(model, copy.deepcopy(hook), checkpoint)
     assert methods_of(classes) == before
     saved = keras.saving.load_model(tmp_path / "model.keras")
     for other in (saved, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

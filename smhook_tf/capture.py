@@ -85,6 +85,7 @@ class StepCapture:
         self._counts: Counter[object] = Counter()
         self._taken: set[Entry] = set()
         self._loss: float | None = None
+        self._backward_passes = 0
         self._evidence = Evidence()
 
     @property
@@ -151,6 +152,7 @@ class StepCapture:
         if not sightings:
             return
         sightings = merge_replicas(sightings)
+        self._backward_passes += len(with_role(sightings, Role.LOSS))
         if Kind.LOSS in self.step.plan.kinds or self._shared.traces_incidents:
             self._add_losses(sightings, in_loop=roots_are_models)
         for each in with_role(sightings, Role.GIVEN):
@@ -235,6 +237,8 @@ class StepCapture:
         if Probes.due(step) and self.updates:
             given = [variable for each in self.updates.values() for variable in each.variables]
             shared.health.parameters(step, self.models, given, self._evidence.gradients)
+            if min(len(self.updates), self._backward_passes) > 1:
+                shared.health.rivals(step)
         self._evidence = Evidence()
 
     def _add_losses(self, sightings: Sequence[Sighting], in_loop: bool) -> None:

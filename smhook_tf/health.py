@@ -20,6 +20,7 @@ class Health:
     def __init__(self, probes: Probes, names: Names) -> None:
         self._probes = probes
         self._names = names
+        self.rivals = probes.rivals
 
     def batch(self, step: OpenStep, inputs: Sequence[Any], batches: int | None) -> None:
         arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and x.shape.rank]

@@ -153,6 +153,7 @@ def gan_step(hook, order):
 )
 def test_an_iteration_with_two_optimizers_is_one_step(out_dir, style, order):
     hook = hook_for(out_dir)
+    hook.add_collection("health")
     train, models = gan_step(hook, order)
     if style == "two functions":
         train = hook.wrap_step(tf.function(train))
@@ -169,6 +170,9 @@ def test_an_iteration_with_two_optimizers_is_one_step(out_dir, style, order):
     assert len(trial.tensor_names(collection="gradients")) == 4
     assert_gradients_made_the_updates(trial)
     assert len(trial.tensor_names(regex="^judge_output")) == 4
+    assert (
+        trial.tensor("probe/rivals").steps() == trial.tensor("learning_rate_2").steps() == [0, 1, 2]
+    )
 
 
 def test_an_optimizer_applied_again_begins_a_step(out_dir):

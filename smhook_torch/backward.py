@@ -37,11 +37,12 @@ class Backward:
 
     def before(self, tensors: Any, gradients: Any) -> bool | None:
         progress = self._steps.progress
-        if progress.is_idle and self.scaled is None and not progress.updated:
+        if not progress.is_light or self.scaled is not None or progress.updated:
+            progress.is_light = False
+        elif not progress.wants_loss:
             progress.backwards += 1
             progress.awaits_backward = False
             return False
-        progress.is_idle = False
         return self._follow(tensors, gradients)
 
     def _before(self, tensors: Any, gradients: Any) -> bool:

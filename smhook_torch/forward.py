@@ -193,7 +193,7 @@ class Forward:
                 output = tap.run(compiling, args, kwargs)
         finally:
             self._inside = None
-        if self._passing or not self._steps.progress.is_idle:
+        if self._passing or not self._steps.progress.is_light:
             self._after(layer, call, output)
         return output
 
@@ -236,7 +236,7 @@ class Forward:
                 getattr(each.dynamo_ctx, "fullgraph", True) for each in wrappers
             )
         step = self._steps.forward_begins(layer)
-        if self._steps.progress.is_idle and not self._passing:
+        if self._steps.progress.is_light and not self._passing:
             return False
         call.compiled = self._is_compiled(model)
         self.prepare(step)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from smhook.adapter import OpenStep
+from smhook.adapter import Kind, OpenStep
 from smhook.capture.listener import Listener
 from smhook.exceptions import StopTraining
 from smhook.model.mode import Mode
@@ -19,6 +19,7 @@ from smhook_torch.variables import Variables
 #: What was called, whether with gradients, and whether in training mode.
 _Opening = tuple[Layer, bool, bool]
 
+_LOSS = frozenset({Kind.LOSS})
 _NOT_TRAINING = (Mode.EVAL, Mode.PREDICT)
 _SUSPICIOUSLY_MANY_PASSES = 5000
 
@@ -41,8 +42,10 @@ class Progress:
     #: Whether passes have followed an update, for an optimizer that is expected to come.
     is_resumed: bool = False
     is_manual: bool = False
-    #: An ordinary training step of which nothing is wanted: it need only be counted.
-    is_idle: bool = False
+    #: An ordinary training step of which nothing but perhaps the loss is wanted. Most steps of
+    #: a job without `health` are, so they take short cuts.
+    is_light: bool = False
+    wants_loss: bool = False
 
 
 class Steps(Listener):
@@ -82,12 +85,13 @@ class Steps(Listener):
 
     def begin(self, mode: Mode, is_manual: bool = False) -> OpenStep:
         recorder = self._recorder
-        recorder.end_step()
+        if recorder.step is not None:
+            recorder.end_step()
         if recorder.stop_reason is not None and (mode is Mode.TRAIN or not self._has_raised_stop):
             self.stop_if_agreed()
         step = recorder.begin_step(mode)
         self.progress.is_manual = is_manual
-        if step.plan.kinds or step.plan.health_due:
+        if step.plan.health_due or not step.plan.kinds <= _LOSS:
             self._variables.take_weights(step)
         return step
 
@@ -112,7 +116,7 @@ class Steps(Listener):
         has_grad, training = torch.is_grad_enabled(), layer.module.training
         opening = (layer, has_grad, training)
         progress = self.progress
-        is_over = progress.is_idle and progress.updated and not progress.is_manual
+        is_over = progress.is_light and progress.updated and not progress.is_manual
         if step is not None and not is_over:
             self.catch_up(step)
             step = self._recorder.step
@@ -130,9 +134,10 @@ class Steps(Listener):
             progress.is_training = True
             if step.mode is Mode.EVAL:
                 self._file_as_training(step)
-            elif progress.forwards == 1 and not (step.plan.kinds or step.plan.health):
+            elif progress.forwards == 1 and step.plan.kinds <= _LOSS and not step.plan.health:
                 is_ordinary = self._optimizers.sole is not None and not progress.backwards
-                progress.is_idle = is_ordinary and not self._job.is_observed
+                progress.is_light = is_ordinary and not self._job.is_observed
+                progress.wants_loss = bool(step.plan.kinds)
         if progress.forwards == _SUSPICIOUSLY_MANY_PASSES and not self._recorder.manual:
             self._recorder.notice(
                 "endless step",
@@ -204,11 +209,11 @@ class Steps(Listener):
     # Backward passes and updates
 
     def backward_begins(self) -> OpenStep:
-        step = self._recorder.step
-        if step is not None:
+        step, is_light = self._recorder.step, self.progress.is_light
+        if step is not None and not is_light:
             self.catch_up(step)
             step = self._recorder.step
-        if step is None or not (self._recorder.manual or self._takes_gradients(step)):
+        if step is None or not (is_light or self._recorder.manual or self._takes_gradients(step)):
             earlier = self.progress
             step = self.begin(Mode.TRAIN)
             if earlier.awaits_backward:  # it came before the last step was known to be over
@@ -272,12 +277,16 @@ class Steps(Listener):
 
     def step_ending(self, step: OpenStep) -> None:
         progress = self.progress
-        if progress.is_idle and progress.updated and not progress.is_manual:
-            progress.is_idle = False
+        if progress.is_light and progress.updated and not progress.is_manual:
+            progress.is_light = False
             self._optimizers.step_ended()
-            self._job.tell("step_ending", step)
+            if progress.wants_loss:
+                self._signals.store_loss(step)
+                self._signals.explain_missing_loss(step, was_updated=True)
+            if self._job.calls["step_ending"]:
+                self._job.tell("step_ending", step)
             return
-        progress.is_idle, self._is_ending = False, True
+        progress.is_light, self._is_ending = False, True
         try:
             self.catch_up(step)
         finally:

@@ -41,7 +41,7 @@ class Updates:
     ) -> Arguments | None:
         progress, known = self._steps.progress, self._optimizers.sole
         if (
-            progress.is_idle
+            progress.is_light
             and known is not None
             and known.optimizer() is optimizer
             and not (progress.updated or kwargs or len(args) > 1)
@@ -49,7 +49,7 @@ class Updates:
             progress.updated.append(known)
             self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
             return None
-        progress.is_idle = False
+        progress.is_light = False
         return self._follow(optimizer, args, kwargs)
 
     def _before(
@@ -131,6 +131,8 @@ class Updates:
         stepping, self._stepping, step = self._stepping, None, self._recorder.step
         if stepping is None or step is None:
             return
+        if self._steps.progress.wants_loss:
+            self._signals.store_loss(step)
         if Kind.UPDATE in step.plan.kinds:
             self._variables.take_updates(step)
         if Kind.OPTIMIZER in step.plan.kinds:

@@ -506,10 +506,10 @@ def test_an_optimizer_made_for_an_earlier_copy_still_counts_steps(out_dir):
 
 
 def test_steps_that_save_nothing_are_counted_alike(tmp_path):
-    def run(every):
-        model = seeded()
+    def run(every, selected):
+        model, folder = seeded(), tmp_path / f"{selected}{every}"
         optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
-        with hook_on(tmp_path / str(every), model, every=every, save_all=True) as hook:
+        with hook_on(folder, model, every=every, include_collections=[selected]) as hook:
             for x, y in batches(4):
                 train(model, 2, optimizer, lambda x: model(x) + model(-x))
                 evaluate(model, 1)
@@ -521,9 +521,12 @@ def test_steps_that_save_nothing_are_counted_alike(tmp_path):
                     train(model, 2, optimizer)
             return hook.state_dict(), create_trial(hook.out_dir) if hook.flush() else None
 
-    (counts, dense), (same_counts, sparse) = run(1), run(7)
-    assert counts == same_counts and counts["steps"]["TRAIN"] == 20
-    assert series(sparse, "loss", modes.TRAIN) == series(dense, "loss", modes.TRAIN)[::7]
+    counts, dense = run(1, "all")
+    assert counts["steps"]["TRAIN"] == 20
+    for every, selected in [(7, "all"), (1, "losses")]:
+        same_counts, light = run(every, selected)
+        assert same_counts == counts
+        assert series(light, "loss", modes.TRAIN) == series(dense, "loss", modes.TRAIN)[::every]
 
 
 def test_weights_that_are_perturbed_and_put_back_are_no_update(out_dir):

@@ -69,7 +69,8 @@ def _from_ml_dtypes(name: str) -> np.dtype[Any]:
         raise KeyError(name)
     import ml_dtypes
 
-    return np.dtype(vars(ml_dtypes)[name])
+    dtype: np.dtype[Any] = np.dtype(vars(ml_dtypes)[name])
+    return dtype
 
 
 def name_of(dtype: np.dtype[Any]) -> str | None:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 #: A failure this long after the last one is new trouble, even for a stream that was idle since.
 _FORGOTTEN_SECS = 60.0
+_LONGEST_RETRY_SECS = 10.0
 
 
 class Stream(NamedTuple):
@@ -32,8 +33,8 @@ class Stream(NamedTuple):
 class Destination:
     """A local folder. What is appended or put is in the store when the call returns.
 
-    A write that fails is tried again for `retry_secs`. After that each gets one try, until the
-    trouble is over. One thread writes; any may call `flush` and `finish`.
+    A write that fails is tried again for `retry_secs`, 10 at most. After that each gets one try,
+    until the trouble is over. One thread writes; any may call `flush` and `finish`.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Destination:
         #: When it last moved bytes, or was in a wait that has its own bound.
         self.progress_at = time.monotonic()
         self._folder = folder
-        self._retry_secs = retry_secs
+        self._retry_secs = min(retry_secs, _LONGEST_RETRY_SECS)
         self._cap = cap
         self._writers: list[SegmentWriter] = []
         self._failing: set[SegmentWriter | None] = set()

@@ -65,6 +65,7 @@ class Recorder(Reporter):
         self._last: OpenStep | None = None
         self._listeners: list[Listener] = []
         self._calls: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
+        self._muted: set[int] = set()
         self._early_notes: list[Note] = []
         self._early_saves: list[Callable[[OpenStep], None]] = []
         self._described: tuple[int, object] = (-1, None)
@@ -274,17 +275,30 @@ class Recorder(Reporter):
     # Listeners
 
     def add_listeners(self, listeners: Iterable[Listener]) -> None:
-        for listener in listeners:
-            self._listeners.append(listener)
-            for event in _EVENTS:
-                if getattr(type(listener), event) is not getattr(Listener, event):
-                    self._calls[event].append(getattr(listener, event))
+        self._listeners += listeners
+        self._list_calls()
+
+    def mute(self, listener: Listener, muted: bool = True) -> None:
+        """Spare each step the calls to a listener that is idle. It still hears of the rest."""
+        (self._muted.add if muted else self._muted.discard)(id(listener))
+        self._list_calls()
+
+    def _list_calls(self) -> None:
+        self._calls = {
+            event: [
+                getattr(listener, event)
+                for listener in self._listeners
+                if getattr(type(listener), event) is not getattr(Listener, event)
+                and not ("step" in event and id(listener) in self._muted)
+            ]
+            for event in _EVENTS
+        }
 
     def shut_down(self) -> None:
         """Do nothing from now on, and let go of the listeners, which may hold the model."""
         self.active = False
         self._listeners.clear()
-        self._calls = {event: [] for event in _EVENTS}
+        self._list_calls()
 
     def listener(self, kind: type[L]) -> L | None:
         return next((each for each in self._listeners if isinstance(each, kind)), None)

@@ -59,6 +59,8 @@ class Context:
         self.learning_rate = self.peak_rate = math.nan
         self.is_warming_up = False
         self.rate_jump: RateJump | None = None
+        #: A step's change in the weights beside their size, at the last look.
+        self.pace = math.nan
         #: The cross-entropy of guessing, if the model's output could be scores for classes.
         self.chance = math.nan
         #: Whether several models or losses are trained, as in a GAN.
@@ -143,6 +145,9 @@ class Context:
         if not self.is_a_game and self._trained < 256:
             models = {layout.infos[row].model for row in layout.of(Kind.GRADIENT)} - {None}
             self.is_a_game = len(models) > 1 or names.RIVALS in step.scalars
+        change, size = table.change[layout.matrices], table.l2[layout.matrices]
+        if (change >= 0).any():
+            self.pace = float(np.sqrt(np.nansum(change**2) / np.nansum(size**2)))
         for row in layout.of(Kind.PREDICTION):
             if len(shape := layout.spec(row).shape) in (1, 2, 3) and table.size[row] > 1:
                 self.chance = math.log(max(shape[-1], 2) if len(shape) > 1 else 2)

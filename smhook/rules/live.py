@@ -1,6 +1,7 @@
 """Rules inside the job."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from smhook._messages import log
@@ -12,9 +13,14 @@ from smhook.config.settings import Settings
 from smhook.exceptions import StopTraining
 from smhook.model.step import Step
 from smhook.probes import names
+from smhook.rules.builtin import RULES
 from smhook.rules.engine import Engine
 from smhook.rules.finding import Finding
 from smhook.rules.registry import choose
+
+#: Steps that hold only finite numbers are judged together. A training step empties the
+#: processor's caches, so that judging one alone costs several times as much.
+_MOST_WAITING = 24
 
 
 class LiveRules(Listener):
@@ -26,6 +32,8 @@ class LiveRules(Listener):
         self._choices = choose(self._setting)
         self._engine: Engine | None = None
         self._has_listed_unfed = False
+        self._waiting: list[Step] = []
+        self._decide_whether_steps_may_wait()
 
     def attempt_began(self) -> None:
         self._engine = None
@@ -35,24 +43,43 @@ class LiveRules(Listener):
             self._list_unfed()
 
     def step_ended(self, step: Step) -> None:
-        engine = self._engine
-        if engine is not None:
-            # Other workers hold only shards and incidents, which most rules would misjudge.
-            sees_all = self._recorder.scope is Scope.ALL
-            findings = engine.observe(step) if sees_all else engine.observe_other(step)
-            if findings:
-                self._act(findings, may_stop=True)
+        if self._engine is None:
+            return
+        self._waiting.append(step)
+        is_plain = not (step.blocks or step.tensors or step.notes)
+        may_wait = self._may_wait and is_plain and math.isfinite(sum(step.scalars.values()))
+        if not may_wait or len(self._waiting) > _MOST_WAITING:
+            self._catch_up()
 
     def settings_changed(self, settings: Settings) -> None:
-        if settings.rules != self._setting:
-            self._choices, self._setting = choose(settings.rules), settings.rules
-            if self._recorder.started:
-                self.attempt_began()
+        is_new = settings.rules != self._setting
+        choices = choose(settings.rules) if is_new else self._choices
+        self._catch_up()
+        self._choices, self._setting = choices, settings.rules
+        self._decide_whether_steps_may_wait()
+        if is_new and self._recorder.started:
+            self.attempt_began()
 
     def attempt_ending(self) -> None:
+        self._catch_up()
         engine, self._engine = self._engine, None
         if engine is not None:
             self._act(engine.conclude(), may_stop=False)
+
+    def _decide_whether_steps_may_wait(self) -> None:
+        """Only if nothing acts on a finding: it is the same one, logged some steps later."""
+        are_ours = all(choice.rule in RULES for choice in self._choices)
+        self._may_wait = are_ours and self._recorder.settings.on_finding == "warn"
+
+    def _catch_up(self) -> None:
+        steps, self._waiting = self._waiting, []
+        engine = self._engine
+        if engine is not None:
+            # Other workers hold only shards and incidents, which most rules would misjudge.
+            observe = engine.observe if self._recorder.scope is Scope.ALL else engine.observe_other
+            for step in steps:
+                if findings := observe(step):
+                    self._act(findings, may_stop=True)
 
     def _act(self, findings: Sequence[Finding], may_stop: bool) -> None:
         recorder = self._recorder

@@ -4,7 +4,7 @@ import re
 import threading
 import time
 import tracemalloc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -171,6 +171,20 @@ def test_stop_raises_and_leaves_the_reason_in_the_run(out_dir):
 def test_warn_logs_once(out_dir, caplog):
     Run(out_dir, on_finding="warn").losses([1, math.nan, math.nan]).hook.close()
     assert sum("exploding_tensor" in message for message in caplog.messages) == 1
+
+
+def test_steps_that_wait_to_be_judged_together_get_the_same_verdict(out_dir):
+    Run(out_dir, on_finding="warn").losses([*falling(100), 30, 0.2]).hook.close()
+    (note,) = smhook.create_trial(out_dir).notes("finding")
+    assert [note.data] == check(out_dir).to_json()["findings"]
+    assert (note.data["rule"], note.data["step"]) == ("loss_spike", 100)
+
+
+def test_rules_can_be_changed_during_training(out_dir):
+    run = Run(out_dir, rules=False).losses([9, 1])
+    run.recorder.reconfigure(replace(run.recorder.settings, rules=[HighLoss]))
+    run.losses([1, 9]).hook.close()
+    assert [(finding.rule, finding.step) for finding in run.live] == [("high_loss", 3)]
 
 
 def test_a_callback_may_stop_training_and_cannot_break_it(tmp_path):

@@ -24,6 +24,13 @@ def test_a_flat_loss(out_dir, scale, steps, at):
     assert found == [("loss_not_decreasing", None, at)]
 
 
+@pytest.mark.parametrize(("updates", "fires"), [(1e-4, False), (5e-3, True)])
+def test_a_slight_fall_is_enough_while_the_weights_have_hardly_moved(out_dir, updates, fires):
+    losses = np.linspace(2.3, 2.28, 80) * noise(80, 0.002)
+    found = Run(out_dir).train(80, losses.item, updates=updates).found()
+    assert found == [("loss_not_decreasing", None, 79)] * fires
+
+
 def test_a_flat_loss_is_not_judged_during_warm_up(out_dir):
     run = Run(out_dir)
     for number, loss in enumerate([*2.3 * noise(400), *falling(100)]):

@@ -7,10 +7,11 @@ from smhook.rules.builtin.gradients import VanishingGradient
 from smhook.rules.builtin.initialization import PoorWeightInitialization
 from smhook.rules.builtin.inputs import CheckInputImages, NlpSequenceRatio, RepeatedBatch
 from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterNotUpdated, WrongMode
-from smhook.rules.builtin.losses import LossNotDecreasing, LossSpike
+from smhook.rules.builtin.losses import LossNotDecreasing
 from smhook.rules.builtin.non_finite import ExplodingTensor
 from smhook.rules.builtin.precision import HalfPrecisionRange
 from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns, StalledTrainingRule
+from smhook.rules.builtin.spikes import LossSpike
 from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTensor
 from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
 from smhook.rules.builtin.updates import WeightUpdateRatio

@@ -103,8 +103,8 @@ class Overfit(_ValidationRule):
             return None
         return self.finding(
             step,
-            f"The validation loss is {validation:.3g} and the training loss {training:.3g}. "
-            f"The best validation loss was {min(self.best, validation):.3g}.",
+            f"At training step {self.trained_steps} the validation loss is {validation:.3g} and "
+            f"the training loss {training:.3g}. Its best was {min(self.best, validation):.3g}.",
             "Use more data, dropout, weight decay or a smaller model, and stop early.",
             tensor=self.context.validation_name,
         )

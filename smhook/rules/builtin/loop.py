@@ -55,7 +55,7 @@ class ParameterNotUpdated(PersistentRule):
         else:
             fault = "is in the optimizer, but gets no gradient: the loss does not depend on it"
             advice = "Look after this layer for detach, no_grad, a copy through NumPy or an "
-            advice += "unused result."
+            advice += "unused result, and for zero_grad between backward and step."
         count = f" {others} more parameters are not updated either." if others else ""
         return self.finding(
             streak.began,

@@ -1,0 +1,104 @@
+"""A loss that jumps."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from smhook.model.info import Kind
+from smhook.model.step import Step
+from smhook.probes import names
+from smhook.rules.context import RateJump, place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Amount, Count
+from smhook.rules.rule import Rule
+
+
+@dataclass(kw_only=True, eq=False)
+class LossSpike(Rule):
+    """The loss jumps far beyond its usual noise, and undoes much of the training."""
+
+    threshold: Amount = 3.0
+    min_steps: Count = 16
+
+    needs = "a training loss over 16 steps"
+    reads = (Kind.LOSS, Kind.METRIC)
+    explains = (
+        *("weight_update_ratio", "dead_relu", "saturated_activation", "vanishing_gradient"),
+        *("all_zero", "loss_not_decreasing", "overtraining", "confusion"),
+    )
+
+    #: A spike can take some steps to build, so the latest are kept out of what is usual. It is
+    #: reported as many steps later, once it is clear that it did not end in a NaN.
+    _LAG = 6
+    _FORGET = 0.995
+
+    def start(self) -> None:
+        self._recent: deque[float] = deque()
+        self._count = 0
+        self._level = self._rise = self._jitter = self._left = self._norm = 0.0
+        self._spike: tuple[Step, float, float, str] | None = None
+        self._peak = 0.0
+        self._report_at = 0
+
+    def observe(self, step: Step) -> Finding | None:
+        loss = self.context.training_loss
+        if loss is None:
+            return None
+        self._count += 1
+        self._recent.append(loss)
+        if self._count == 1:
+            self._level = self._left = loss
+        elif self._count > self._LAG:
+            before, self._left = self._left, self._recent.popleft()
+            rise = self._left - self._level
+            self._level += 0.25 * rise
+            self._jitter += 0.1 * (abs(self._left - before) - self._jitter)
+            self._rise = max(rise, self._rise * self._FORGET, self._jitter)
+        if self._spike is not None:
+            self._peak = max(self._peak, loss)
+            return self.conclude() if self._count >= self._report_at else None
+        if self._count >= self.min_steps:
+            self.has_data = True
+            if loss - self._level > self.threshold * self._rise and self._is_large(step, loss):
+                self._spike = (place_of(step), self._level, self._rise, self._circumstances(step))
+                self._peak, self._report_at = loss, self._count + self._LAG
+        self._norm = step.scalars.get(names.GRADIENT_NORM, 0.0)
+        return None
+
+    def _rate_jump(self, step: Step) -> RateJump | None:
+        jump = self.context.rate_jump
+        return jump if jump and step.mode_step - jump.step <= 4 * self._LAG else None
+
+    def _circumstances(self, step: Step) -> str:
+        text = ""
+        if (norm := step.scalars.get(names.GRADIENT_NORM)) is not None:
+            text += f" The gradient norm went from {self._norm:.3g} to {norm:.3g}."
+        if jump := self._rate_jump(step):
+            text += f" At step {jump.step} the learning rate had jumped from {jump.before:.2g} to "
+            text += f"{jump.after:.2g}."
+        return text
+
+    def _is_large(self, step: Step, loss: float) -> bool:
+        """One hard example can multiply a small loss, so measure against the untrained one."""
+        context, level = self.context, self._level
+        untrained, jump = context.untrained_loss, loss - level
+        if jump < 0.5 * abs(level):
+            return False
+        is_smooth = self._rise < 0.25 * abs(level) and jump > 10 * self._jitter
+        rate_jump = self._rate_jump(step)
+        if is_smooth and not context.is_a_game and not (rate_jump and rate_jump.is_restart):
+            return jump > 0.3 * abs(untrained - level)
+        return jump > 1.25 * untrained
+
+    def conclude(self) -> Finding | None:
+        if self._spike is None:
+            return None
+        (step, level, rise, change), self._spike = self._spike, None
+        name = self.context.training_name
+        return self.finding(
+            step,
+            f"{name} jumped from about {level:.3g} to {self._peak:.3g}; before, it rose by at "
+            f"most {rise:.2g}.{change}",
+            "Look at this step's batch and learning rate. Clip the gradients, or resume from "
+            "before it with a lower rate.",
+            tensor=name,
+        )

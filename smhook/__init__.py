@@ -8,8 +8,9 @@ from smhook.difference import diff
 from smhook.exceptions import StopTraining
 from smhook.hook import BaseHook
 from smhook.model.mode import Mode as modes
+from smhook.reader.step_axis import StepState
 from smhook.reader.tensor import Tensor
-from smhook.reader.trial import StepState, Trial, create_trial
+from smhook.reader.trial import Trial, create_trial
 from smhook.rules import Finding, Rule, check
 
 __all__ = [

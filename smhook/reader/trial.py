@@ -1,13 +1,10 @@
 """A run, as its reader sees it."""
 
+import numbers
 import os
 import re
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from smhook import notebook
 from smhook._messages import nearest
@@ -15,36 +12,24 @@ from smhook.config import checks
 from smhook.config.collection import Collection
 from smhook.exceptions import (
     ConfigError,
-    NoMoreData,
     RunNotFound,
-    StepNotYetAvailable,
-    StepUnavailable,
     TensorUnavailable,
-    WaitTimeout,
 )
 from smhook.model.info import Kind, TensorInfo
 from smhook.model.mode import Mode, as_mode
 from smhook.model.statistics import Array, Floats
-from smhook.model.step import Note, Step
 from smhook.reader import query, tabular
 from smhook.reader.collections import stored_collections
 from smhook.reader.journal import Integers
 from smhook.reader.run import Run
+from smhook.reader.step_axis import StepAxis, polls
 from smhook.reader.tensor import Tensor
-from smhook.reader.timeline import AttemptInfo, Timeline
-from smhook.storage import LocalStore, open_store
+from smhook.storage import open_store
 
 if TYPE_CHECKING:
     import pandas
 
-DEFAULT_WAIT_SECS = 600.0
 _MOST_ROWS_SHOWN = 30
-
-
-class StepState(Enum):
-    UNAVAILABLE = 0
-    AVAILABLE = 1
-    NOT_YET_AVAILABLE = 2
 
 
 def create_trial(
@@ -65,8 +50,12 @@ def create_trial(
     for option in smdebug_options.keys() - _SMDEBUG_OPTIONS:
         valid = {"attempt", "name", "range_steps", "timeout"}
         raise ConfigError(f"create_trial has no argument {option!r}. {nearest(option, valid)}")
+    if attempt is not None:
+        checks.whole_number("attempt", attempt, 0)
+    if range_steps is not None and not _is_range(range_steps):
+        raise ConfigError(f"range_steps must be a pair such as (100, 200), not {range_steps!r}.")
     store = open_store(path)
-    for is_last_try in _polls(timeout):
+    for is_last_try in polls(timeout):
         try:
             run = Run(store, attempt, range_steps)
             break
@@ -83,17 +72,13 @@ def create_trial(
 _SMDEBUG_OPTIONS = {"profiler", "output_dir", "parallel", "check", "index_mode", "cache"}
 
 
-def _polls(timeout: float) -> Iterator[bool]:
-    """Yields at growing intervals; True for the last time, once `timeout` has passed."""
-    deadline, pause = time.monotonic() + timeout, 0.02
-    while (left := deadline - time.monotonic()) > 0:
-        yield False
-        time.sleep(min(pause, left))
-        pause = min(2 * pause, 1.0)
-    yield True
+def _is_range(value: object) -> bool:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        return False
+    return all(end is None or isinstance(end, numbers.Real) for end in value)
 
 
-class Trial:
+class Trial(StepAxis):
     """Steps are numbered within `mode`; GLOBAL counts all.
 
     While the job may still be running, listing steps or names, or asking for one that is not
@@ -101,13 +86,8 @@ class Trial:
     """
 
     def __init__(self, run: Run, name: str) -> None:
+        super().__init__(run)
         self.name = name
-        self.path = run.store.url
-        self._run = run
-        self._ended = False
-        self._looked_at = time.monotonic()
-        is_cheap = isinstance(run.store, LocalStore) and len(run.timeline.views) <= 8
-        self._rest_secs = 0.0 if is_cheap else 2.0
 
     def __repr__(self) -> str:
         timeline = self._timeline
@@ -124,188 +104,6 @@ class Trial:
         if len(rows) > _MOST_ROWS_SHOWN:
             rows[_MOST_ROWS_SHOWN:] = [(f"{len(rows) - _MOST_ROWS_SHOWN} more", "", None, None)]
         return notebook.table(caption, ("tensor", "kind", "layer", "layer type"), rows)
-
-    @property
-    def _timeline(self) -> Timeline:
-        return self._run.timeline
-
-    def _current(self) -> Timeline:
-        # A run that has ended may still be continued or overwritten.
-        if not self._ended or time.monotonic() - self._looked_at >= self._rest_secs:
-            self.refresh()
-        return self._timeline
-
-    def refresh(self) -> bool:
-        """Look at the store again, and return whether anything is new."""
-        # Asked first: a process that is dead now has written all that the listing will show.
-        had_ended = self._timeline.has_ended()
-        changed = self._run.refresh()
-        self._ended = had_ended and self._timeline.has_ended()
-        self._looked_at = time.monotonic()
-        return changed
-
-    # The job
-
-    @property
-    def loaded_all_steps(self) -> bool:
-        """Whether the job has ended, and all that it wrote has been seen."""
-        if self._current().has_ended():
-            self._current()
-        return self._ended
-
-    def attempts(self) -> list[AttemptInfo]:
-        """Each launch that wrote to the run, with how it ended."""
-        timeline = self._current()
-        return [timeline.describe(number) for number in timeline.attempts]
-
-    @property
-    def status(self) -> str:
-        """The status of the latest attempt shown: see AttemptInfo."""
-        timeline = self._current()
-        return (
-            timeline.describe(timeline.latest[0].attempt).status if timeline.latest else "unknown"
-        )
-
-    def workers(self) -> list[str]:
-        return query.workers(self._current())
-
-    def notes(self, kind: str | None = None) -> list[Note]:
-        """What the hook recorded beside tensors, such as "notice" and "gap", oldest first."""
-        notes = [note for view in self._current().views for note in view.notes]
-        return sorted((x for x in notes if kind in (None, x.kind)), key=lambda x: x.wall_time)
-
-    def read_attachment(self, name: str, worker: str, attempt: int) -> bytes:
-        """A file that a note of this worker and attempt names."""
-        for journal in self._timeline.attempts.get(attempt, ()):
-            if journal.worker == worker:
-                return journal.attachment(name)
-        raise FileNotFoundError(f"{self.path} has no {name} from {worker} in attempt {attempt}.")
-
-    @property
-    def damage(self) -> list[str]:
-        """The damaged records met while opening. `smhook verify` checks all of them."""
-        return [line for view in self._timeline.views for line in view.journal.damage]
-
-    # Steps
-
-    def steps(
-        self, mode: Mode | None = Mode.GLOBAL, show_incomplete_steps: bool = False
-    ) -> list[int]:
-        """The saved steps. An incomplete one is one that some worker has not finished."""
-        timeline, mode = self._current(), as_mode(mode or Mode.GLOBAL)
-        return list(timeline.numbers(mode)[timeline.in_mode(mode, show_incomplete_steps)].tolist())
-
-    def modes(self) -> list[Mode]:
-        used = np.unique(self._current().modes).tolist()
-        return [Mode(value) for value in used if value != Mode.GLOBAL.value]
-
-    def mode_modestep(self, global_step: int) -> tuple[Mode, int]:
-        global_step, timeline = self._locate(global_step, Mode.GLOBAL), self._timeline
-        place = timeline.global_steps.searchsorted(global_step)
-        return Mode(int(timeline.modes[place])), int(timeline.mode_steps[place])
-
-    def mode(self, global_step: int) -> Mode:
-        return self.mode_modestep(global_step)[0]
-
-    def mode_step(self, global_step: int) -> int:
-        return self.mode_modestep(global_step)[1]
-
-    def global_step(self, mode: Mode, mode_step: int) -> int:
-        return self._locate(mode_step, as_mode(mode))
-
-    def has_passed_step(self, step: int, mode: Mode = Mode.GLOBAL) -> StepState:
-        mode = as_mode(mode)
-        if self._timeline.state_is_final(step, mode) or self._current().state_is_final(step, mode):
-            is_saved = self._timeline.place_of(step, mode) is not None
-            return StepState.AVAILABLE if is_saved else StepState.UNAVAILABLE
-        if self.loaded_all_steps:
-            is_final = self._timeline.state_is_final(step, mode)
-            return self.has_passed_step(step, mode) if is_final else StepState.UNAVAILABLE
-        return StepState.NOT_YET_AVAILABLE
-
-    def wait_for_steps(
-        self,
-        required_steps: Iterable[int],
-        mode: Mode = Mode.GLOBAL,
-        timeout: float = DEFAULT_WAIT_SECS,
-    ) -> None:
-        """Return once all the steps can be read.
-
-        Raises StepUnavailable for one that was passed unsaved, NoMoreData if the job ends
-        first, and WaitTimeout after `timeout` seconds.
-        """
-        waiting, mode = list(required_steps), as_mode(mode)
-        for _ in _polls(timeout):
-            while waiting and (state := self.has_passed_step(waiting[0], mode)) != _NOT_YET:
-                step = waiting.pop(0)
-                if state is StepState.UNAVAILABLE:
-                    raise self._missing(step, mode, NoMoreData)
-            if not waiting:
-                return
-        raise WaitTimeout(f"{mode.name} step {waiting[0]} did not come within {timeout:g} s.")
-
-    def iter_steps(
-        self, mode: Mode = Mode.GLOBAL, worker: str | None = None, start: int = 0
-    ) -> Iterator[Step]:
-        """The complete steps saved so far, from global step `start`, as rules see them."""
-        timeline = self._current()
-        steps = timeline.global_steps[timeline.in_mode(as_mode(mode))]
-        return query.steps(timeline, steps[steps >= start], worker)
-
-    def follow(
-        self, worker: str | None = None, timeout: float = DEFAULT_WAIT_SECS
-    ) -> Iterator[Step]:
-        """Every step, those to come included, until the job ends.
-
-        Raises WaitTimeout if nothing new is written for `timeout` seconds. After a restart from
-        a checkpoint, the repeated steps come again.
-        """
-        start, writers = 0, set[str]()
-        while True:
-            for _ in _polls(timeout):
-                seen, ended, timeline = self._timeline, self.loaded_all_steps, self._timeline
-                for number, journals in timeline.attempts.items():
-                    names = {journal.name for journal in journals}
-                    if writers.isdisjoint(names):
-                        start = min(start, timeline.describe(number).first_step)
-                    writers |= names
-                steps = timeline.global_steps[timeline.in_mode(Mode.GLOBAL)]
-                steps = steps[steps >= start]
-                if len(steps) and (worker is None or ended or worker in query.workers(timeline)):
-                    yield from query.steps(timeline, steps, worker)
-                    start = int(steps[-1]) + 1
-                if ended:
-                    return
-                if timeline is not seen or len(steps):
-                    time.sleep(0.05)
-                    break
-            else:
-                raise WaitTimeout(f"Nothing was written to {self.path} for {timeout:g} s.")
-
-    def _locate(self, step: int, mode: Mode) -> int:
-        """The global number of a saved step."""
-        place = self._timeline.place_of(step, mode)
-        if place is None:
-            place = self._current().place_of(step, mode)
-        if place is None:
-            raise self._missing(step, mode, StepUnavailable)
-        return int(self._timeline.global_steps[place])
-
-    def _missing(self, step: int, mode: Mode, after_the_end: type[Exception]) -> Exception:
-        if (
-            self._timeline.state_is_final(step, mode)
-            and self._timeline.place_of(step, mode) is None
-        ):
-            saved = self._timeline.numbers(mode)[self._timeline.in_mode(mode)]
-            closest = (
-                f" The nearest is {saved[np.abs(saved - step).argmin()]}." if len(saved) else ""
-            )
-            return StepUnavailable(f"{mode.name} step {step} was not saved.{closest}")
-        if self.loaded_all_steps:
-            return after_the_end(f"The job ended before {mode.name} step {step} was complete.")
-        return StepNotYetAvailable(f"The job has not saved {mode.name} step {step} yet.")
-
-    # Tensors
 
     def tensor_names(
         self,
@@ -394,6 +192,3 @@ class Trial:
     ) -> "pandas.DataFrame":
         """Every scalar and stored statistic, one number a row: see `tabular.COLUMNS`."""
         return tabular.to_pandas(self, as_mode(mode), set(self.tensor_names(regex=regex)))
-
-
-_NOT_YET = StepState.NOT_YET_AVAILABLE

@@ -124,3 +124,19 @@ def test_follow_yields_each_step_once_and_ends_with_the_job(out_dir):
     followed = [step.scalars["loss"] for step in smhook.create_trial(out_dir, timeout=60).follow()]
     job.join()
     assert followed == list(range(30))
+
+
+def test_following_a_worker_that_never_comes_times_out(out_dir):
+    with saving_all(out_dir) as hook:
+        step_of(hook, 1)
+        hook.flush()
+        with pytest.raises(exceptions.WaitTimeout):
+            list(smhook.create_trial(out_dir).follow("worker_7", timeout=0.2))
+
+
+def test_wrong_kinds_of_argument_are_named(trial):
+    for argument in ({"range_steps": 5}, {"range_steps": ("1", "2")}, {"attempt": "0"}):
+        with pytest.raises(exceptions.ConfigError, match=next(iter(argument))):
+            smhook.create_trial(trial.path, **argument)
+    with pytest.raises(exceptions.ConfigError, match="whole number, not '2'"):
+        trial.tensor("w").value("2")

@@ -11,7 +11,7 @@ from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
-from smhook.config.settings import Settings
+from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.step import Step
 from smhook.writer.dry_run import stored_bytes
@@ -22,6 +22,8 @@ _MOST_STRETCH = 2**16
 #: A tensor's fixed cost, as the number of elements that take as long.
 _ELEMENTS_PER_TENSOR = 10_000
 _RECORD_BYTES = 80
+#: The profiler stores its events in batches, of which the first steps see too few to tell.
+_EVENT_BYTES_PER_PROFILED_STEP = 400
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,24 @@ class Estimate:
         return int(min(2 ** math.ceil(math.log2(needed)), _MOST_STRETCH))
 
 
+class _UnscheduledBytes:
+    """What no schedule governs: each step's numbers, and what the script saves by itself."""
+
+    def __init__(self) -> None:
+        #: By name: the first and the last step that had it, and its bytes after the first.
+        self._seen: dict[str, tuple[int, int, int]] = {}
+
+    def add(self, step: int, sizes: dict[str, int]) -> None:
+        for name, size in sizes.items():
+            first, _, total = self._seen.get(name, (step, step, -size))
+            self._seen[name] = (first, step, total + size)
+
+    def per_step(self, now: int) -> float:
+        """A tensor that came once counts for nothing, and one that has stopped, for ever less."""
+        seen = self._seen.values()
+        return sum(total / max(last - first, now - last, 1) for first, last, total in seen)
+
+
 class CostMeter(Listener):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -72,8 +92,9 @@ class CostMeter(Listener):
         self._quiet: deque[float] = deque(maxlen=25)
         #: The own time of steps that saved a collection, and its share of their work.
         self._secs: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=5))
-        #: From the last step that saved each collection; under "", from the last quiet step.
+        #: From the last step that saved each collection.
         self._size: dict[str, float] = {}
+        self._unscheduled = _UnscheduledBytes()
         self._work: Counter[str] = Counter()
         self._skipped: Counter[str] = Counter()
 
@@ -93,14 +114,21 @@ class CostMeter(Listener):
         if not self._is_measuring():
             return
         size: Counter[str] = Counter()
+        unscheduled = {"": _RECORD_BYTES}  # the step's own record has no name
         for name, count in stored_bytes(step).items():
-            due = [each for each in step.infos[name].collections if each in self._due]
-            owner = min(due, key=lambda each: each == HEALTH, default="")
-            size[owner] += count
-            self._work[owner] += math.prod(step.specs[name].shape) + _ELEMENTS_PER_TENSOR
-        if not self._due:
-            size[""] += _RECORD_BYTES
+            info = step.infos[name]
+            if due := [each for each in info.collections if each in self._due]:
+                owner = min(due, key=lambda each: each == HEALTH)
+                size[owner] += count
+                self._work[owner] += math.prod(step.specs[name].shape) + _ELEMENTS_PER_TENSOR
+            elif info.kind is not Kind.TIMING:
+                unscheduled[name] = count
+            elif name in step.scalars:
+                unscheduled[name] = count
+                unscheduled[""] = _RECORD_BYTES + _EVENT_BYTES_PER_PROFILED_STEP
         self._size |= size
+        if not self._estimated:
+            self._unscheduled.add(self._steps, unscheduled)
 
     def attempt_ending(self) -> None:
         recorder = self._recorder
@@ -130,21 +158,17 @@ class CostMeter(Listener):
                 size[name] = self._size[name] / schedule.save_interval
         # The first step may hold tracing or compiling, which says nothing of the others.
         training = fmean(list(self._training)[self._steps <= 51 :] or self._training)
-        return Estimate(max(training, 1e-9), fixed, self._size.get("", 0.0), secs, size)
+        return Estimate(
+            max(training, 1e-9), fixed, self._unscheduled.per_step(self._steps), secs, size
+        )
 
     def _is_measuring(self) -> bool:
         return not self._estimated or self._recorder.settings.max_overhead is not None
-
-    def settings_changed(self, settings: Settings) -> None:
-        self._mark = self._recorder.clocks()
-        if settings.max_overhead is None:
-            self._set_stretch(1)
 
     def _add_sample(self, wall: float, own: float) -> None:
         self._mode_counts[self._mode] += 1
         self._training.append(max(wall - own, 0.0))
         work, self._work = self._work, Counter()
-        del work[""]
         if work:
             for name, amount in work.items():
                 self._secs[name].append((own, amount / work.total()))

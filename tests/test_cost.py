@@ -31,7 +31,7 @@ def test_one_estimate_of_time_size_and_the_dearest_collection(out_dir, caplog):
     trial, _ = train(saving_all(out_dir, every=10), 50)
     (estimate,) = [note.data for note in trial.notes("estimate")]
     assert estimate["seconds_per_step"] == pytest.approx(FIXED + SAVING / 10)
-    assert estimate["bytes_per_hour"] == pytest.approx(4100 / 10 * 3600 / 0.01051, rel=0.01)
+    assert estimate["bytes_per_hour"] == pytest.approx(4180 / 10 * 3600 / 0.01051, rel=0.01)
     assert estimate["dearest"] == "all"
     assert [entry.levelno for entry in estimates(caplog)] == [logging.INFO]
 
@@ -55,3 +55,18 @@ def test_a_budget_is_held_by_a_power_of_two_and_the_skips_are_recorded(out_dir):
 def test_a_budget_that_cannot_be_held_is_reported(out_dir):
     trial, _ = train(saving_all(out_dir, every=2, max_overhead=0.0001), 30)
     assert any("cannot be held" in text for text in notices(trial))
+
+
+@pytest.mark.parametrize(
+    ("steps", "bytes_a_step"), [([], 0), ([19], 0), (range(0, 50, 5), 200_000)]
+)
+def test_the_scripts_own_tensors_count_by_how_often_they_come(out_dir, steps, bytes_a_step):
+    hook = smhook.BaseHook(out_dir)
+    hook.recorder.clocks = lambda: (hook.recorder.position.global_step * 1.0, 0.0)
+    with hook:
+        for step in range(30):
+            record(hook, {"loss": 1.0})
+            if step in steps:
+                hook.save_tensor("images", np.zeros(1_000_000, np.uint8))
+    (estimate,) = smhook.create_trial(out_dir).notes("estimate")
+    assert estimate.data["bytes_per_hour"] / 3600 == pytest.approx(bytes_a_step + 88, rel=0.05)

@@ -100,6 +100,10 @@ class Catalog:
         kinds = self.kinds_of.get(name, frozenset())
         return kinds | self.kinds_of["all"] if self.collections[name].has_members else kinds
 
+    def matchable_names(self) -> set[str]:
+        """The declared tensors that a name or a pattern can select."""
+        return {name for name, info in self.infos.items() if info.kind not in _DERIVED_KINDS}
+
     def _holds(self, name: str, entry: Entry) -> bool:
         collection, kind = self.collections[name], entry.info.kind
         if kind in self.kinds_of.get(name, ()) or name in entry.named_collections:

@@ -44,11 +44,18 @@ class Mismatches(Listener):
                 recorder.notice(f"empty:{name}", f"Collection {name!r} got no tensor.")
 
     def _report_unmatched(self, collection: Collection, when: str) -> None:
-        names = self._recorder.catalog.infos
+        names = self._recorder.catalog.matchable_names()
         for pattern in collection.include_regex:
             if not any(re.search(pattern, name) for name in names):
                 message = f"The pattern {pattern!r} matched no tensor{when}."
-                self._recorder.notice(f"pattern:{pattern}", f"{message} {nearest(pattern, names)}")
-        for name in sorted(collection.tensor_names - names.keys()):
-            message = f"No tensor was named {name!r}{when}. {nearest(name, names)}"
-            self._recorder.notice(f"name:{name}", message)
+                hint = self._hint(pattern, pattern, names)
+                self._recorder.notice(f"pattern:{pattern}", f"{message} {hint}")
+        for name in sorted(collection.tensor_names - names):
+            hint = self._hint(name, f"^{re.escape(name)}$", names)
+            self._recorder.notice(f"name:{name}", f"No tensor was named {name!r}{when}. {hint}")
+
+    def _hint(self, given: str, pattern: str, matchable: set[str]) -> str:
+        for name, info in self._recorder.catalog.infos.items():
+            if info.collections and re.search(pattern, name):
+                return f"{name} is saved only through the collection {info.collections[-1]!r}."
+        return nearest(given, matchable)

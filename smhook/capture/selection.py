@@ -48,7 +48,8 @@ class Selection:
             blank = Collection(name)
             before, after = self._stated.get(name, blank), stated.get(name, blank)
             self._catalog.collection(name).restate(before, after)
-        self._stated, self.version = stated, -1
+        self._stated = stated
+        self.forget_plans()
 
     def add(self, collection: Collection) -> None:
         self._catalog.collections[collection.name] = collection
@@ -59,11 +60,14 @@ class Selection:
         if name not in self._added:
             self._catalog.collection(name)
             self._added.append(name)
-            self.version = -1
+            self.forget_plans()
+
+    def forget_plans(self) -> None:
+        self.version = -1
 
     def start(self, scope: Scope) -> None:
         self._scope = scope
-        self.version = -1
+        self.forget_plans()
 
     def validate(self) -> None:
         """Refuse selected collections that are still unknown and empty."""

@@ -21,6 +21,10 @@ def save_value(
     backend: Backend,
     collections: Iterable[str],
 ) -> None:
+    if not _is_storable(name):
+        message = f"A value is not stored: its name must be text, not {name!a}."
+        recorder.notice(f"skipped:{name!a}", message)
+        return
     entry = recorder.declare(name, kind, collections=collections)
     try:
         if entry.info.kind is not kind:
@@ -38,6 +42,10 @@ def save_value(
     except (TypeError, ValueError) as error:
         recorder.skipped(entry, error)
         return
+    if not entry.named_collections.issuperset(collections):
+        entry.named_collections = entry.named_collections.union(collections)
+        recorder.catalog.amend(entry)
+        recorder.selection.forget_plans()
 
     def save(step: OpenStep) -> None:
         if entry.named_collections:  # which may have been selected just now
@@ -48,3 +56,8 @@ def save_value(
         step.capture([entry], [value], backend)
 
     recorder.on_current_step(save)
+
+
+def _is_storable(name: object) -> bool:
+    """A file name that was decoded with surrogates, for one, has no UTF-8 form."""
+    return isinstance(name, str) and name.encode(errors="ignore").decode() == name

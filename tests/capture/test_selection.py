@@ -137,3 +137,32 @@ def test_reused_buffers_never_mix_up_steps(out_dir):
     for name, sign in (("a", 1), ("b", -1)):
         stored = [np.unique(value).tolist() for value in trial.tensor(name).values().values()]
         assert stored == [[sign * step] for step in range(20)]
+
+
+def test_a_pattern_that_fits_only_what_patterns_cannot_select_is_reported(out_dir):
+    with BaseHook(out_dir, include_regex=["^update/"]) as hook:
+        record(hook, {"update/w": WEIGHT}, kind=Kind.UPDATE)
+    (notice,) = notices(smhook.create_trial(out_dir))
+    assert "matched no tensor" in notice and "only through the collection" in notice
+
+
+@pytest.mark.parametrize("name", [3, None, b"x", ["a"], "caf\udce9.png"], ids=ascii)
+def test_a_name_that_is_not_text_costs_only_its_own_value(out_dir, name):
+    with saving_all(out_dir) as hook:
+        for _ in range(2):
+            train(hook, 1)
+            hook.save_tensor(name, WEIGHT)
+    trial = smhook.create_trial(out_dir)
+    assert (trial.tensor("loss").steps(), trial.damage) == ([0, 1], [])
+    (notice,) = notices(trial)
+    assert "its name must be text" in notice
+
+
+def test_a_saved_tensor_joins_a_collection_that_is_named_later(out_dir):
+    with BaseHook(out_dir) as hook:
+        hook.get_collection("often").save_config = SaveConfig(save_interval=1)
+        for collection in ("rarely", "rarely", "often"):
+            with hook.step():
+                hook.save_tensor("x", WEIGHT, collection)
+    trial = smhook.create_trial(out_dir)
+    assert (trial.tensor("x").steps(), trial.tensor_names(collection="often")) == ([0, 2], ["x"])

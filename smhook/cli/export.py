@@ -1,6 +1,7 @@
 """smhook export"""
 
 import csv
+import functools
 import sys
 import tempfile
 from typing import IO, Annotated
@@ -93,12 +94,13 @@ def _write_csv(trial: Trial, file: IO[str]) -> int:
     for step in with_progress(
         tabular.every_step(trial, Mode.GLOBAL), "Exporting", len(trial.steps())
     ):
-        for *when, name, statistic, value in tabular.rows_of(step):
-            writer.writerow((*when, _as_text(name), _as_text(statistic), value))
+        for row in tabular.rows_of(step):
+            writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
             count += 1
     return count
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _as_text(name: str) -> str:
     """A spreadsheet takes a cell that starts with one of these as a formula."""
     text = printable(name)

@@ -1,6 +1,7 @@
 """TensorBoard's view of a run: scalars, statistics and histograms, a folder for each mode."""
 
 import contextlib
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -12,11 +13,12 @@ from smhook.exceptions import TensorUnavailableForStep
 from smhook.format import frames
 from smhook.model import statistics
 from smhook.model.info import Kind, TensorInfo
-from smhook.model.statistics import Array
+from smhook.model.statistics import Array, Floats
 from smhook.model.step import Step
 from smhook.writer.destination import Destination, Stream
 
 _BINS = 64
+_PIECE = 1 << 16
 _SEGMENT_BYTES = 256 << 20
 
 
@@ -47,7 +49,9 @@ class TensorBoardExport:
             self._stream(step).append([frames.frame(event.SerializeToString())])
 
     def _stream(self, step: Step) -> Stream:
-        run = step.mode.name + (f"/{step.worker}" if self._name_workers else "")
+        run = step.mode.name
+        if self._name_workers:  # smdebug's can be devices, such as "/replica:0/task:0"
+            run += "/" + re.sub(r"[^\w-]", "_", step.worker)
         if run not in self._streams:
             prefix = f"{self._folder}{run}/{self._file}"
             self._streams[run] = self._destination.stream(
@@ -78,18 +82,32 @@ def _scalar(tag: str, value: float) -> dict[str, Any]:
 
 def _histogram(name: str, array: Array) -> Iterator[dict[str, Any]]:
     """A histogram of the finite values, and the count of the others if there are any."""
-    values = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).reshape(-1)
-    finite = values[np.isfinite(values)]
-    if finite.size < values.size:
-        yield _scalar(f"{name}/non_finite", values.size - finite.size)
-    if not finite.size:
+    extents = [(x.size, float(x.min()), float(x.max())) for x in _finite_pieces(array)]
+    count = sum(size for size, _, _ in extents)
+    if count < array.size:
+        yield _scalar(f"{name}/non_finite", array.size - count)
+    if not count:
         return
-    low, high = float(finite.min()), float(finite.max())
+    low, high = min(x for _, x, _ in extents), max(x for _, _, x in extents)
     with np.errstate(all="ignore"):
         # Interpolated, because high - low can overflow; equal edges merge for a narrow range.
         shares = np.linspace(0, 1, _BINS + 1)[1:]
         limits = np.unique(np.clip(low * (1 - shares) + high * shares, low, high))
-        counts = np.bincount(np.searchsorted(limits, finite), minlength=limits.size)
-        sums = {"sum": float(finite.sum()), "sum_squares": float(np.square(finite).sum())}
+        counts, total, squares = np.zeros(limits.size, np.int64), 0.0, 0.0
+        for piece in _finite_pieces(array):
+            counts += np.bincount(np.searchsorted(limits, piece), minlength=limits.size)
+            total += float(piece.sum())
+            squares += float(np.square(piece).sum())
+    sums = {"num": count, "sum": total, "sum_squares": squares}
     buckets = {"bucket_limit": limits.tolist(), "bucket": counts.tolist()}
-    yield {"tag": name, "histo": {"min": low, "max": high, "num": finite.size, **sums, **buckets}}
+    yield {"tag": name, "histo": {"min": low, "max": high, **sums, **buckets}}
+
+
+def _finite_pieces(array: Array) -> Iterator[Floats]:
+    """In pieces, since a large tensor's float64 copies would take many times its memory."""
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _PIECE):
+        piece = flat[start : start + _PIECE]
+        values = (np.abs(piece) if piece.dtype.kind == "c" else piece).astype(np.float64)
+        if (finite := values[np.isfinite(values)]).size:
+            yield finite

@@ -6,6 +6,7 @@ import pytest
 
 import smhook
 from tests.helpers import record, run_cli, saving_all
+from tests.smdebug_runs import put, write_collections, write_step
 
 HOSTILE = "=cmd()[bold]\x1b[31m"
 
@@ -53,3 +54,11 @@ def test_csv_holds_every_number_and_no_formula(run, tmp_path):
     maxima = [row for row in rows if row["statistic"] == "max"]
     assert [row["value"] for row in maxima] == ["0.0", "1.0", "2.0"]
     assert maxima[0]["tensor"] == "'=cmd()[bold]\\x1b[31m"
+
+
+def test_a_workers_name_stays_text(tmp_path):
+    run = tmp_path / "run"
+    write_collections(run, 1)
+    put(run, "training_job_end.ts")
+    write_step(run, 0, {"loss": np.float32(1)}, "=A1")
+    assert ",'=A1,loss,value,1.0" in run_cli("export", run, "--csv", "-").stdout

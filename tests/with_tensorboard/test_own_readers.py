@@ -12,6 +12,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import smhook
 from tests.helpers import record, run_cli, saving_all
+from tests.smdebug_runs import put, write_collections, write_step
 
 AWKWARD = {
     "nans": np.full(4, np.nan),
@@ -86,3 +87,19 @@ def test_its_loader_reads_the_export(out_dir, tmp_path, how):
     np.testing.assert_array_equal(
         smhook.create_trial(out_dir).tensor("nans").value(0), AWKWARD["nans"]
     )
+
+
+def test_a_large_tensor_and_workers_that_are_devices(tmp_path):
+    run, workers = tmp_path / "run", ["_replica-0_device-GPU-0", "_.._.._1"]
+    large = np.append(np.arange(200_000.0), np.nan)
+    write_collections(run, 2)
+    put(run, "training_job_end.ts")
+    for worker in workers:
+        write_step(run, 0, {"w": large}, worker)
+    assert run_cli("export", run, "--tensorboard", tmp_path / "board").returncode == 0
+    folders = list((tmp_path / "board/TRAIN").iterdir())
+    assert len(folders) == 2
+    (event,) = EventAccumulator(str(folders[0])).Reload().Histograms("w")
+    found = event.histogram_value
+    assert (found.min, found.max, found.sum) == (0, 199_999, np.nansum(large))
+    assert found.bucket == [200_000 / 64] * 64

@@ -1,15 +1,20 @@
 """smdebug's profilerconfig.json, read again whenever it changes."""
 
 import os
+import time
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from smhook._messages import log, nearest
+from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.config import checks, files, values
 from smhook.exceptions import ConfigError
 from smhook.profiler import sagemaker
 from smhook.profiler.config import ProfileConfig, Window, local_folder, parse_window
+
+POLL_SECS = 0.5
 
 _DEFAULT_LOCAL_PATH = "/opt/ml/output/profiler"
 _SECTIONS = {
@@ -43,6 +48,7 @@ class ProfilerConfigFile:
         self._path = path
         self._recorder = recorder
         self._seen = self._signature()
+        self._next_look = 0.0
         #: None while the file is missing or turns profiling off.
         self.config = self._read()
 
@@ -54,15 +60,23 @@ class ProfilerConfigFile:
         return cls(str(path), recorder)
 
     def reload(self) -> bool:
-        """Read the file if it has changed, and return whether it had."""
+        """Read the file if it has changed, and return whether it had. Most calls don't look."""
+        if (now := time.monotonic()) < self._next_look:
+            return False
+        self._next_look = now + POLL_SECS
         signature = self._signature()
         if signature == self._seen:
             return False
         self._seen = signature
+        recorder, before = self._recorder, self.config
         try:
             self.config = self._read()
         except ConfigError as error:
-            self._recorder.notice(f"profile:{error}", f"{error} The profiler's settings stay.")
+            recorder.notice(f"profile:{error}", f"{error} The profiler's settings stay.")
+        if self.config != before and recorder.scope is Scope.ALL:
+            change = {"from": before and asdict(before), "to": self.config and asdict(self.config)}
+            step = recorder.position.global_step
+            recorder.note("settings", file=self._path, from_step=step, changes={"profile": change})
         return True
 
     def _signature(self) -> tuple[int, ...] | None:

@@ -37,6 +37,7 @@ def smdebug(tmp_path, monkeypatch):
     """Writes profilerconfig.json as SageMaker does, with each window in a string."""
     path = tmp_path / "profilerconfig.json"
     monkeypatch.setenv("SMPROFILER_CONFIG_PATH", str(path))
+    monkeypatch.setattr("smhook.profiler.smdebug_config.POLL_SECS", 0)
 
     def write(top=None, **sections):
         parameters = {f"{key}ProfilingConfig": json.dumps(x) for key, x in sections.items()}
@@ -219,9 +220,17 @@ def test_it_is_followed_through_edits(out_dir, smdebug, tmp_path):
     assert windows(trial) == [("detailed", 2, 3), ("python", 6, 6)]
     assert trial.tensor("profile/step").steps() == list(range(2, 8))
     assert sum("NumSteps cannot be -1" in each for each in notices(trial)) == 1
+    assert [note.data["from_step"] for note in trial.notes("settings")] == [2, 5, 8]
     copies = tmp_path / "Profiler/framework/other"
     assert len(list(copies.glob("detailed_profiling/*/000000002/*/plugins/*.pb"))) == 1
     assert len(list(copies.glob("cprofile/0-*/train-6-*_train-6-*/python_stats"))) == 1
+
+
+def test_steps_between_two_looks_do_not_touch_it(out_dir, smdebug, monkeypatch):
+    monkeypatch.setattr("smhook.profiler.smdebug_config.POLL_SECS", 3600)
+    loop = start(out_dir).run(1)
+    smdebug(Detailed={"NumSteps": 2})
+    assert not loop.run(3).close().has_tensor("profile/step")
 
 
 def test_profile_false_beats_it(out_dir, smdebug):

@@ -78,7 +78,8 @@ class ConfigWatch(Listener):
         edited = [key for key in {**before, **after} if before.get(key) != after.get(key)]
         if not edited:
             return
-        fixed = {key: x for key, x in before.items() if keys.setting_of(key) not in _EDITABLE}
+        # What cannot change is stated as it is in force, whatever the file has said since.
+        fixed = {key: getattr(settings, key) for key in ("out_dir", "rank", "world_size")}
         fresh = sources.settle(after | fixed)
         editable = {name: getattr(fresh, name) for name in _EDITABLE}
         self._reconfigure(replace(settings, **editable, in_file=after))

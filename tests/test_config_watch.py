@@ -18,7 +18,9 @@ class Job:
     def __init__(self, folder, text, **arguments):
         self.path = folder / "smhook.toml"
         self.path.write_text(text)
-        self.hook = smhook.BaseHook(folder / "run", config_file=self.path, **arguments)
+        self.hook = smhook.BaseHook(
+            config_file=self.path, **{"out_dir": folder / "run"} | arguments
+        )
 
     def train(self, steps):
         recorder = self.hook.recorder
@@ -140,3 +142,12 @@ def test_steps_do_not_touch_the_file_and_the_thread_ends(tmp_path, monkeypatch):
     (reader,) = readers
     reader.join(60)
     assert not reader.is_alive()
+
+
+def test_an_edit_without_effect_does_not_block_later_ones(tmp_path, quick):
+    job = Job(tmp_path, f"out_dir = '{tmp_path / 'run'}'\n{WEIGHTS}", out_dir=None)
+    for text in (f"rank = 3\n{WEIGHTS}", WEIGHTS.replace("1", "4")):
+        job.train(1)
+        job.edit(text)
+    job.train(4)
+    assert job.finish()[1] == {"w": [0, 1, 4]}

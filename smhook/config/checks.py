@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from smhook._messages import nearest
@@ -26,7 +26,7 @@ def positive_number(argument: str, value: Any) -> float:
 
 
 def flag(argument: str, value: Any) -> bool:
-    if value not in (True, False):
+    if not isinstance(value, Hashable) or value not in (True, False):
         raise ConfigError(f"{argument} must be True or False, not {value!r}.")
     return bool(value)
 

@@ -18,6 +18,10 @@ SAGEMAKER_CONFIG_DIR = "/opt/ml/input/config"
 _VARIABLES = {f"SMHOOK_{key.upper().replace('.', '_')}": key for key in keys.HOOK_KEYS}
 
 
+class MissingOutDir(ConfigError):
+    """No source says where to record."""
+
+
 def resolve_settings(arguments: Mapping[str, Any]) -> Settings:
     """Settings from the arguments that a hook was given; those left out are absent."""
     _warn_of_misspelt_variables()
@@ -79,7 +83,7 @@ class Sources:
         if "tensorboard_dir" in values:
             values.setdefault("export_tensorboard", True)
         if "out_dir" not in values:
-            raise ConfigError(_no_out_dir(self.path))
+            raise MissingOutDir(_no_out_dir(self.path))
         values |= {"collections": keys.collections(in_file), "config_file": self.path}
         with _naming(self.path if {"rank", "world_size"} & kept.keys() else None):
             return Settings(**values, in_file=in_file)

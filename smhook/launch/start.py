@@ -1,5 +1,6 @@
 """Becoming the script's process, so that its id, signals and exit status are its own."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 from smhook.attempt import Attempt
 from smhook.cluster.launchers import resolve_worker
 from smhook.config.settings import Settings
-from smhook.config.sources import resolve_settings
+from smhook.config.sources import MissingOutDir, resolve_settings
 from smhook.exceptions import ConfigError
 from smhook.launch.order import ADAPTERS, VARIABLE, Order
 
@@ -53,13 +54,11 @@ def _script(target: str) -> str:
 
 
 def _settings(given: dict[str, Any], script: str) -> Settings:
-    try:
+    with contextlib.suppress(MissingOutDir):
         return resolve_settings(given)
-    except ConfigError as error:
-        if not str(error).startswith("out_dir is missing"):
-            raise
     settings = resolve_settings(given | {"out_dir": os.path.join("runs", script)})
     if resolve_worker(settings, None).world_size > 1:
         return settings  # every rank must pick the same name
-    stamped = f"{settings.out_dir}-{time.strftime('%Y%m%d-%H%M%S')}"
+    # With the process's id, since the jobs of a sweep start within one second.
+    stamped = f"{settings.out_dir}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     return resolve_settings(given | {"out_dir": stamped})

@@ -32,7 +32,9 @@ class _ImportWatcher:
         if name not in self._watched:
             return None
         for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path, target)
+            # Before Python 3.12 a finder may have only the older `find_module`.
+            is_asked = finder is not self and hasattr(finder, "find_spec")
+            spec = finder.find_spec(name, path, target) if is_asked else None
             if spec is not None:
                 if isinstance(spec.loader, importlib.machinery.SourceFileLoader):
                     self._follow(spec.loader)

@@ -32,7 +32,6 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
-_HUGE_PAGES_FROM = 4 << 20
 _STRIDED = torch.strided
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -43,15 +42,6 @@ def _unwrapped(tensor: Tensor) -> Tensor:
     if type(copied := values.copy_(tensor)) is not Tensor:
         raise UnsupportedTensor(f"a {type(tensor).__name__} does not give up its values")
     return copied
-
-
-def copy_of(tensor: Tensor) -> Tensor:
-    is_dense = tensor.layout is _STRIDED and tensor.is_contiguous()
-    if not (tensor.is_cpu and is_dense and tensor.nbytes >= _HUGE_PAGES_FROM):
-        return tensor.clone()
-    # NumPy asks for huge pages, and filling fresh small ones costs several times the copy.
-    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
-    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def flat_view(tensor: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from smhook.adapter import Entry, Kind, OpenStep, Plan
+from smhook.model.statistics import Array
 from smhook_torch import shards
 from smhook_torch.devices import has_room_for
 from smhook_torch.entries import declare, is_selected
 from smhook_torch.models import Variable
 from smhook_torch.observer import Job
-from smhook_torch.tensors import copy_of
 
 _VALUES = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
 _KINDS = _VALUES | {Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER}
@@ -38,6 +38,7 @@ class Variables:
         self._gradients: dict[Variable, Entry] = {}
         self._taken_for: Plan | None = None
         self._before_update: list[tuple[Entry, Variable, Tensor]] = []
+        self._borrowed: list[Array] = []
 
     def refresh(self, thoroughly: bool = False) -> None:
         """Only a thorough look shows that a layer has been compiled."""
@@ -56,7 +57,9 @@ class Variables:
         self._buffers = [x for model in models for x in model.buffers]
 
     def step_began(self) -> None:
-        self._taken_for, self._before_update, self.are_incomplete = None, [], False
+        self._taken_for, self.are_incomplete = None, False
+        if self._before_update:
+            self._forget_copies()
 
     def take_weights(self, step: OpenStep, lazy_only: bool = False) -> None:
         """Once a step, and again if the step turns out to have another mode's plan."""
@@ -111,9 +114,9 @@ class Variables:
             if variable.tensor.requires_grad
             and step.plan.request(entry := self._entry(variable, Kind.UPDATE))
         ]
-        self._before_update = []
+        self._forget_copies()
         if has_room_for([tensor for _, _, tensor in wanted]):
-            self._before_update = [(entry, x, copy_of(tensor)) for entry, x, tensor in wanted]
+            self._before_update = [(entry, x, self._copy(tensor)) for entry, x, tensor in wanted]
         else:
             self._recorder.notice(
                 "no room for updates",
@@ -121,12 +124,23 @@ class Variables:
             )
 
     def take_updates(self, step: OpenStep) -> None:
-        remembered, self._before_update = self._before_update, []
         pairs = [
             (entry, torch.sub(shards.local(variable.tensor).detach(), before, out=before))
-            for entry, variable, before in remembered
+            for entry, variable, before in self._before_update
         ]
         _capture(step, pairs)
+        self._forget_copies()
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """On the host, into reused memory: fresh pages cost many times the copy."""
+        if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()):
+            return tensor.clone()
+        self._borrowed.append(buffer := self._recorder.buffers.take(tensor.nbytes))
+        return torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _forget_copies(self) -> None:
+        self._recorder.buffers.give_back(self._borrowed)
+        self._before_update, self._borrowed = [], []
 
     def take_state(
         self, step: OpenStep, variables: Iterable[Variable], state: Mapping[Tensor, Any]

@@ -38,11 +38,10 @@ def command(
         print_table(headings, map(_tensor_row, summary["tensors"]))
     else:
         say(f"No tensor matches {regex!r}." if regex else "No tensors are stored.")
-    sections = {"Notices": summary["notices"], "Gaps": summary["gaps"], "Damage": summary["damage"]}
-    for heading, lines in sections.items():
-        if lines:
+    for key in ("notices", "gaps", "damage", "last_steps"):
+        if lines := summary[key]:
             say()
-            say(heading, "bold")
+            say(key.replace("_", " ").capitalize(), "bold")
             for line in lines:
                 say(f"  {line}")
 

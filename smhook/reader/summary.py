@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -13,10 +13,12 @@ from smhook.exceptions import DamagedData
 from smhook.format import dtypes
 from smhook.model.info import UNKNOWN_SHAPE, Spec
 from smhook.model.mode import Mode
+from smhook.model.step import Note
 from smhook.reader import query
 from smhook.reader.timeline import Timeline
 from smhook.reader.trial import Trial
 
+_MOST_INPUTS = 4
 _STATUS = {
     "running": "still running",
     "finished": "finished",
@@ -32,7 +34,7 @@ def status_text(status: str) -> str:
 
 
 def summarize(trial: Trial) -> dict[str, Any]:
-    """JSON data: status, attempts, steps, tensors, sizes, notices, gaps and damage."""
+    """JSON data: status, attempts, steps, tensors, sizes, notices, gaps, damage, last steps."""
     files = trial._run.store.sizes("")
     by_mode = {mode.name: trial.steps(mode) for mode in (Mode.GLOBAL, *trial.modes())}
     return {
@@ -54,6 +56,7 @@ def summarize(trial: Trial) -> dict[str, Any]:
         "notices": list(dict.fromkeys(str(x.data.get("message")) for x in trial.notes("notice"))),
         "gaps": [_gap_text(note.data) for note in trial.notes("gap")],
         "damage": trial.damage,
+        "last_steps": [line for note in trial.notes("last_step") for line in _last_step_text(note)],
     }
 
 
@@ -61,6 +64,18 @@ def _gap_text(gap: Mapping[str, Any]) -> str:
     lost = "lost their whole tensors" if gap.get("lost") == "tensors" else "were lost"
     span = f"from {gap.get('first')} to {gap.get('last')}"
     return f"{gap.get('count')} steps {span} {lost}: {gap.get('cause')}"
+
+
+def _last_step_text(note: Note) -> Iterator[str]:
+    """What an adapter saw of the step in which an exception ended the job."""
+    data = note.data
+    where = f"{data.get('mode')} step {data.get('step')}, {data.get('phase')}"
+    layer = f" of {data['layer']} ({data.get('layer_type')})" if data.get("layer") else ""
+    yield f"Attempt {note.attempt}, {note.worker}, {where}{layer}: {data.get('exception')}"
+    for each in data.get("inputs", ())[:_MOST_INPUTS]:
+        yield f"  input {each['name']}: {each['dtype']} {each['shape']} on {each['device']}"
+    for frame in data.get("traceback", ())[-1:]:
+        yield f"  raised at {frame}"
 
 
 def _tensors(trial: Trial) -> list[dict[str, Any]]:

@@ -62,3 +62,18 @@ def test_a_workers_name_stays_text(tmp_path):
     put(run, "training_job_end.ts")
     write_step(run, 0, {"loss": np.float32(1)}, "=A1")
     assert ",'=A1,loss,value,1.0" in run_cli("export", run, "--csv", "-").stdout
+
+
+def test_inspect_shows_the_step_that_raised(out_dir):
+    batch = {"name": "0", "shape": [8, 3], "dtype": "float32", "device": "cpu"}
+    place = {"mode": "TRAIN", "step": 0, "phase": "forward", "layer": "fc", "layer_type": "Linear"}
+    with saving_all(out_dir) as hook:
+        record(hook, {"loss": 1.0})
+        hook.recorder.note(
+            "last_step", exception="Boom", inputs=[batch], traceback=["a.py:3"], **place
+        )
+    assert run_cli("inspect", out_dir).stdout.splitlines()[-3:] == [
+        "  Attempt 0, worker_0, TRAIN step 0, forward of fc (Linear): Boom",
+        "    input 0: float32 [8, 3] on cpu",
+        "    raised at a.py:3",
+    ]

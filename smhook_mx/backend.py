@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Allocate, Backend, Spec
 from smhook.exceptions import UnsupportedTensor
+from smhook.format import dtypes
 from smhook.model import statistics
 from smhook.model.statistics import Array
 from smhook_mx import device_statistics
@@ -80,5 +80,5 @@ def _start_copy(array: NDArray) -> NDArray:
 
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
     is_bfloat16 = np.dtype(dtype).names == ("bfloat16",)  # MXNet wraps its bits in a record
-    found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if is_bfloat16 else dtype)
+    found: np.dtype[Any] = dtypes.NUMPY["bfloat16"] if is_bfloat16 else np.dtype(dtype)
     return found

@@ -63,7 +63,7 @@ class Settings:
     @property
     def stall_secs(self) -> float:
         """How long a store may make no progress before data is dropped and waits end."""
-        return max(3 * self.flush_secs, 10.0)
+        return min(max(3 * self.flush_secs, 10.0), 60.0)
 
 
 def check_setting(name: str, argument: str, value: Any) -> Any:

@@ -37,6 +37,7 @@ class ConfigWatch(Listener):
         self._edits: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._complaint: str | None = None
+        recorder.mute(self, self._sources.path is None)
 
     def attempt_began(self) -> None:
         if self._sources.path is not None:

@@ -84,6 +84,9 @@ class CostMeter(Listener):
 
     def attempt_began(self) -> None:
         self._began = self._mark = self._recorder.clocks()
+        self._recorder.mute(self, False)
+        self._first_step = self._recorder.position.global_step
+        #: Those that were measured.
         self._steps = 0
         self._estimated = False
         self._mode, self._due = Mode.GLOBAL, frozenset[str]()
@@ -100,8 +103,6 @@ class CostMeter(Listener):
 
     def step_began(self, step: OpenStep) -> None:
         self._steps += 1
-        if not self._is_measuring():
-            return
         last_mark, self._mark = self._mark, self._recorder.clocks()
         if self._steps == 1:
             self._began = self._mark
@@ -111,8 +112,6 @@ class CostMeter(Listener):
         self._count_skipped(step)
 
     def step_ended(self, step: Step) -> None:
-        if not self._is_measuring():
-            return
         size: Counter[str] = Counter()
         unscheduled = {"": _RECORD_BYTES}  # the step's own record has no name
         for name, count in stored_bytes(step).items():
@@ -139,7 +138,7 @@ class CostMeter(Listener):
         now, own = recorder.clocks()
         recorder.note(
             "cost",
-            steps=self._steps,
+            steps=recorder.position.global_step - self._first_step,
             seconds=now - self._began[0],
             own_seconds=own - self._began[1],
             skipped=dict(self._skipped),
@@ -161,9 +160,6 @@ class CostMeter(Listener):
         return Estimate(
             max(training, 1e-9), fixed, self._unscheduled.per_step(self._steps), secs, size
         )
-
-    def _is_measuring(self) -> bool:
-        return not self._estimated or self._recorder.settings.max_overhead is not None
 
     def _add_sample(self, wall: float, own: float) -> None:
         self._mode_counts[self._mode] += 1
@@ -207,7 +203,7 @@ class CostMeter(Listener):
     def _set_stretch(self, stretch: int) -> None:
         recorder = self._recorder
         if stretch != recorder.selection.stretch:
-            recorder.selection.stretch = stretch
+            recorder.selection.set_stretch(stretch)
             budget = recorder.settings.max_overhead
             recorder.note("budget", stretch=stretch, max_overhead=budget)
             message = f"To hold max_overhead={budget}, some scheduled steps are not saved."
@@ -222,6 +218,7 @@ class CostMeter(Listener):
     def _announce(self, estimate: Estimate) -> None:
         self._estimated = True
         recorder, dearest = self._recorder, estimate.dearest
+        recorder.mute(self, recorder.settings.max_overhead is None)
         if recorder.scope is not Scope.ALL:
             return
         share, size = estimate.own_secs / estimate.training_secs, estimate.bytes_per_hour

@@ -22,7 +22,8 @@ class Mismatches(Listener):
         self._steps += 1
         if self._steps <= _EARLY_STEPS:
             self._were_due |= step.plan.collections
-        elif self._steps == _EARLY_STEPS + 1:
+        else:
+            self._recorder.mute(self)
             for name in self._were_due:
                 collection = self._recorder.catalog.collections[name]
                 self._report_unmatched(collection, f" in the first {_EARLY_STEPS} steps")

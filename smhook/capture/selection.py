@@ -25,7 +25,9 @@ class Selection:
         #: Multiplies every interval, to hold `max_overhead`.
         self.stretch = 1
         #: Changes whenever `describe` may give a new answer.
-        self.version = -1
+        self.version = 0
+        #: `Collection.edits` when the schedules were worked out.
+        self._built_at: int | None = None
         self._catalog = catalog
         #: The collection that is saved whatever else is selected.
         self.always = always
@@ -36,6 +38,8 @@ class Selection:
         self._stated: dict[str, Collection] = {}
         self._schedules: dict[Mode, list[tuple[str, Schedule]]] = {}
         self._plans: dict[tuple[object, ...], Plan] = {}
+        #: For each mode, the latest plan, after its first step and the step that it ends before.
+        self._spans: dict[Mode, tuple[int, float, Plan]] = {}
         self.configure(settings)
         self._refuse_unknown(only_typos=True)
 
@@ -63,7 +67,7 @@ class Selection:
             self.forget_plans()
 
     def forget_plans(self) -> None:
-        self.version = -1
+        self._built_at = None
 
     def start(self, scope: Scope) -> None:
         self._scope = scope
@@ -86,19 +90,29 @@ class Selection:
         return list(dict.fromkeys([*names, *self._added, self.always]))
 
     def due(self, mode: Mode, mode_step: int, stretch: int) -> list[str]:
-        if self.version != Collection.edits:
+        if self._built_at != Collection.edits:
             self._rebuild()
-        return [name for name, when in self._schedules[mode] if when.is_due(mode_step, stretch)]
+        schedules = self._schedules[mode]
+        return [name for name, when in schedules if when.next_due(mode_step, stretch) == mode_step]
 
     def plan(self, mode: Mode, mode_step: int) -> Plan:
+        if self._built_at == Collection.edits and (span := self._spans.get(mode)):
+            first, end, plan = span
+            if first <= mode_step < end:
+                return plan
         due = self.due(mode, mode_step, self.stretch)
         key = (mode, *due)
-        plan = self._plans.get(key)
-        if plan is None:
+        if key not in self._plans:
             reductions = {name: self._reductions(name) for name in due}
             health = HEALTH in self.names()
-            plan = self._plans[key] = Plan(self._catalog, reductions, mode, self._scope, health)
-        return plan
+            self._plans[key] = Plan(self._catalog, reductions, mode, self._scope, health)
+        end = min(when.next_change(mode_step, self.stretch) for _, when in self._schedules[mode])
+        self._spans[mode] = (mode_step, end, self._plans[key])
+        return self._plans[key]
+
+    def set_stretch(self, stretch: int) -> None:
+        self.stretch = stretch
+        self._spans.clear()
 
     def schedule(self, name: str, mode: Mode) -> Schedule:
         own = self._catalog.collections[name].save_config
@@ -114,7 +128,7 @@ class Selection:
             reductions = self._reductions(name)
             schedules = {mode.name: asdict(self.schedule(name, mode)) for mode in Mode}
             for schedule in schedules.values():
-                schedule["save_steps"] = sorted(schedule["save_steps"])
+                schedule["save_steps"] = list(schedule["save_steps"])
             described[name] = {
                 "selected": name in selected,
                 "include_regex": list(collection.include_regex),
@@ -129,8 +143,10 @@ class Selection:
         return own if name == HEALTH else own or self._settings.reduction_config or _WHOLE
 
     def _rebuild(self) -> None:
-        self.version = Collection.edits
+        self._built_at = Collection.edits
+        self.version += 1
         self._plans.clear()
+        self._spans.clear()
         names = self.names()
         self._schedules = {
             mode: [(name, self.schedule(name, mode)) for name in names] for mode in Mode

@@ -1,5 +1,7 @@
 """On which steps to save."""
 
+import bisect
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -101,7 +103,8 @@ class Schedule:
     save_interval: int
     start_step: int = 0
     end_step: int | None = None
-    save_steps: frozenset[int] = frozenset()
+    #: Ascending.
+    save_steps: tuple[int, ...] = ()
 
     @classmethod
     def resolve(cls, mode: Mode, *configs: SaveConfig | None) -> "Schedule":
@@ -111,11 +114,25 @@ class Schedule:
             if config is not None:
                 for level in (config.all_modes, config.get_save_config(mode)):
                     fields |= {k: value for k, value in vars(level).items() if value is not None}
-        fields["save_steps"] = frozenset(fields.get("save_steps", ()))
+        fields["save_steps"] = tuple(sorted(fields.get("save_steps", ())))
         return cls(**fields)
 
-    def is_due(self, step: int, stretch: int = 1) -> bool:
-        if step % (self.save_interval * stretch):
-            return step in self.save_steps
-        in_range = self.start_step <= step and (self.end_step is None or step < self.end_step)
-        return in_range or step in self.save_steps
+    def next_due(self, step: int, stretch: int) -> float:
+        """The first step from this one on that is saved; infinity if there is none."""
+        interval = self.save_interval * stretch
+        multiple = -(-max(step, self.start_step) // interval) * interval
+        place = bisect.bisect_left(self.save_steps, step)
+        listed = self.save_steps[place] if place < len(self.save_steps) else math.inf
+        return min(listed, multiple) if multiple < self._end else listed
+
+    def next_change(self, step: int, stretch: int) -> float:
+        """Until this step, the others are saved or not as `step` is."""
+        due = self.next_due(step, stretch)
+        if due > step:
+            return due
+        is_unbroken = self.save_interval * stretch == 1 and self.start_step <= step < self._end
+        return self._end if is_unbroken else step + 1
+
+    @property
+    def _end(self) -> float:
+        return math.inf if self.end_step is None else self.end_step

@@ -103,6 +103,8 @@ class Profiler(Listener):
     def step_ending(self, step: OpenStep) -> None:
         job_began, self._job_began = self._job_began, None
         if self._timer is None:
+            if self._file is None:  # only `settings_changed` can turn it on now
+                self._recorder.mute(self)
             return
         ended = self._timer.store_step(step)
         if job_began is not None and ended is not None:
@@ -140,6 +142,7 @@ class Profiler(Listener):
         if config is None:
             self._stop()
         elif self._timer is None:
+            self._recorder.mute(self, False)
             self._clock.reset(is_running=True)
             self._timer = StepTimer(self._recorder, self._clock, config.sample_secs, self.sources)
             self._describe_process()

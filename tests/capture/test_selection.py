@@ -166,3 +166,21 @@ def test_a_saved_tensor_joins_a_collection_that_is_named_later(out_dir):
                 hook.save_tensor("x", WEIGHT, collection)
     trial = smhook.create_trial(out_dir)
     assert (trial.tensor("x").steps(), trial.tensor_names(collection="often")) == ([0, 2], ["x"])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_remembered_plans_follow_any_schedule(out_dir, seed):
+    random = np.random.default_rng(seed)
+    interval, start, length = random.choice([1, 1, 2, 7]), *random.integers(0, 20, 2)
+    end, listed = start + length if seed % 3 else None, random.integers(0, 60, seed % 5).tolist()
+    config = SaveConfig(None, interval, start, end, listed)
+    with BaseHook(out_dir, save_all=True, save_config=config, dry_run=True) as hook:
+        selection = hook.recorder.selection
+        for stretch in (1, 2):
+            selection.set_stretch(stretch)
+            regular = [
+                x for x in range(start, 60 if end is None else end) if x % (interval * stretch) == 0
+            ]
+            for step in [*range(60), *random.integers(0, 60, 30).tolist()]:
+                is_due = "all" in selection.plan(modes.TRAIN, step).collections
+                assert is_due == (step in regular + listed)

@@ -69,7 +69,7 @@ def test_an_unknown_collection_without_patterns_stops_the_first_step(out_dir):
 
 def due(mode, *configs):
     schedule = Schedule.resolve(mode, *configs, SaveConfig(save_interval=500))
-    return [step for step in range(1001) if schedule.is_due(step)]
+    return [step for step in range(1001) if schedule.next_due(step, 1) == step]
 
 
 def test_save_steps_add_to_the_interval():

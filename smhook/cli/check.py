@@ -1,8 +1,9 @@
 """`smhook check`."""
 
+import functools
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -53,7 +54,9 @@ def command(
         [*chosen, _parameters(settings or [])],
         follow=follow,
         timeout=timeout,
-        on_finding=_announce if follow else None,
+        on_finding=functools.partial(_announce, sys.stderr if as_json else sys.stdout)
+        if follow
+        else None,
     )
     if as_json:
         print_json(result.to_json())
@@ -74,8 +77,8 @@ def _parameters(settings: list[str]) -> dict[str, dict[str, Any]]:
     return parameters
 
 
-def _announce(finding: Finding) -> None:
-    print(printable(f"{finding.severity}: {finding}"), file=sys.stderr, flush=True)
+def _announce(stream: TextIO, finding: Finding) -> None:
+    print(printable(f"{finding.severity}: {finding}"), file=stream, flush=True)
 
 
 def print_findings(result: Findings) -> None:

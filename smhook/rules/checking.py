@@ -16,7 +16,7 @@ from smhook.rules.registry import choose
 Run = Trial | str | os.PathLike[str]
 
 _POLL_SECS = 0.5
-_START_SECS = 60.0
+_START_SECS = 30.0
 
 
 def check(
@@ -30,7 +30,7 @@ def check(
     """What is wrong with a run, given as a Trial, a path or a URL. docs/rules.md has `rules`.
 
     With `follow`, go on until the job ends, or has written no step for `timeout` seconds; a run
-    that does not exist yet is waited for, for up to a minute. `on_finding` is called with each
+    that does not exist yet is waited for, for up to 30 s. `on_finding` is called with each
     leading finding as it is made.
     """
     choose(rules)  # a mistake is refused before any wait

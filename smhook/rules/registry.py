@@ -90,7 +90,10 @@ def _configure(rule: type[Rule] | Rule, setting: Any) -> Choice:
         is_named = argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL)
         if is_named and argument.default is argument.empty and name not in (*given, "base_trial"):
             raise ConfigError(f"The rule {rule.name} needs the parameter {name!r}.")
-    return Choice(rule, read_parameters(rule.name, rule, given), "base_trial" in arguments)
+    choice = Choice(rule, read_parameters(rule.name, rule, given), "base_trial" in arguments)
+    if rule in RULES:
+        choice.make(None)  # it may refuse its parameters together
+    return choice
 
 
 def _find(key: Any) -> type[Rule] | Rule:

@@ -53,6 +53,10 @@ class Course:
         #: The deviation of one step's value, from differences, which a trend does not inflate.
         self.noise = math.sqrt(np.square(np.diff(points[-2 * span :])).mean() / 2 * series.width)
 
+    @property
+    def has_risen(self) -> bool:
+        return self.late.mean - self.starts[-1].mean > _SURE * self.error(self.starts[-1])
+
     def error(self, start: Stretch) -> float:
         """The standard error of the fall since `start`."""
         return self.noise * math.sqrt(1 / start.steps + 1 / self.late.steps)

@@ -86,6 +86,7 @@ def test_the_forms_of_rules():
         ({"overfit": {"patience": 0}}, "least valid value is 1"),
         ({"all_zero": {"tensor_regex": "("}}, "not a regular expression"),
         ([{HighLoss: {"limits": 1}}], "Did you mean 'limit'"),
+        ({"nlp_sequence_ratio": {"token_thresholds_percent": [1, 2]}}, "one for each"),
         ([len], "neither a rule's name"),
         ("no_such_module:Rule", "cannot be loaded"),
     ],

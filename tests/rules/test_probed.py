@@ -150,6 +150,17 @@ def test_classes(out_dir, selection, shares, predicted, expected):
     assert verdicts(run) == expected
 
 
+def test_two_classes_mixed_up_both_ways(out_dir):
+    run = Run(out_dir)
+
+    def show(step):
+        labels = np.arange(200) % 5
+        is_swapped = (labels < 2) & (np.arange(200) < 80)
+        run.probes.classes(step, labels, np.eye(5)[np.where(is_swapped, 1 - labels, labels)])
+
+    assert verdicts(probed(run, show, 200)) == [("confusion", "warning", None)]
+
+
 @pytest.mark.parametrize(
     ("top", "first_output", "fires"), [(1, 0.5, False), (255, 90, True), (255, 0.5, False)]
 )

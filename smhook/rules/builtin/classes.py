@@ -220,4 +220,6 @@ class Confusion(Rule):
         knows_the_rest = matrix[others, others].sum() > 0.85 * totals[others].sum()
         is_common = total > 0.5 * np.median(totals[others])
         is_mixed_up = _bounds(right, total)[1] < 0.65 and _bounds(wrong, total)[0] > 0.3
+        either_way = (wrong + matrix[mistaken, actual], total + totals[mistaken])
+        is_mixed_up |= wrong > 0.25 * total and _bounds(*either_way)[0] > 0.25
         return bool(knows_the_rest and is_common and is_mixed_up)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from smhook.exceptions import ConfigError
 from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
@@ -112,10 +113,10 @@ class NlpSequenceRatio(Rule):
     needs = "whole token inputs; `health` is enough for the token 0"
     by_default = False
 
-    def start(self) -> None:
+    def __post_init__(self) -> None:
         limits, tokens = list(self.token_thresholds_percent), self.token_values
         if len(limits) not in (1, len(tokens)):
-            raise ValueError("give one of token_thresholds_percent, or one for each token")
+            raise ConfigError(f"{self.name}: give one threshold, or one for each of token_values.")
         self._limits = dict(zip(tokens, limits * len(tokens), strict=False))
 
     def observe(self, step: Step) -> Iterator[Finding]:

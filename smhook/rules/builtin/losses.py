@@ -107,7 +107,7 @@ class LossNotDecreasing(Rule):
         least = self.diff_percent / 100
         # A model that moves at a sane pace, and has not got far yet, is merely slow.
         is_young = _CRAWLING < context.pace < _BARELY_MOVED / series.count
-        is_young = is_young and series.count < self.num_steps
+        is_young = is_young and series.count < self.num_steps and not course.has_risen
         if self._is_plain and not is_young and self._is_guessing(course):
             classes = f"{math.exp(context.chance):.0f} classes"
             return f"has settled at {late:.3g}, which is that of guessing among {classes}"

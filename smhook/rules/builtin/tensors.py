@@ -84,9 +84,8 @@ class AllZero(_Selecting, PersistentRule):
             gradients = gradients[~is_zero[gradients]]
         if self.context.learning_rate == 0:
             weights = outputs = gradients = gradients[:0]
-
-        parts = (batch[: len(batch) * self._is_at_the_source], weights, outputs, gradients)
-        return np.concatenate(parts).astype(int)
+        source = batch if self._is_at_the_source else batch[:0]
+        return np.concatenate([source, weights, outputs, gradients])
 
     def describe(self, streak: Streak) -> Finding:
         advice = {
@@ -135,8 +134,7 @@ class UnchangedTensor(_Selecting, PersistentRule):
             if note.kind == names.PARAMETERS:  # parameter_not_updated says why
                 self._excused.update(note.data["outside_optimizer"], note.data["without_gradient"])
         rows = table.layout.matrices
-        gradients = table.abs_max[table.layout.gradient_of[rows]]
-        gradients = np.fmax(gradients, table.l2[table.layout.gradient_of[rows]])
+        gradients = np.fmax(table.l2, table.abs_max)[table.layout.gradient_of[rows]]
         is_known = (table.change[rows] >= 0) & (gradients >= 0)
         if not is_known.any() or step.scalars.get(names.UPDATE_SKIPPED):
             return None
@@ -144,8 +142,7 @@ class UnchangedTensor(_Selecting, PersistentRule):
         is_still = table.change[rows] <= allowed
         found = table.where(rows, is_still & (gradients > 0), gradients)
         # Weights that moved and then came to rest have converged, or their schedule has ended.
-        if len(self._excused) < len(rows):
-            self._excused.update(table.where(rows, is_known & ~is_still, gradients))
+        self._excused.update(table.where(rows, is_known & ~is_still, gradients))
         if is_still.all() and (self.context.resumed or self.context.is_warming_up):
             return {}
         return {name: value for name, value in found.items() if name not in self._excused}

@@ -17,6 +17,7 @@ from smhook.rules.persistent import PersistentRule, Streak
 from smhook.rules.table import Layout, Table
 
 _SLOW_LOOKS = 11
+_LOOKS_FOR_HARM = 10  # to wait for a fall of the loss, if it has not blown up
 _COLLAPSED = 1e-4  # of the peak learning rate
 
 
@@ -57,10 +58,9 @@ class WeightUpdateRatio(PersistentRule):
         sizes = np.maximum(table.l2[rows], self._natural_sizes(table)) + self.epsilon
         self._watch_slowness(step, table, rows[is_known], (table.change[rows] / sizes)[is_known])
         # Huge updates make huge weights, so compare with the weights before the first of them.
-        for at in np.flatnonzero(
-            np.isin(rows, [table.layout.row.get(x, -1) for x in self.streaks])
-        ):
-            sizes[at] = self._size_before[table.names[rows[at]]]
+        if self._size_before:
+            named = zip((table.names[row] for row in rows), sizes, strict=True)
+            sizes = np.array([self._size_before.get(name, size) for name, size in named])
         ratios = table.change[rows] / sizes
         is_large = ratios > self.large_threshold
         self._size_before = table.where(rows, is_large, sizes)
@@ -81,7 +81,7 @@ class WeightUpdateRatio(PersistentRule):
         is_running_away = loss is not None and loss > 10 * context.previous_loss > 10 * first
         does_well = context.level < 0.9 * first or context.looks_trained
         has_blown_up = context.peak_loss > 3 * first
-        is_harmless = (does_well or streak.looks < 10) and not (has_blown_up and not does_well)
+        is_harmless = does_well or (streak.looks < _LOOKS_FOR_HARM and not has_blown_up)
         is_tuned = self.large_threshold != WeightUpdateRatio.large_threshold
         # A runaway ends in exploding_tensor, which says it better.
         if is_running_away or (is_harmless and not math.isnan(first) and not is_tuned):

@@ -94,10 +94,10 @@ def test_the_first_bad_gradient_is_the_one_nearest_the_loss(out_dir, selection):
     assert run.found() == [("exploding_tensor", "fc2", 25)]
 
 
-@pytest.mark.parametrize("kind", [Kind.CUSTOM, Kind.GRADIENT])
-def test_a_nan_is_found_between_the_steps_that_all_rules_look_at(out_dir, kind):
+@pytest.mark.parametrize(("kind", "loss"), [(Kind.CUSTOM, 2.0), (Kind.GRADIENT, None)])
+def test_a_nan_is_found_between_the_steps_that_all_rules_look_at(out_dir, kind, loss):
     run = Run(out_dir, **WHOLE).train(13)
-    run.put(run.begin(2.0), "x", kind, holding(math.nan))
+    run.put(run.begin(loss), "x", kind, holding(math.nan))
     assert run.found() == [("exploding_tensor", None, 13)]
 
 

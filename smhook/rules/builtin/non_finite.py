@@ -27,7 +27,7 @@ _MAY_MEAN_IT = frozenset(
 )
 #: A scaler that still overflows below this scale is not overflowing because of its scale.
 _SMALLEST_SCALE = 2**-4
-_GLANCE = 1024
+_CUSTOM = Kind.CUSTOM  # looked up for every tensor of every step
 
 _ORIGINS = {
     "forward": (
@@ -107,19 +107,19 @@ class ExplodingTensor(Rule):
             return False
         if not (step.blocks or step.tensors):
             return True
-        if not all(np.isfinite(block.values).all() for block in step.blocks):
-            return False
-        # What goes wrong in a forward pass reaches the loss, and in a backward pass spreads wide.
-        has_loss = self.context.curves.choose(step)[0] is not None
-        for name in step.tensors:
-            kind = step.infos[name].kind
-            is_unchecked = kind is Kind.GRADIENT and names.GRADIENT_NORM not in step.scalars
-            if is_unchecked or kind in (Kind.CUSTOM, Kind.LOSS) or not has_loss:
-                values = step.tensors[name].reshape(-1)
-                values = values[:_GLANCE] if is_unchecked and has_loss else values
-                if values.dtype.kind not in "biuUSO" and not np.isfinite(values).all():
-                    return False
-        return True
+        # What goes wrong in the model reaches the loss, and adapters note a bad gradient.
+        context = self.context
+        has_loss = context.training_loss is not None or context.validation_loss is not None
+        watched = {
+            name
+            for name in step.specs
+            if name not in step.scalars and (not has_loss or step.infos[name].kind is _CUSTOM)
+        }
+        if not watched:
+            return True
+        arrays = [block.values for block in step.blocks if not watched.isdisjoint(block.names)]
+        arrays += [step.tensors[name] for name in watched if name in step.tensors]
+        return all(x.dtype.kind in "biuUSO" or np.isfinite(x).all() for x in arrays)
 
     def _from_incident(self, step: Step) -> Finding | None:
         notes = [note for note in step.notes if note.kind == names.NON_FINITE]

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +20,6 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
-_values = methodcaller("values")
 _wrapper_names: dict[type, str | None] = {}
 
 
@@ -103,7 +101,7 @@ class Model:
         self.version = 0
         self._registered = registered
         self._variables: dict[str, Variable] = {}
-        #: Each module's tables of children, parameters and buffers, and the ids in them.
+        #: Live views of each module's children, parameters and buffers, and the ids in them.
         self._tables: list[Any] = []
         self._members: list[int] = []
         self.refresh()
@@ -114,7 +112,7 @@ class Model:
         return self._list_members() != self._members
 
     def _list_members(self) -> list[int]:
-        return list(map(id, chain.from_iterable(map(_values, self._tables))))
+        return list(map(id, chain.from_iterable(self._tables)))
 
     def refresh(self) -> None:
         """Look again: layers and parameters can be added or replaced at any time."""
@@ -127,7 +125,8 @@ class Model:
             if layer is None or layer.module is not module:
                 layer = Layer(self, path, module, isinstance(module, _Loss))
             self.layers[path] = layer
-            self._tables += module._modules, module._parameters, module._buffers
+            tables = module._modules, module._parameters, module._buffers
+            self._tables += [table.values() for table in tables]
             for found, tensors in (
                 (self.parameters, module._parameters),
                 (self.buffers, module._buffers),

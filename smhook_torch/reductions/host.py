@@ -29,6 +29,9 @@ _FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e16
 _ONES = np.ones(_ROW, np.float32)
 
+#: Tensors by their index, grouped by dtype and shape.
+_Alike = dict[tuple[torch.dtype, torch.Size], dict[int, Tensor]]
+
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
@@ -41,10 +44,10 @@ _scratch = _Scratch()
 
 
 def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
-    """A row for each plain tensor."""
+    """A row for each plain tensor. Call this and `norms` under `no_grad`."""
     rows = np.empty((len(tensors), len(columns)))
     is_fast = _FAST_COLUMNS.issuperset(columns)
-    small: dict[torch.dtype, dict[int, int]] = {}
+    small: _Alike = {}
     hard = []
     with np.errstate(all="ignore"):
         for index, tensor in enumerate(tensors):
@@ -52,17 +55,15 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
             if not is_fast or not size or dtype not in _FAST_DTYPES:
                 hard.append(index)
             elif size <= _SMALL:
-                small.setdefault(dtype, {})[index] = size
+                small.setdefault((dtype, tensor.shape), {})[index] = tensor
             elif (known := _measure_large(tensor, columns)) is not None:
                 rows[index] = [known[column] for column in columns]
             else:
                 hard.append(index)
-        for group in small.values():
-            for batch, sizes in _batches(group):
-                table, is_right = _measure_small([tensors[x] for x in batch], sizes, columns)
-                rows[batch] = table
-                if not is_right.all():
-                    hard += np.array(batch)[~is_right].tolist()
+        for batch, sizes, values in _joined(small):
+            rows[batch], is_right = _measure_small(values, sizes, columns)
+            if not is_right.all():
+                hard += np.array(batch)[~is_right].tolist()
     for index in hard:
         rows[index] = _measure_exactly(tensors[index], columns)
     return rows
@@ -75,19 +76,19 @@ def norms(tensors: Sequence[Tensor]) -> Floats:
     if dtype not in _FAST_DTYPES and dtype is not torch.float64:
         return np.array([_measure_exactly(tensor, ("l2",))[0] for tensor in tensors])
     exact = {}
-    small = {}
+    small: _Alike = {}
     with np.errstate(all="ignore"):
         for index, tensor in enumerate(tensors):
             if (size := tensor.numel()) <= _SMALL and dtype is not torch.float64:
-                small[index] = size
+                small.setdefault((dtype, tensor.shape), {})[index] = tensor
                 continue
             flat = flat_view(tensor)
             pieces = _pieces(flat) if dtype.itemsize < 4 else [borrow(flat)]
             total = squares[index] = sum(map(_sum_of_squares, pieces))
             if not _SAFE_LOW**2 * size < total < math.inf and flat.any():
                 (exact[index],) = _measure_exactly(tensor, ("l2",))
-        for batch, sizes in _batches(small):
-            wide = _widened(_joined([tensors[index] for index in batch]))
+        for batch, sizes, values in _joined(small):
+            wide = _widened(values)
             squares[batch] = np.add.reduceat(np.square(wide, out=wide), _starts(sizes))
         found = np.sqrt(squares)
     for index, norm in exact.items():
@@ -95,22 +96,34 @@ def norms(tensors: Sequence[Tensor]) -> Floats:
     return found
 
 
-def _batches(sizes: dict[int, int]) -> Iterator[tuple[list[int], Array]]:
-    """Runs of the indices, with their sizes, that fit the scratch memory."""
-    indices, counts = list(sizes), np.array(list(sizes.values()))
-    start = 0
-    while start < len(indices):
-        end = start + int(counts[start:].cumsum().searchsorted(_BATCH, "right"))
-        yield indices[start:end], counts[start:end]
-        start = end
+def _joined(groups: _Alike) -> Iterator[tuple[list[int], Array, Array]]:
+    """Batches of indices, with their sizes and their values end to end, in scratch memory."""
+    memory = torch.from_numpy(_scratch.piece)
+    indices: list[int] = []
+    sizes: list[int] = []
+    end = 0
+    for (dtype, shape), group in groups.items():
+        size, keys, members = shape.numel(), list(group), list(group.values())
+        for first in range(0, len(keys), _BATCH // size):
+            chosen = slice(first, first + _BATCH // size)
+            count = len(keys[chosen])
+            if end + count * size > _BATCH:
+                yield indices, np.array(sizes), _scratch.piece[:end]
+                indices, sizes, end = [], [], 0
+            place = memory[end : end + count * size].view(count, *shape)
+            if dtype is torch.float32:
+                torch.stack(members[chosen], out=place)
+            else:
+                place.copy_(torch.stack(members[chosen]) if count > 1 else members[first])
+            indices += keys[chosen]
+            sizes += [size] * count
+            end += count * size
+    if indices:
+        yield indices, np.array(sizes), _scratch.piece[:end]
 
 
 def _starts(sizes: Array) -> Array:
     return sizes.cumsum() - sizes  # type: ignore[no-any-return]
-
-
-def _joined(tensors: list[Tensor]) -> Array:
-    return borrow(torch._C._nn.flatten_dense_tensors(tensors).float())
 
 
 def _widened(values: Array) -> Floats:
@@ -119,11 +132,9 @@ def _widened(values: Array) -> Floats:
     return wide
 
 
-def _measure_small(
-    tensors: list[Tensor], sizes: Array, columns: tuple[str, ...]
-) -> tuple[Floats, Array]:
+def _measure_small(values: Array, sizes: Array, columns: tuple[str, ...]) -> tuple[Floats, Array]:
     """The rows, and which of them can be trusted."""
-    values, starts = _joined(tensors), _starts(sizes)
+    starts = _starts(sizes)
     wide = _widened(values)
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
     mean = np.add.reduceat(wide, starts) / sizes
@@ -135,7 +146,7 @@ def _measure_small(
     squares = np.add.reduceat(np.square(wide, out=wide), starts)
     variance = np.where(low == high, 0.0, squares / sizes - mean * mean)
     known["l2"], known["std"] = np.sqrt(squares), np.sqrt(variance)
-    table = np.empty((len(tensors), len(columns)))
+    table = np.empty((len(sizes), len(columns)))
     for index, column in enumerate(columns):
         table[:, index] = known[column]
     return table, np.isfinite(squares) & ((low == high) | (variance > 1e-6 * mean * mean))

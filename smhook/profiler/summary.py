@@ -116,13 +116,12 @@ def breakdown(run: Trial | str | os.PathLike[str], mode: Mode | str | None = Non
 def _seconds(trial: Trial, mode: Mode, worker: str) -> tuple[Floats, bool]:
     """A row of phases for each profiled step, and whether any are an accelerator's."""
     count = len(PHASE_NAMES)
-    names = [*stored.TIMES[:count], stored.ON_DEVICE]
+    names = [*stored.TIMES[:count], stored.ON_DEVICE, stored.START]
     steps, values = trial.table(names, ["max"], worker=worker)
     seconds, awaits_device = values[:, :count, 0], values[:, count, 0] == 1
     in_mode = np.ones(len(steps), bool)
     if mode is not Mode.GLOBAL:  # a table in a mode has no global steps, but starts are unique
-        starts = trial.table([stored.START], ["max"], worker=worker)[1].ravel()
-        in_mode = np.isin(starts, trial.table([stored.START], ["max"], mode, worker)[1])
+        in_mode = np.isin(values[:, -1, 0], trial.table([stored.START], ["max"], mode, worker)[1])
     names = [*stored.DEVICE_TIMES[:count], stored.DEVICE_STEP]
     late = trial.table(names, ["max"], worker=worker)[1][:, :, 0]
     late = late[np.isin(late[:, count], steps[in_mode])]

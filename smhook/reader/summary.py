@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from smhook._messages import log
 from smhook.exceptions import DamagedData
 from smhook.format import dtypes
-from smhook.model.info import UNKNOWN_SHAPE, Spec
+from smhook.model.info import UNKNOWN_SHAPE, Spec, TensorInfo
 from smhook.model.mode import Mode
 from smhook.model.step import Note
 from smhook.reader import query
@@ -36,12 +36,15 @@ def status_text(status: str) -> str:
 def summarize(trial: Trial) -> dict[str, Any]:
     """JSON data: status, attempts, steps, tensors, sizes, notices, gaps, damage, last steps."""
     files = trial._run.store.sizes("")
-    by_mode = {mode.name: trial.steps(mode) for mode in (Mode.GLOBAL, *trial.modes())}
+    # A running job adds steps and tensors meanwhile, so all counts come from one look.
+    infos, timeline, status = trial.infos(), trial._timeline, trial.status
+    modes = dict.fromkeys([Mode.GLOBAL, *Mode])
+    by_mode = {mode.name: timeline.numbers(mode)[timeline.in_mode(mode)].tolist() for mode in modes}
     return {
         "path": trial.path,
-        "status": trial.status,
-        "status_text": status_text(trial.status),
-        "running": trial.status == "running",
+        "status": status,
+        "status_text": status_text(status),
+        "running": status == "running",
         "attempts": [asdict(attempt) for attempt in trial.attempts()],
         "workers": trial.workers(),
         "steps": {
@@ -49,10 +52,10 @@ def summarize(trial: Trial) -> dict[str, Any]:
             for mode, steps in by_mode.items()
             if steps
         },
-        "incomplete_steps": len(trial.steps(show_incomplete_steps=True)) - len(by_mode["GLOBAL"]),
+        "incomplete_steps": int(timeline.in_mode(Mode.GLOBAL, True).sum()) - len(by_mode["GLOBAL"]),
         "files": len(files),
         "bytes": sum(files.values()),
-        "tensors": _tensors(trial),
+        "tensors": _tensors(timeline, infos),
         "notices": list(dict.fromkeys(str(x.data.get("message")) for x in trial.notes("notice"))),
         "gaps": [_gap_text(note.data) for note in trial.notes("gap")],
         "damage": trial.damage,
@@ -78,8 +81,7 @@ def _last_step_text(note: Note) -> Iterator[str]:
         yield f"  raised at {frame}"
 
 
-def _tensors(trial: Trial) -> list[dict[str, Any]]:
-    timeline = trial._timeline
+def _tensors(timeline: Timeline, infos: Sequence[TensorInfo]) -> list[dict[str, Any]]:
     uses = _uses(timeline)
     last_steps = np.unique([use["last"] for use in uses.values()]).astype(np.int64)
     specs: dict[str, Spec] = {}
@@ -89,7 +91,7 @@ def _tensors(trial: Trial) -> list[dict[str, Any]]:
     except DamagedData as error:
         log.warning("smhook: %s", error)
     tensors = []
-    for info in trial.infos():
+    for info in infos:
         use, spec = uses[info.name], specs.get(info.name)
         whole_bytes = use["whole"] * dtypes.size_in_bytes(spec) if spec else 0
         tensors.append(

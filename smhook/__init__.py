@@ -1,7 +1,7 @@
 """A debugger for training jobs. The hooks are in smhook_torch, smhook_tf, smhook_mx, smhook_xgb."""
 
 from smhook._version import __version__
-from smhook.config.collection import Collection
+from smhook.config.collection import Collection, CollectionKeys
 from smhook.config.reductions import ReductionConfig
 from smhook.config.schedule import SaveConfig, SaveConfigMode
 from smhook.difference import diff
@@ -16,6 +16,7 @@ from smhook.rules import Finding, Rule, check
 __all__ = [
     "BaseHook",
     "Collection",
+    "CollectionKeys",
     "Finding",
     "ReductionConfig",
     "Rule",

@@ -1,6 +1,14 @@
 """smhook for Keras 3 and TensorFlow: `model.fit(..., callbacks=[KerasHook(out_dir)])`."""
 
-from smhook import Collection, ReductionConfig, SaveConfig, SaveConfigMode, create_trial, modes
+from smhook import (
+    Collection,
+    CollectionKeys,
+    ReductionConfig,
+    SaveConfig,
+    SaveConfigMode,
+    create_trial,
+    modes,
+)
 from smhook.adapter import install_hint
 
 try:
@@ -16,6 +24,7 @@ from smhook_tf.session import EstimatorHook, SessionHook
 
 __all__ = [
     "Collection",
+    "CollectionKeys",
     "EstimatorHook",
     "KerasHook",
     "ReductionConfig",

@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 
 from smhook import (
     Collection,
+    CollectionKeys,
     ReductionConfig,
     SaveConfig,
     SaveConfigMode,
@@ -23,6 +24,7 @@ from smhook_torch.hook import Hook, get_hook
 
 __all__ = [
     "Collection",
+    "CollectionKeys",
     "Hook",
     "ReductionConfig",
     "Reproduction",

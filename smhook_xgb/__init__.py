@@ -2,7 +2,15 @@
 
 from importlib.util import find_spec
 
-from smhook import Collection, ReductionConfig, SaveConfig, SaveConfigMode, create_trial, modes
+from smhook import (
+    Collection,
+    CollectionKeys,
+    ReductionConfig,
+    SaveConfig,
+    SaveConfigMode,
+    create_trial,
+    modes,
+)
 from smhook.adapter import install_hint
 
 if find_spec("xgboost") is None:
@@ -12,6 +20,7 @@ from smhook_xgb.hook import Hook, get_hook
 
 __all__ = [
     "Collection",
+    "CollectionKeys",
     "Hook",
     "ReductionConfig",
     "SaveConfig",

@@ -9,6 +9,7 @@ import smhook
 from smhook import exceptions, modes
 from smhook.rules import Rule, check, invoke_rule
 from smhook.trials import StepState, Tensor, Trial, create_trial
+from tests.helpers import record
 from tests.smdebug_runs import NAMES, sample, write_step
 
 SCHEDULE = "save_interval start_step end_step save_steps"
@@ -159,3 +160,11 @@ def test_an_old_run_without_an_end_marker_is_not_called_stalled(out_dir):
     for step in range(3):
         write_step(out_dir, step, {"loss": 1 / (step + 1)})
     assert check(out_dir).findings == []
+
+
+def test_collection_keys_select_collections(out_dir):
+    with smhook.BaseHook(out_dir, include_collections=[smhook.CollectionKeys.WEIGHTS]) as hook:
+        record(hook, {"w": np.ones(2)})
+    assert create_trial(out_dir).tensor_names(collection="weights") == ["w"]
+    keys = {key: name for key, name in vars(smhook.CollectionKeys).items() if key.isupper()}
+    assert all(name == key.lower() for key, name in keys.items())

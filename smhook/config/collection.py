@@ -20,6 +20,19 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+class CollectionKeys:
+    """The built-in collections' names, as smdebug's scripts spell them."""
+
+    ALL, DEFAULT, HEALTH = "all", "default", "health"
+    WEIGHTS, BIASES, GRADIENTS = "weights", "biases", "gradients"
+    INPUTS, OUTPUTS, LAYERS = "inputs", "outputs", "layers"
+    PREDICTIONS, LABELS, LOSSES, METRICS = "predictions", "labels", "losses", "metrics"
+    SCALARS, SM_METRICS = "scalars", "sm_metrics"
+    OPTIMIZER_VARIABLES = "optimizer_variables"
+    HYPERPARAMETERS, FEATURE_IMPORTANCE, TREES = "hyperparameters", "feature_importance", "trees"
+    AVERAGE_SHAP, FULL_SHAP = "average_shap", "full_shap"
+
+
 class Collection:
     """Tensors chosen by name, by pattern (an unanchored search) or by layer.
 

@@ -11,7 +11,7 @@ from smhook.rules.finding import Finding
 from smhook.rules.rule import Rule
 
 _FEWEST_LOOKS = 3
-_LONG_ENOUGH = 50  # steps
+LONG_ENOUGH = 50  # steps
 
 
 @dataclass(slots=True)
@@ -21,6 +21,7 @@ class Streak:
     first_value: float
     value: float
     looks: int = 0
+    steps: int = 0
     is_reported: bool = False
 
 
@@ -60,7 +61,8 @@ class PersistentRule(Rule, ABC):
         for name, value in suspects.items():
             streak = self.streaks[name] = earlier.get(name) or Streak(name, place, value, value)
             streak.looks, streak.value = streak.looks + 1, value
-            is_long = step.mode_step - streak.began.mode_step >= _LONG_ENOUGH
+            streak.steps = step.mode_step - streak.began.mode_step
+            is_long = streak.steps >= LONG_ENOUGH
             if streak.looks >= needed or (is_long and streak.looks >= _FEWEST_LOOKS):
                 yield from self._report(streak)
 

@@ -197,6 +197,17 @@ def test_units_that_die_later_are_found_when_they_do(out_dir):
     assert found == [("dead_relu", "act", 75)]
 
 
+@pytest.mark.parametrize(("loss", "severity"), [(LOSSES.item, "info"), (lambda n: 2.0, "warning")])
+def test_units_that_training_prunes_matter_if_it_does_not_learn(out_dir, loss, severity):
+    run = Run(out_dir, rules="dead_relu")
+    for number in range(101):
+        step, output = run.begin(loss(number)), np.ones((128, 20))
+        output[:, : 17 * (number > 3)] = 0
+        if run.probes.due(step):
+            run.probes.activation(step, "act_output_0", "relu", output, 1, layer="act")
+    assert [(x.severity, x.step) for x in run.finish().findings] == [(severity, 4)]
+
+
 def test_sparse_units_are_not_dead(out_dir):
     run = Run(out_dir)
     assert activations(run, "relu", lambda: np.maximum(run.normal(1, (32, 50)) - 1.5, 0)) == []

@@ -13,15 +13,16 @@ from smhook.model.step import Step
 from smhook.probes import names
 from smhook.probes.samples import sample_units
 from smhook.probes.units import RESPONSIVE, UnitWindow, responsive_share
-from smhook.rules.finding import Finding
+from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Names, Pattern, Percent
-from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
 from smhook.rules.table import is_chosen
 
 _EFFECTS = (
     *("vanishing_gradient", "all_zero", "unchanged_tensor", "poor_weight_initialization"),
     *("weight_update_ratio", "loss_not_decreasing", "confusion"),
 )
+_NEARLY_ALL = 0.97
 _OF_A_LAYER = (Kind.INPUT, Kind.OUTPUT, Kind.CUSTOM)
 #: The inputs of tanh and sigmoid at which `health` takes them to be flat.
 _PROBED_BOUNDS = (-2.3, 2.3, -4.6, 4.6)
@@ -49,10 +50,14 @@ class _ActivationRule(PersistentRule):
     concerns = Kind.WEIGHT
     explains = _EFFECTS
 
-    def _report_on(self, streak: Streak, message: str, advice: str) -> Finding:
+    def _report_on(
+        self, streak: Streak, message: str, advice: str, severity: Severity = "warning"
+    ) -> Finding:
         info = streak.began.infos[streak.name]
         tensor = info.source if info.kind is Kind.PROBE else info.name
-        return self.finding(streak.began, message, advice, tensor=tensor, layer=info.layer)
+        return self.finding(
+            streak.began, message, advice, severity=severity, tensor=tensor, layer=info.layer
+        )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -99,13 +104,19 @@ class DeadRelu(_ActivationRule):
         active = window.add(responsive_share(sample, 0.0, math.inf, axis), len(sample))
         return float(((active == 0) | (100 * active < self.threshold_inactivity)).mean())
 
-    def describe(self, streak: Streak) -> Finding:
+    def describe(self, streak: Streak) -> Finding | None:
+        # Bold training prunes many units and may still learn well, so see how it goes first.
+        is_pruned = streak.began.mode_step > 0 and streak.value < _NEARLY_ALL
+        is_pruned &= self.threshold_layer == DeadRelu.threshold_layer
+        if is_pruned and streak.steps < LONG_ENOUGH:
+            return None
         return self._report_on(
             streak,
             f"{streak.value:.0%} of its units are active for under {self.threshold_inactivity:g}% "
             "of the inputs, and pass no gradient.",
             "Lower the learning rate, check the biases and initialisation of the layer before "
             "it, or use LeakyReLU or GELU.",
+            "info" if is_pruned and self.context.has_learnt else "warning",
         )
 
 
@@ -151,7 +162,7 @@ class SaturatedActivation(_ActivationRule):
 
     def _is_too_flat(self, name: str, share: float) -> bool:
         # A model that has learnt grows sure of itself, and its units saturate with no harm.
-        if self.context.has_learnt and name not in self.streaks and share < 0.97:
+        if self.context.has_learnt and name not in self.streaks and share < _NEARLY_ALL:
             return False
         return 100 * share >= self.threshold_layer and share > 0
 

@@ -108,7 +108,8 @@ class LossNotDecreasing(Rule):
         # A model that moves at a sane pace, and has not got far yet, is merely slow.
         is_young = _CRAWLING < context.pace < _BARELY_MOVED / series.count
         is_young = is_young and series.count < self.num_steps and not course.has_risen
-        if self._is_plain and not is_young and self._is_guessing(course):
+        has_travelled = not context.pace * series.count < 2 * _BARELY_MOVED
+        if self._is_plain and has_travelled and self._is_guessing(course):
             classes = f"{math.exp(context.chance):.0f} classes"
             return f"has settled at {late:.3g}, which is that of guessing among {classes}"
         if late < min(1.5 * course.before.mean, -1e3 * max(abs(first.mean), 1)):

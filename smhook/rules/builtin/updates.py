@@ -13,7 +13,7 @@ from smhook.probes import names
 from smhook.rules.context import place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count
-from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
 from smhook.rules.table import Layout, Table
 
 _SLOW_LOOKS = 11
@@ -45,7 +45,6 @@ class WeightUpdateRatio(PersistentRule):
         self._size_before: dict[str, float] = {}
         self._has_moved = False
         self._slow: Streak | None = None
-        self._slow_until = 0
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         table = self.context.table(step)
@@ -108,15 +107,14 @@ class WeightUpdateRatio(PersistentRule):
             name = table.names[rows[ratios.argmax()]]
             self._slow = self._slow or Streak(name, place_of(step), fastest, fastest)
             self._slow.looks += 1
-            self._slow_until = step.mode_step
+            self._slow.steps = step.mode_step - self._slow.began.mode_step
 
     def observe(self, step: Step) -> Iterator[Finding]:
         yield from super().observe(step)
         slow = self._slow
         if slow is not None:
-            span = self._slow_until - slow.began.mode_step
             # A schedule may end at 0, but not for most of the run.
-            is_long = slow.looks >= 3 and span >= max(slow.began.mode_step, 50)
+            is_long = slow.looks >= 3 and slow.steps >= max(slow.began.mode_step, LONG_ENOUGH)
             if is_long or (slow.looks >= _SLOW_LOOKS and not self._has_moved):
                 yield from self._too_slow(slow)
 

@@ -1,44 +1,111 @@
 """Attaching a hook to an unchanged Keras script, for `smhook run`."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from smhook.adapter import Adapter, HookFactory
+from smhook.model.mode import Mode
+from smhook_tf.fit import VERBS
 from smhook_tf.hook import KerasHook
-from smhook_tf.patching import wrap_method
+from smhook_tf.patching import Undo, wrap_method
+
+Method = Callable[..., Any]
 
 
-def auto_attach(make_hook: HookFactory) -> Callable[[], None]:
-    """Add the hook to the callbacks of `fit`, and of `evaluate` and `predict` once it exists."""
-    hooks: list[KerasHook] = []
+class _Finder:
+    """Training makes the hook. Evaluation and prediction are recorded once it exists."""
 
-    def with_hook(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, make_hook: HookFactory) -> None:
+        self._make_hook = make_hook
+        self._hook: KerasHook | None = None
+        self._has_optimizer = False
+        #: Once Keras has run the training, a tape is taken to serve something else, as Grad-CAM.
+        self._keras_trains = False
+        self._has_loop = False
+        self._inner_optimizers: set[int] = set()
+
+    def attach(self) -> Undo:
+        patches: list[tuple[type, str, Method]] = [
+            (keras.optimizers.Optimizer, "__init__", self._make_optimizer),
+            (tf.GradientTape, "__init__", self._make_tape),
+        ]
+        patches += [(keras.Model, x, self._with_callback) for x in ("fit", "evaluate", "predict")]
+        patches += [
+            (keras.Model, f"{verb}_on_batch", functools.partial(self._on_batch, mode))
+            for mode, verb in VERBS.items()
+        ]
+        patches += [
+            (kind, name, functools.partial(self._use_optimizer, name))
+            for kind in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer)
+            for name in ("apply", "scale_loss")
+        ]
+        undo = contextlib.ExitStack()
+        for patch in patches:
+            undo.callback(wrap_method(*patch))
+        return undo.close
+
+    def _begin_training(self) -> KerasHook | None:
+        """None if the script has a hook of its own."""
+        with tf.init_scope():
+            self._hook = self._make_hook(KerasHook)
+        return self._hook
+
+    def _with_callback(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         try:
             call = inspect.signature(method).bind(*args, **kwargs)
         except TypeError:
             return method(*args, **kwargs)
+        self._keras_trains |= method.__name__ == "fit"
         given: Any = call.arguments.get("callbacks")
         is_container = isinstance(given, keras.callbacks.CallbackList)
         callbacks = given.callbacks if is_container else keras.tree.flatten(given or [])
         if any(isinstance(each, KerasHook) for each in callbacks):
             return method(*args, **kwargs)
-        if method.__name__ == "fit":
-            hooks[:] = filter(None, [make_hook(KerasHook)])
-        if hooks and is_container:
-            hooks[0].set_model(args[0])
-            given.callbacks.append(hooks[0])
-        elif hooks:
-            call.arguments["callbacks"] = [*callbacks, *hooks]
+        hook = self._begin_training() if method.__name__ == "fit" else self._hook
+        if hook is not None and is_container:
+            hook.set_model(args[0])
+            given.callbacks.append(hook)
+        elif hook is not None:
+            call.arguments["callbacks"] = [*callbacks, hook]
         return method(*call.args, **call.kwargs)
 
-    undo = contextlib.ExitStack()
-    for name in ("fit", "evaluate", "predict"):
-        undo.callback(wrap_method(keras.Model, name, with_hook))
-    return undo.close
+    def _on_batch(
+        self, mode: Mode, method: Method, model: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._keras_trains |= mode is Mode.TRAIN
+        hook = self._begin_training() if mode is Mode.TRAIN else self._hook
+        if hook is None:
+            return method(model, *args, **kwargs)
+        return hook._on_batch.run(model, mode, method, model, *args, **kwargs)
+
+    # A loop of the script's own
+
+    def _make_optimizer(self, make: Method, /, *args: Any, **kwargs: Any) -> None:
+        make(*args, **kwargs)
+        self._has_optimizer = True
+
+    def _make_tape(self, make: Method, tape: Any, /, *args: Any, **kwargs: Any) -> None:
+        make(tape, *args, **kwargs)
+        may_train = self._has_loop or (self._has_optimizer and not self._keras_trains)
+        if may_train and (hook := self._begin_training()) is not None:
+            self._has_loop = hook._shared.expects_optimizer = True
+            hook.wrap_tape(tape)
+
+    def _use_optimizer(
+        self, name: str, method: Method, optimizer: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        hook = self._hook if self._has_loop else None
+        is_known = name in vars(optimizer) or id(optimizer) in self._inner_optimizers
+        if hook is None or is_known or not hook.recorder.active:
+            return method(optimizer, *args, **kwargs)
+        self._inner_optimizers.add(id(getattr(optimizer, "inner_optimizer", None)))
+        return getattr(hook.wrap_optimizer(optimizer), name)(*args, **kwargs)
 
 
-adapter = Adapter(KerasHook, auto_attach)
+adapter = Adapter(KerasHook, lambda make_hook: _Finder(make_hook).attach())

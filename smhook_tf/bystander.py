@@ -8,7 +8,6 @@ import keras
 
 from smhook.adapter import Kind
 from smhook.model.mode import Mode
-from smhook_tf import optimizers
 from smhook_tf.capture import Shared, StepCapture
 from smhook_tf.ending import StepEnder
 from smhook_tf.graphs import INNER_KINDS
@@ -60,8 +59,7 @@ class Bystander:
             capture.metrics(logs)
             loss = self._loss.since() if self._loss else None
             if loss is not None or "loss" in logs:
-                batches = optimizers.batches_per_update(model.optimizer) if capture.updates else 1
-                capture.add_loss(batches * (float(logs["loss"]) if loss is None else loss))
+                capture.add_loss(float(logs["loss"]) if loss is None else loss)
         for optimizer in capture.updates:
             capture.after_update(optimizer)
         capture.finish()

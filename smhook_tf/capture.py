@@ -44,6 +44,8 @@ class Shared:
         self.learning_rates = optimizers.LearningRates()
         #: From `wrap_optimizer`, in order.
         self.wrapped_optimizers: list[Any] = []
+        #: Whether an optimizer takes the loop's gradients, though it may not be wrapped yet.
+        self.expects_optimizer = False
         #: From `add_to_collection`: they may belong to no model.
         self.extra_variables: list[Any] = []
 
@@ -82,6 +84,8 @@ class StepCapture:
         self.models: list[Any] = []
         self.updates: dict[Any, _Update] = {}
         self.is_finished = False
+        #: Whether anything of a forward or backward pass has been added.
+        self.has_passes = False
         self._counts: Counter[object] = Counter()
         self._taken: set[Entry] = set()
         self._loss: float | None = None
@@ -151,6 +155,7 @@ class StepCapture:
         """Store what a pass showed. In `fit`, the batch is taken apart from this."""
         if not sightings:
             return
+        self.has_passes = True
         sightings = merge_replicas(sightings)
         self._backward_passes += len(with_role(sightings, Role.LOSS))
         if Kind.LOSS in self.step.plan.kinds or self._shared.traces_incidents:
@@ -219,9 +224,7 @@ class StepCapture:
     def store_loss(self) -> None:
         shared = self._shared
         if self._loss is not None and shared.recorded_loss(self.step) is None:
-            # Keras divides accumulated gradients by the number of batches; so is their loss.
-            loss = self._loss / max((each.batches for each in self.updates.values()), default=1)
-            self._scalar(shared.recorder.declare(signals.LOSS, Kind.LOSS), loss)
+            self._scalar(shared.recorder.declare(signals.LOSS, Kind.LOSS), self._loss)
 
     def finish(self) -> None:
         """Store what describes the step as a whole."""

@@ -61,7 +61,7 @@ class Embedded:
             return gradient(*args, **kwargs)
         gradients = watch.gradient(gradient, *args, **kwargs)
         if with_role(watch.sightings, Role.GRADIENT):
-            has_optimizer = bool(self._shared.wrapped_optimizers)
+            has_optimizer = self._shared.expects_optimizer
             seen = [x for x in watch.take() if not has_optimizer or x.role is not Role.GRADIENT]
             self._send(seen, lambda values: self._loop.end_pass(values, [], has_optimizer))
         return gradients

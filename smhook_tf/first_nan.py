@@ -96,7 +96,7 @@ class FirstNaN:
         if not bad:
             broken = next(names.variable(each) for each in updated if _is_bad(each))
             detail = "The gradients were finite, and the variable was not after the update."
-            return _blame("weights", broken) | {"detail": detail}
+            return _blame("update", broken) | {"detail": detail}
         first = max(bad, key=lambda entry: entry.info.order or 0)
         flows = [each for each in seen.flows if _is_bad(each.value)]
         if any(each.role is Role.OUTPUT_GRADIENT for each in flows):

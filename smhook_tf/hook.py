@@ -1,7 +1,6 @@
 """The hook for Keras: a callback for `fit`, and wrappers for loops of one's own."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -19,6 +18,7 @@ from smhook_tf.cluster import worker_of
 from smhook_tf.ending import StepEnder
 from smhook_tf.loop import Loop
 from smhook_tf.names import path_of
+from smhook_tf.on_batch import OnBatch
 from smhook_tf.patching import as_written
 from smhook_tf.profiling import Phases
 from smhook_tf.step_function import StepFunction
@@ -39,6 +39,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         self._shared = Shared(recorder, self._recorded_loss)
         ender, phases = StepEnder(recorder), Phases(recorder)
         self._calls = Calls(self._shared, ender, phases)
+        self._on_batch = OnBatch(self._shared, self._calls)
         self._loop = Loop(self._shared, ender, phases)
         self._taps = Taps(self._shared, self._loop)
         self._strategy = tf.distribute.get_strategy()
@@ -61,6 +62,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         return self._loss_so_far[1] if self._loss_so_far and self._loss_was_recorded(step) else None
 
     def _detach(self) -> None:
+        self._on_batch.detach()
         self._calls.detach()
         self._taps.detach()
         self._loop.detach()
@@ -72,10 +74,12 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     # Loops of one's own
 
     def register_model(self, model: T) -> T:
-        """Store this model's weights in a loop where the hook does not see it called."""
+        """Record its `train_on_batch` and the like, and its weights even if no call is seen."""
         if not isinstance(model, keras.Layer):
             raise ConfigError(f"register_model takes a Keras model, not {type(model).__name__}.")
         self._loop.register(model)
+        if isinstance(model, keras.Model) and self.recorder.active:
+            self._on_batch.follow(model)
         return model
 
     def wrap_optimizer(self, optimizer: T) -> T:
@@ -109,13 +113,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 f"wrap_step takes a tf.function, not {type(function).__name__}: put it above "
                 "@tf.function. In an eager loop, use wrap_tape or `with hook.step():`."
             )
-        step = StepFunction(self._shared, self._loop, function, as_mode(mode) if mode else None)
-
-        @functools.wraps(function.python_function)
-        def wrapped(*args: Any, **kwargs: Any) -> T:
-            return step(*args, **kwargs)  # type: ignore[no-any-return]
-
-        return as_written(wrapped)
+        return StepFunction(self._shared, self._loop, function, as_mode(mode) if mode else None)
 
     @contextlib.contextmanager
     def step(self, mode: Mode | str = Mode.TRAIN) -> Iterator[None]:

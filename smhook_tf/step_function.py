@@ -1,5 +1,7 @@
 """`hook.wrap_step`: a `tf.function` of the user's that runs one step."""
 
+import functools
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -15,14 +17,34 @@ from smhook_tf.watch import Watch
 
 
 class StepFunction:
+    """Stands for the `tf.function`: it has its attributes, and binds to an object as it does."""
+
+    autograph_info__ = None  # keeps AutoGraph from rewriting it when a graph calls it
+
     def __init__(self, shared: Shared, loop: Loop, function: Any, mode: Mode | None) -> None:
+        functools.update_wrapper(self, function.python_function, updated=())
+        self._bound: weakref.WeakKeyDictionary[Any, StepFunction] = weakref.WeakKeyDictionary()
         self._shared, self._loop, self._function, self._mode = shared, loop, function, mode
         self._source = source_of(function)
         self._graphs: dict[object, Graphs] = {}
         self._begin = shared.recorder.guard("beginning a step", self._begin_pass)
         self._end = shared.recorder.guard("ending a step", self._end_pass)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> "StepFunction":
+        """TensorFlow makes a function for each object, whose input signature leaves out `self`."""
+        if instance is None:
+            return self
+        if instance not in self._bound:
+            function = self._function.__get__(instance, owner)
+            self._bound[instance] = StepFunction(self._shared, self._loop, function, self._mode)
+        return self._bound[instance]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._function, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._shared.recorder
         if not recorder.active:
             self._graphs.clear()
@@ -84,7 +106,7 @@ class StepFunction:
     def _end_pass(self, outline: list[Sighting], seen: list[Sighting], applied: list[Any]) -> None:
         shared = self._shared
         # Gradients that are not applied here are a micro-batch's, if an optimizer will get them.
-        has_optimizer = updates_in(outline) or shared.wrapped_optimizers
+        has_optimizer = updates_in(outline) or shared.expects_optimizer
         goes_on = bool(not applied and has_optimizer and self._mode_of(outline) is Mode.TRAIN)
         if goes_on:
             seen = [each for each in seen if each.role is not Role.GRADIENT]

@@ -44,6 +44,7 @@ class Taps:
         if optimizer in self._shared.wrapped_optimizers:
             return
         self._shared.wrapped_optimizers.append(optimizer)
+        self._shared.expects_optimizer = True
         for name, around in (("apply", self._apply), ("scale_loss", self._scale_loss)):
             self._undo.append(wrap_method(optimizer, name, functools.partial(around, optimizer)))
 
@@ -74,6 +75,13 @@ class Taps:
         watch, capture = self.leave_block(), self._loop.capture
         if capture is not None:
             seen = without_tape_gradients(watch.take()) if watch else []
+            if watch and not (seen or capture.has_passes):
+                self._recorder.notice(
+                    "blind block",
+                    "A `with hook.step():` block ran no layer, tape or optimizer eagerly, so it "
+                    "stores only what it was given. For a tf.function use hook.wrap_step, and for "
+                    "train_on_batch use hook.register_model, each without the block.",
+                )
             self._loop.end_pass(seen, list(capture.updates), goes_on=True)
             self._loop.complete()
 
@@ -144,7 +152,7 @@ class Taps:
 
     def _after_gradient(self, watch: Watch) -> None:
         capture = self._loop.capture
-        if not self._shared.wrapped_optimizers:
+        if not self._shared.expects_optimizer:
             if capture is not None:  # those of no layer have not been seen until now
                 capture.weights(each.owner for each in with_role(watch.sightings, Role.GRADIENT))
             if self._is_last_replica():

@@ -60,6 +60,8 @@ class Incidents(Observer):
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._check_once()
+        if len(self._tape.calls) > 1:
+            self._investigator.check_abandoned(self._tape.passed_over())
         if self._investigator.write_note is not None:
             self._write_incident()
             recorder = self._recorder
@@ -67,6 +69,9 @@ class Incidents(Observer):
                 recorder.end_step()  # so that the rules stop the job before its weights are spoilt
 
     def after_update(self, optimizer: Optimizer | None) -> None:
+        # Reading all weights on every step would double the cost of `health`.
+        if optimizer is not None and (self._tape.thorough or _has_bad_rate(optimizer)):
+            self._investigator.check_weights()
         self._was_updated = True
         self._start_afresh(carry=True)
 
@@ -80,7 +85,7 @@ class Incidents(Observer):
         if self._tape.backward_passes:
             self._check_once()
         elif step.mode is Mode.TRAIN:
-            self._investigator.check_abandoned_pass()
+            self._investigator.check_abandoned(self._tape.calls)
         self._start_afresh(carry=False)
 
     def detach(self) -> None:
@@ -101,3 +106,10 @@ class Incidents(Observer):
         self._write_incident()
         self._tape.clear(carry)
         self._is_checked = self._has_bad_targets = False
+
+
+def _has_bad_rate(optimizer: Optimizer) -> bool:
+    for group in optimizer.param_groups:
+        if isinstance(rate := group.get("lr"), float) and not math.isfinite(rate):
+            return True
+    return False

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from smhook.probes import Probes
 from smhook_torch.diagnosis import archive
 from smhook_torch.diagnosis.naming import name_of
 from smhook_torch.diagnosis.nested import worst_value
-from smhook_torch.diagnosis.tape import Tape
+from smhook_torch.diagnosis.tape import Tape, TapedCall
 from smhook_torch.diagnosis.tracer import Cause
 from smhook_torch.diagnosis.verdict import Verdict, judge, not_replayed
 from smhook_torch.models import Variable
@@ -76,11 +76,34 @@ class Investigator:
         if not signs.may_be_harmless or verdict.cause != Cause("unknown"):
             self._report(verdict, signs)
 
-    def check_abandoned_pass(self) -> None:
+    def check_abandoned(self, calls: Iterable[TapedCall]) -> None:
         """A script that tests its loss itself may give up before the backward pass."""
-        outputs = [x for call in self._tape.calls for x in (call.outputs or {}).values()]
-        if not self._is_in_spell and any(worst_value(x.value) == "nan" for x in outputs):
+        outputs = [x for call in calls for x in (call.outputs or {}).values()]
+        if self._is_on_watch and any(worst_value(x.value) == "nan" for x in outputs):
             self._report(self._investigate(_Signs(), False), _Signs())
+
+    def check_weights(self) -> None:
+        """After an update from a finite loss and norm. Reads every parameter, and waits for it."""
+        if not self._is_on_watch:
+            return
+        for each in (each for model in self._job.models for each in model.parameters):
+            # An infinite parameter may be meant, as a bound or a mask.
+            if each.tensor.requires_grad and worst_value(each.tensor.detach()) == "nan":
+                self._reported += 1
+                self._is_in_spell = True
+                self.write_note = functools.partial(
+                    Probes.non_finite,
+                    origin="update",
+                    layer=name_of(each.layer),
+                    layer_type=each.layer.type,
+                    tensor=each.name,
+                    detail=f"The loss and gradients were finite, and then {each.name} held a NaN.",
+                )
+                return
+
+    @property
+    def _is_on_watch(self) -> bool:
+        return not (self._is_in_spell or self.is_done)
 
     def _take_spare_replay(self, step: OpenStep) -> bool:
         if step.global_step == self._last_replayed:  # another of its micro-batches

@@ -177,6 +177,12 @@ class Tape:
         """Whether the script has overwritten inputs of which the tape has no copy."""
         return not (self._copies_inputs or self.thorough) and _were_changed(call)
 
+    def passed_over(self) -> list[TapedCall]:
+        """The calls that got no backward pass, while a later call of the same module did."""
+        last = {id(each.module): i for i, each in enumerate(self.calls) if not each.awaits_backward}
+        calls = enumerate(self.calls)
+        return [x for i, x in calls if x.awaits_backward and i < last.get(id(x.module), 0)]
+
     def drop_finished(self) -> None:
         """Forget the calls that are known to be sound."""
         if self._settled_at != self.backward_passes:

@@ -1,9 +1,25 @@
 import keras
+import numpy as np
+import pytest
+import tensorflow as tf
 
 import smhook_tf
 from smhook_tf.auto import adapter
 from tests.helpers import run_cli
-from tests.smhook_tf.support import compiled, data, fit, hook_for, read
+from tests.smhook_tf.support import (
+    assert_gradients_made_the_updates,
+    assert_same_weights,
+    batch_of,
+    compiled,
+    crossentropy,
+    data,
+    fit,
+    hook_for,
+    loss_of,
+    read,
+    sequential,
+    values,
+)
 
 SCRIPT = """
 import keras, numpy as np
@@ -45,3 +61,57 @@ def test_a_script_with_its_own_hook_is_left_alone(out_dir):
         undo()
     assert asked == []
     assert smhook_tf.get_hook() is hook
+
+
+def loop_step(model, optimizer):
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = crossentropy()(y, model(x, training=True))
+            scaled = optimizer.scale_loss(loss)
+        gradients = tape.gradient(scaled, model.trainable_variables)
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+
+    return step
+
+
+STEPS = {
+    "eager": loop_step,
+    "scaled": lambda model, sgd: loop_step(model, keras.optimizers.LossScaleOptimizer(sgd)),
+    "graph": lambda model, sgd: tf.function(loop_step(model, sgd)),
+    "on_batch": lambda model, sgd: compiled(model, sgd).train_on_batch,
+}
+
+
+@pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
+def test_a_loop_of_the_scripts_own_is_recorded(out_dir, make_step):
+    def script():
+        model = sequential()
+        step = make_step(model, keras.optimizers.SGD(0.1))
+        for number in range(3):
+            step(*batch_of(data(), number))
+        return model
+
+    hook = hook_for(out_dir)
+    undo = adapter.auto_attach(lambda hook_class: hook)
+    try:
+        model = script()
+    finally:
+        undo()
+    trial = read(hook)
+    assert_same_weights(model, script())
+    assert_gradients_made_the_updates(trial)
+    losses = [loss_of(trial, step, batch_of(data(), step)[1]) for step in range(3)]
+    np.testing.assert_allclose(values(trial, "loss"), losses, rtol=1e-6)
+
+
+def test_a_tape_that_explains_a_fitted_model_is_no_step(out_dir):
+    hook, x = hook_for(out_dir, "losses"), tf.constant(data(1)[0])
+    undo = adapter.auto_attach(lambda hook_class: hook)
+    try:
+        fit(model := compiled(), batches=2)
+        with tf.GradientTape() as tape:
+            scores = model(x)
+        tape.gradient(scores, model.trainable_variables)
+    finally:
+        undo()
+    assert read(hook).steps() == [0, 1]

@@ -301,3 +301,25 @@ def test_a_block_that_raises_leaves_keras_alone(out_dir):
 def test_the_wrong_thing_is_refused_by_name(out_dir, method):
     with pytest.raises(ConfigError, match=f"{method} takes .*, not str"):
         getattr(KerasHook(out_dir), method)("adam")
+
+
+def test_a_wrapped_method_with_an_input_signature(out_dir):
+    hook = hook_for(out_dir)
+
+    class Trainer:
+        def __init__(self):
+            self.model, self.optimizer = sequential(), keras.optimizers.SGD(0.1)
+
+        @hook.wrap_step
+        @tf.function(input_signature=[tf.TensorSpec([None, 5]), tf.TensorSpec([None], "int32")])
+        def step(self, x, y):
+            with tf.GradientTape() as tape:
+                loss = crossentropy()(y, self.model(x))
+            variables = self.model.trainable_variables
+            self.optimizer.apply(tape.gradient(loss, variables), variables)
+
+    trainer = Trainer()
+    for number in range(3):
+        trainer.step(*batch_of(data(), number))
+    assert len(trainer.step.input_signature) == 2
+    assert_gradients_made_the_updates(read(hook))

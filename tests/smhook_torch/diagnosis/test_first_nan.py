@@ -510,3 +510,45 @@ def test_the_summary_has_each_layers_statistics_and_no_data(out_dir):
     assert rows["block.norm"]["std"] == pytest.approx(1, abs=0.2)
     assert rows["block.trap"]["nans"] == 32 * 16
     assert "attachment" not in incident
+
+
+@pytest.mark.parametrize("steps", [BAD + 1, BAD + 3])
+def test_a_rate_that_is_nan_is_found_on_its_own_step(out_dir, steps):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+    def plant(step, part, x):
+        optimizer.param_groups[0]["lr"] = math.nan if step == BAD else 0.05
+        return x
+
+    train(out_dir, model, plant, optimizer=optimizer, steps=steps)
+    assert the_incident(out_dir) == (BAD, "update", "stem")
+    assert [(x.rule, x.step) for x in smhook.check(out_dir).findings] == [("exploding_tensor", BAD)]
+
+
+def test_full_finds_any_nan_that_an_update_writes_on_its_own_step(out_dir):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    with hooked(out_dir, model, incidents="full"):
+        for step in range(BAD + 3):
+            optimizer.zero_grad()
+            x, y = batch(step)
+            F.cross_entropy(model(x), y).backward()
+            if step == BAD:
+                model.head.bias.grad[0] = math.nan
+            optimizer.step()
+    assert the_incident(out_dir) == (BAD, "update", "head")
+
+
+def test_a_batch_that_the_script_drops_for_its_nan(out_dir):
+    model = nn.Sequential(nn.Linear(8, 4), Trap())
+    optimizer, plant = torch.optim.SGD(model.parameters(), lr=0.05), arming(model[1], "log")
+    with hooked(out_dir, model):
+        for step in range(BAD + 3):
+            optimizer.zero_grad()
+            x, y = batch(step)
+            loss = F.cross_entropy(model(plant(step, 0, x)), y)
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+    assert the_incident(out_dir) == (BAD, "forward", "1")

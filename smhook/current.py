@@ -3,10 +3,10 @@
 import os
 from typing import TypeVar
 
-from smhook import lifecycle
 from smhook.config import switches
 from smhook.config.sources import find_config_file
 from smhook.hook import BaseHook, Location
+from smhook.job import lifecycle
 
 H = TypeVar("H", bound=BaseHook)
 

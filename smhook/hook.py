@@ -11,9 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from smhook import lifecycle
 from smhook._messages import log
-from smhook.attempt import Attempt
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.catalog import NETWORK_COLLECTIONS, Catalog
 from smhook.capture.open_step import OpenStep
@@ -29,7 +27,9 @@ from smhook.config.schedule import SaveConfig
 from smhook.config.settings import Settings
 from smhook.config.sources import naming_the_file, resolve_settings
 from smhook.exceptions import ConfigError, StopTraining
-from smhook.listeners import build_listeners
+from smhook.job import lifecycle
+from smhook.job.attempt import Attempt
+from smhook.job.listeners import build_listeners
 from smhook.model.info import Kind, Spec
 from smhook.model.mode import Mode, Position, as_mode
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from smhook.resume import state_before_training_step
+from smhook.job.resume import state_before_training_step
 from smhook_torch.hook import Hook
 
 __all__ = ["HuggingFaceHook"]

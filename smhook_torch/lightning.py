@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from smhook import lifecycle
+from smhook.job import lifecycle
+from smhook.job.resume import state_before_training_step
 from smhook.model.mode import Mode
-from smhook.resume import state_before_training_step
 from smhook_torch.hook import Hook
 
 __all__ = ["LightningHook"]

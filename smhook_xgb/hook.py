@@ -8,11 +8,12 @@ from typing import Any
 import xgboost
 from xgboost.callback import TrainingCallback
 
-from smhook import lifecycle, modes
+from smhook import modes
 from smhook.adapter import BaseHook, Kind, Recorder, Worker
 from smhook.current import current_hook
-from smhook.group_stop import GroupStop
 from smhook.hook import Location
+from smhook.job import lifecycle
+from smhook.job.group_stop import GroupStop
 from smhook.model.mode import Position
 from smhook.probes import Probes
 from smhook.profiler.listener import Profiler

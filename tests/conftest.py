@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from smhook import lifecycle
+from smhook.job import lifecycle
 
 pytest_plugins = ["tests.s3.fixtures"]
 

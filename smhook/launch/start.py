@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 from typing import Any, NoReturn
 
-from smhook.attempt import Attempt
 from smhook.cluster.launchers import resolve_worker
 from smhook.config.settings import Settings
 from smhook.config.sources import MissingOutDir, resolve_settings
 from smhook.exceptions import ConfigError
+from smhook.job.attempt import Attempt
 from smhook.launch.order import ADAPTERS, VARIABLE, Order
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")

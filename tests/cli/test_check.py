@@ -23,8 +23,14 @@ def test_a_finding_as_text_and_as_json(out_dir):
     (finding,) = result["findings"]
     assert finding.pop("message") and finding.pop("advice")
     assert finding == {
-        "rule": "exploding_tensor", "severity": "error", "mode": "TRAIN", "step": 1,
-        "global_step": 1, "worker": "worker_0", "layer": None, "tensor": "loss",
+        "rule": "exploding_tensor",
+        "severity": "error",
+        "mode": "TRAIN",
+        "step": 1,
+        "global_step": 1,
+        "worker": "worker_0",
+        "layer": None,
+        "tensor": "loss",
         "consequences": [],
     }
 

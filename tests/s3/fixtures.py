@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from smhook import lifecycle
+from smhook.job import lifecycle
 from tests.s3 import server
 from tests.s3.proxy import Proxy
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import smhook_torch
 from smhook import modes
-from smhook.config_watch import ConfigWatch
+from smhook.job.config_watch import ConfigWatch
 from tests.smdebug_runs import SAMPLES
 
 

@@ -11,7 +11,7 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 
 import smhook
 import smhook_xgb
-from smhook import lifecycle
+from smhook.job import lifecycle
 from smhook_xgb import ensemble
 from tests.helpers import notices, run_python
 from tests.smhook_xgb.data import BINARY, RANDOM, ObjectsToRoundFour, cancer, curve, hook_for, train

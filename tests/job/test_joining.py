@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook import lifecycle
+from smhook.job import lifecycle
 from smhook.storage import open_store
 from tests.helpers import record, saving_all
 from tests.jobs import expected, finish, run_job, start_job, starts, tags

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 FLUSH_SECS = 10.0
 
 _FLUSH, _STOP = 254, 255  # messages that no signal's number can be
-_HOLDS_LOCKS = ("smhook.capture.", "smhook.writer.", "smhook.attempt")
+_HOLDS_LOCKS = ("smhook.capture.", "smhook.writer.", "smhook.job.attempt")
 _CREDENTIALS = struct.Struct("iII")
 
 

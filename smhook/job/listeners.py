@@ -6,8 +6,8 @@ from typing import Any
 from smhook.capture.listener import Listener
 from smhook.capture.mismatches import Mismatches
 from smhook.capture.recorder import Recorder
-from smhook.config_watch import ConfigWatch
-from smhook.cost import CostMeter
+from smhook.job.config_watch import ConfigWatch
+from smhook.job.cost import CostMeter
 from smhook.profiler.listener import Profiler
 from smhook.rules.live import LiveRules
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook import config_watch
 from smhook.config import files
+from smhook.job import config_watch
 from smhook.model.info import Kind
 from tests.helpers import notices
 

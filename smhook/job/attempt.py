@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from smhook import joining, sigterm
 from smhook._messages import log
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
@@ -20,6 +19,7 @@ from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, SMHookError, StorageError
 from smhook.format import paths, run_file
+from smhook.job import joining, sigterm
 from smhook.model.info import TensorInfo
 from smhook.model.mode import Position
 from smhook.model.step import Note, Step

@@ -53,8 +53,9 @@ class _Finder:
     def _begin_training(self) -> KerasHook | None:
         """None if the script has a hook of its own."""
         with tf.init_scope():
-            self._hook = self._make_hook(KerasHook)
-        return self._hook
+            hook: KerasHook | None = self._make_hook(KerasHook)
+        self._hook = hook
+        return hook
 
     def _with_callback(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -40,4 +40,6 @@ FINDING = "finding"
 ACTIVATIONS = ("relu", "relu6", "tanh", "sigmoid")
 
 #: Where a non-finite value first arose.
-Origin = Literal["forward", "backward", "batch", "loss", "weights", "other_rank", "unknown"]
+Origin = Literal[
+    "forward", "backward", "batch", "loss", "weights", "update", "other_rank", "unknown"
+]

@@ -137,8 +137,8 @@ def _read(timeline: Timeline, names: Sequence[str], places: Integers) -> tuple[F
     rows = places.searchsorted(found)
     values[rows], known[rows] = numbers, has[:, :, None]
     # Tensors with only some of the statistics, one column at a time.
-    slots = np.flatnonzero(~has.any(axis=0))
-    for index, column in enumerate(COLUMNS if len(slots) else ()):
+    slots = np.flatnonzero(~has.any(axis=0)).tolist()
+    for index, column in enumerate(COLUMNS if slots else ()):
         found, numbers, has = query.table(timeline, [names[x] for x in slots], [column], mask, None)
         at = places.searchsorted(found)[:, None], slots, index
         values[at], known[at] = numbers[:, :, 0], has

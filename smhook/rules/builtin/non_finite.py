@@ -50,11 +50,22 @@ _ORIGINS = {
         "in the weights, before this step's forward pass",
         "Check the checkpoint, the optimizer's epsilon and the learning rate.",
     ),
+    "update": (
+        "in the optimizer's update",
+        "Check the learning rate and its schedule, the optimizer's epsilon and state, and "
+        "anything that changes the gradients after the backward pass.",
+    ),
     "other_rank": ("on another rank", "Give every rank a hook, and read that rank's finding."),
     "unknown": (
         "in this step, and could not be reproduced",
         "Lower the learning rate, clip the gradients, and check this step's batch.",
     ),
+}
+_ORIGIN_OF_KIND = {
+    Kind.BATCH: "batch",
+    Kind.LABEL: "batch",
+    Kind.OUTPUT: "forward",
+    Kind.UPDATE: "update",
 }
 
 
@@ -161,7 +172,7 @@ class ExplodingTensor(Rule):
 
         first, *later = sorted(bad, key=place)
         kind = step.infos[first].kind
-        origin = {Kind.BATCH: "batch", Kind.LABEL: "batch", Kind.OUTPUT: "forward"}.get(kind)
+        origin = _ORIGIN_OF_KIND.get(kind)
         sentences = [
             f"{first} holds {bad[first]}, and is the first saved value to be affected.",
             f"So are {len(bad) - 1} later ones, from {later[0]} on." if len(later) > 1 else "",

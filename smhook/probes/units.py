@@ -34,11 +34,18 @@ class UnitWindow:
     def add(self, shares: Array, examples: int) -> Array:
         """Each unit's responsive share over the window."""
         batches = self._batches
-        has_died = not shares.any() or (examples >= 16 and (shares == 0).mean() > 0.9)
-        if batches and (has_died or batches[-1][1].shape != shares.shape):
+        if batches and self._has_changed(shares, examples):
             batches.clear()
         batches.append((max(examples, _EXAMPLES // 12), shares))
         total = sum(count for count, _ in batches)
         while total - batches[0][0] >= _EXAMPLES:
             total -= batches.popleft()[0]
         return np.asarray(sum(count * each for count, each in batches) / total)
+
+    def _has_changed(self, shares: Array, examples: int) -> bool:
+        """Earlier batches would hide a sudden death for some steps, and so misdate it."""
+        before = self._batches[-1][1]
+        if before.shape != shares.shape or not shares.any():
+            return True
+        silent = (shares == 0).mean()
+        return examples >= 16 and bool(silent > 0.9 or silent - (before == 0).mean() > 0.5)

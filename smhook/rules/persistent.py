@@ -38,6 +38,8 @@ class PersistentRule(Rule, ABC):
     def start(self) -> None:
         self.streaks: dict[str, Streak] = {}
         self._looks_so_far = 0
+        #: Whether the last step has been shown, so that `describe` has nothing to wait for.
+        self.is_over = False
 
     @abstractmethod
     def suspects(self, step: Step) -> Mapping[str, float] | None:
@@ -67,8 +69,10 @@ class PersistentRule(Rule, ABC):
                 yield from self._report(streak)
 
     def conclude(self) -> Iterator[Finding]:
+        self.is_over = True
         for streak in self.streaks.values():
-            if streak.looks == self._looks_so_far >= _FEWEST_LOOKS:
+            is_throughout = streak.looks == self._looks_so_far >= _FEWEST_LOOKS
+            if is_throughout or streak.looks >= self.looks_needed():
                 yield from self._report(streak)
 
     def _report(self, streak: Streak) -> Iterator[Finding]:

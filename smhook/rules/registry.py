@@ -139,8 +139,5 @@ def _installed() -> dict[str, type[Rule]]:
 
 def _of_the_profiler() -> dict[str, type[Rule]]:
     """Imported by name, because they are built on this package."""
-    try:
-        module = importlib.import_module("smhook.profiler.rules")
-    except ModuleNotFoundError:
-        return {}
+    module = importlib.import_module("smhook.profiler.rules")
     return {rule.name: rule for rule in module.RULES}

@@ -199,13 +199,21 @@ def test_units_that_die_later_are_found_when_they_do(out_dir):
 
 @pytest.mark.parametrize(("loss", "severity"), [(LOSSES.item, "info"), (lambda n: 2.0, "warning")])
 def test_units_that_training_prunes_matter_if_it_does_not_learn(out_dir, loss, severity):
+    assert pruned(out_dir, loss, 101, after=3) == [(severity, 4)]
+
+
+def test_a_short_run_that_prunes_its_units_gets_its_verdict_at_the_end(out_dir):
+    assert pruned(out_dir, lambda n: 2.0, 30, after=1) == [("warning", 2)]
+
+
+def pruned(out_dir, loss, steps, after):
     run = Run(out_dir, rules="dead_relu")
-    for number in range(101):
+    for number in range(steps):
         step, output = run.begin(loss(number)), np.ones((128, 20))
-        output[:, : 17 * (number > 3)] = 0
+        output[:, : 17 * (number > after)] = 0
         if run.probes.due(step):
             run.probes.activation(step, "act_output_0", "relu", output, 1, layer="act")
-    assert [(x.severity, x.step) for x in run.finish().findings] == [(severity, 4)]
+    return [(x.severity, x.step) for x in run.finish().findings]
 
 
 def test_sparse_units_are_not_dead(out_dir):

@@ -108,7 +108,7 @@ class DeadRelu(_ActivationRule):
         # Bold training prunes many units and may still learn well, so see how it goes first.
         is_pruned = streak.began.mode_step > 0 and streak.value < _NEARLY_ALL
         is_pruned &= self.threshold_layer == DeadRelu.threshold_layer
-        if is_pruned and streak.steps < LONG_ENOUGH:
+        if is_pruned and streak.steps < LONG_ENOUGH and not self.is_over:
             return None
         return self._report_on(
             streak,

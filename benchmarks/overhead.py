@@ -5,9 +5,11 @@
     python benchmarks/overhead.py resnet18 distilgpt2 the default hook
 
 Each tool runs in a process of its own, with one compute thread. Run nothing else meanwhile.
+wandb must be installed; smdebug gets an environment of its own.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import pathlib
@@ -77,7 +79,8 @@ RUNS = {
 }
 
 
-def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, float]]:
+def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, float]] | None:
+    """None if it fails, which should not cost the other tools' figures."""
     requests = {case: RUNS[case][tool] for case in cases if tool in RUNS[case]}
     if not requests:
         return {}
@@ -85,6 +88,10 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
     environment = os.environ | {
         "PYTHONPATH": str(HERE),
         "OMP_NUM_THREADS": "1",
+        # smdebug imports boto3, which must find no real account.
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        "AWS_ACCESS_KEY_ID": "made-up",
+        "AWS_SECRET_ACCESS_KEY": "made-up",
         "AWS_EC2_METADATA_DISABLED": "true",
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
@@ -99,7 +106,8 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
         command += [json.dumps(requests), str(result)]
         process = subprocess.run(command, env=environment, capture_output=True, text=True)
         if process.returncode:
-            sys.exit(f"{tool} failed:\n{process.stderr[-4000:]}")
+            print(f"{tool} failed:\n{process.stderr[-4000:]}", file=sys.stderr)
+            return None
         return json.loads(result.read_text())
 
 
@@ -179,11 +187,16 @@ def main() -> None:
     cases = list(RUNS) if "all" in options.cases else options.cases or [*PEERS, "limits"]
     if unknown := set(cases) - RUNS.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}. Choose from {', '.join(RUNS)}.")
-    results = {tool: run_tool(tool, cases, options.clock) for tool in options.tools}
+    needs_wandb = "wandb" in options.tools and any("wandb" in RUNS[case] for case in cases)
+    if needs_wandb and importlib.util.find_spec("wandb") is None:
+        parser.error("wandb is not installed: pip install wandb, or leave it out of --tools.")
+    outcomes = {tool: run_tool(tool, cases, options.clock) for tool in options.tools}
+    results = {tool: figures for tool, figures in outcomes.items() if figures is not None}
     if options.json:
         print(json.dumps(results, indent=2))
     else:
         report(results, cases)
+    sys.exit(results.keys() != outcomes.keys())
 
 
 if __name__ == "__main__":

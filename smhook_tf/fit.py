@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import concat, reduce_per_replica
 
@@ -210,6 +211,7 @@ class Runner:
 
     def _inputs_and_labels(self, batch: Any) -> tuple[list[Any], list[Any]]:
         shares = []
+        batch = keras.tree.map_structure(_as_tensor, batch)
         for share in self._model.distribute_strategy.experimental_local_results(batch):
             is_pair = isinstance(share, tuple | list) and 2 <= len(share) <= 3
             shares.append(
@@ -283,6 +285,11 @@ def _runs_plain_steps(model: Any, mode: Mode) -> bool:
         for name in methods
     )
     return is_stock and loss_tracker(model) is getattr(model, "_loss_tracker", False)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    """`train_on_batch` passes the script's own arrays on, which it may then refill."""
+    return tf.constant(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _without_optionals(batch: Any) -> Any:

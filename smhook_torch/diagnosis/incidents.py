@@ -62,6 +62,7 @@ class Incidents(Observer):
         self._check_once()
         if len(self._tape.calls) > 1:
             self._investigator.check_abandoned(self._tape.passed_over())
+            self._tape.forget_passed_over()
         if self._investigator.write_note is not None:
             self._write_incident()
             recorder = self._recorder

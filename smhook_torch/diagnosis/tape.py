@@ -183,6 +183,11 @@ class Tape:
         calls = enumerate(self.calls)
         return [x for i, x in calls if x.awaits_backward and i < last.get(id(x.module), 0)]
 
+    def forget_passed_over(self) -> None:
+        """Or they would be carried into the next step, as if still awaiting their backward pass."""
+        passed_over = self.passed_over()
+        self.calls = [each for each in self.calls if each not in passed_over]
+
     def drop_finished(self) -> None:
         """Forget the calls that are known to be sound."""
         if self._settled_at != self.backward_passes:

@@ -299,7 +299,8 @@ def test_accumulated_batches_are_one_step(out_dir):
     assert trial.steps(modes.TRAIN) == [0, 1, 2]
     assert_gradients_made_the_updates(trial)
     x, y = data(2)
-    assert trial.tensor("loss").value(0) == pytest.approx(float(crossentropy()(y, sequential()(x))))
+    mean_of_both = float(crossentropy()(y, sequential()(x)))
+    assert trial.tensor("loss").value(0) == pytest.approx(2 * mean_of_both)
     assert_same_weights(model, plain)
 
 

@@ -200,7 +200,7 @@ def test_micro_batches_are_one_step(out_dir, by_keras):
             held = []
     trial = read(hook)
     sums = np.reshape(losses, (3, 2)).sum(axis=1)
-    np.testing.assert_allclose(values(trial, "loss"), sums / (1 + by_keras), rtol=1e-6)
+    np.testing.assert_allclose(values(trial, "loss"), sums, rtol=1e-6)
     assert_gradients_made_the_updates(trial)
 
 

@@ -147,8 +147,8 @@ def test_trainer_steps_modes_and_values(tmp_path, out_dir):
     assert all(map(torch.equal, trainer.model.parameters(), plain.model.parameters()))
 
 
-@pytest.mark.parametrize(("every", "first_global_step"), [(1, 5), (2, 4)])
-def test_trainer_resumes_at_the_checkpoints_step(tmp_path, out_dir, every, first_global_step):
+@pytest.mark.parametrize("every", [1, 2])
+def test_trainer_resumes_at_the_checkpoints_step(tmp_path, out_dir, every):
     def hook():
         config = SaveConfig(save_interval=every)
         return HuggingFaceHook(out_dir, include_collections=["biases"], save_config=config)
@@ -157,4 +157,4 @@ def test_trainer_resumes_at_the_checkpoints_step(tmp_path, out_dir, every, first
     make_trainer(tmp_path, [hook()], 5).train(str(tmp_path / "checkpoint-3"))
     trial = smhook.create_trial(out_dir)
     assert trial.steps(modes.TRAIN) == list(range(0, 5, every))
-    assert trial.attempts()[-1].first_step == first_global_step
+    assert trial.attempts()[-1].first_step == 5  # three of training, and two of evaluation

@@ -541,8 +541,12 @@ def test_full_finds_any_nan_that_an_update_writes_on_its_own_step(out_dir):
 
 
 def test_a_batch_that_the_script_drops_for_its_nan(out_dir):
-    model = nn.Sequential(nn.Linear(8, 4), Trap())
-    optimizer, plant = torch.optim.SGD(model.parameters(), lr=0.05), arming(model[1], "log")
+    class Log(nn.Module):
+        def forward(self, x):
+            return torch.log(x + 100)
+
+    model = nn.Sequential(Log(), nn.Linear(8, 4))
+    optimizer, plant = torch.optim.SGD(model.parameters(), lr=0.05), spoiling(-200)
     with hooked(out_dir, model):
         for step in range(BAD + 3):
             optimizer.zero_grad()
@@ -551,4 +555,4 @@ def test_a_batch_that_the_script_drops_for_its_nan(out_dir):
             if loss.isfinite():
                 loss.backward()
                 optimizer.step()
-    assert the_incident(out_dir) == (BAD, "forward", "1")
+    assert the_incident(out_dir) == (BAD, "forward", "0")

@@ -40,29 +40,29 @@ def _case(title: str, target: float, model: str, saves: str, **sizes: tuple[int,
 
 PEERS = {
     "small-nothing": _case(
-        "a step that saves nothing", 15, "small", "nothing", smhook=(150, 25), smdebug=(100, 5)
+        "a step that saves nothing", 15, "small", "nothing", smhook=(100, 61), smdebug=(100, 9)
     ),
     "small-loss": _case(
         *("loss on every step", 20, "small", "loss"),
-        smhook=(200, 15),
-        smdebug=(100, 5),
-        tensorboardX=(200, 3),
-        wandb=(200, 3),
+        smhook=(100, 61),
+        smdebug=(100, 9),
+        tensorboardX=(200, 5),
+        wandb=(200, 5),
     ),
     "small-statistics": _case(
         *("statistics on every step", 100, "small", "statistics"),
-        smhook=(100, 7),
-        smdebug=(6, 3),
+        smhook=(100, 15),
+        smdebug=(6, 5),
         tensorboardX=(10, 3),
         wandb=(10, 3),
     ),
     "small-tensors": _case(
-        "whole tensors on every step", 20, "small", "tensors", smhook=(100, 7), smdebug=(20, 3)
+        "whole tensors on every step", 20, "small", "tensors", smhook=(100, 15), smdebug=(20, 5)
     ),
     "wide-statistics": _case(
         *("statistics on every step", 12, "wide", "statistics"),
-        smhook=(20, 5),
-        smdebug=(6, 3),
+        smhook=(10, 15),
+        smdebug=(6, 7),
         tensorboardX=(6, 3),
         wandb=(4, 2),
     ),
@@ -146,7 +146,10 @@ def report(results: Results, cases: list[str]) -> None:
     )
     ours = results.get("smhook", {})
     if limits := ours.get("limits"):
-        costs = [("The pause for one whole save", limits["pause"], "copy")]
+        costs = [
+            ("The pause for one whole save", limits["pause"], "copy"),
+            ("The same with rules=False", limits["pause alone"], "copy"),
+        ]
         if "wide-statistics" in ours:
             costs.append(("Statistics", ours["wide-statistics"]["added"], "read"))
         if "wide-tensors" in ours:

@@ -65,8 +65,10 @@ class TorchBackend(Backend):
             if buffer.size:
                 _stack(members, torch.from_numpy(buffer).view(dtype).view(stacked))
             arrays = buffer.view(dtypes.NUMPY[DTYPE_NAMES[dtype]]).reshape(stacked)
-            for place, index in enumerate(group):
-                copies[index] = arrays[place, ...]
+            # Iterating is quicker, but would turn 0-d arrays into numbers.
+            parts = arrays if shape else [arrays[place, ...] for place in range(len(members))]
+            for index, part in zip(group, parts, strict=True):
+                copies[index] = part
         return copies
 
     @torch.no_grad()

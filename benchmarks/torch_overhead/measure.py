@@ -81,17 +81,21 @@ def limits(tool: str, clock: Clock) -> Result:
 
     read = median(after_a_step(lambda: [each.sum() for each in tensors()]) for _ in range(15))
     copy = median(after_a_step(lambda: torch._foreach_copy_(copies, tensors())) for _ in range(15))
-    pauses = []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        make_hook(smhook_torch, job, "tensors", folder, every=2) as hook,
-    ):
-        for _ in range(10):
-            before = hook.recorder.own_seconds
-            job.train(2)
-            pauses.append(hook.recorder.own_seconds - before)
-            hook.flush()  # so that the writer keeps up
-    return {"read": read, "copy": copy, "pause": median(pauses[1:])}
+
+    def pause(**options: object) -> float:
+        pauses = []
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            make_hook(smhook_torch, job, "tensors", folder, every=2, **options) as hook,
+        ):
+            for _ in range(10):
+                before = hook.recorder.own_seconds
+                job.train(2)
+                pauses.append(hook.recorder.own_seconds - before)
+                hook.flush()  # so that the writer keeps up
+        return median(pauses[1:])
+
+    return {"read": read, "copy": copy, "pause": pause(), "pause alone": pause(rules=False)}
 
 
 def default_hook(tool: str, clock: Clock, model: str) -> Result:

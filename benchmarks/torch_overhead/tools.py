@@ -16,7 +16,7 @@ _PARAMETERS = ["weights", "biases", "gradients"]
 _NEVER = 10**9
 
 
-def make_hook(package: Any, job: Job, saves: str, folder: str, every: int = 1) -> Any:
+def make_hook(package: Any, job: Job, saves: str, folder: str, every: int = 1, **more: Any) -> Any:
     """smhook and smdebug take the same calls."""
     reductions = package.ReductionConfig(["min", "max", "mean", "std"], norms=["l2"])
     hook = package.Hook(
@@ -24,6 +24,7 @@ def make_hook(package: Any, job: Job, saves: str, folder: str, every: int = 1) -
         include_collections=["losses"] if saves == "loss" else _PARAMETERS,
         save_config=package.SaveConfig(save_interval=_NEVER if saves == "nothing" else every),
         reduction_config=reductions if saves == "statistics" else None,
+        **more,
     )
     hook.register_module(job.model)
     if package.__name__.startswith("smdebug"):  # smhook finds the loss by itself

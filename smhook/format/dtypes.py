@@ -73,6 +73,7 @@ def _from_ml_dtypes(name: str) -> np.dtype[Any]:
     return dtype
 
 
+@functools.lru_cache(maxsize=256)
 def name_of(dtype: np.dtype[Any]) -> str | None:
     """The stored name of a NumPy dtype, or None if it has no stored form."""
     if dtype.kind in "US":

@@ -18,6 +18,7 @@ from smhook.model.statistics import Array
 LARGEST_CONTENT = 2**31 - 2**20
 PART_BYTES = 2**30
 _LARGEST_STRINGS = 2**32
+_QUICKER_TO_COPY = 32 << 10
 
 _WALL_TIME = struct.Struct("<Bd")
 
@@ -67,15 +68,18 @@ def encode_bytes(stamped: bytes, tag: str, content: bytes) -> bytes:
 
 
 def encode_tensor(stamped: bytes, name: str, array: Array) -> list[Buffer]:
-    """The buffers that make up a tensor's framed records. They share the array's memory."""
+    """The buffers that make up a tensor's framed records. Large ones share the array's memory."""
     dtype = dtypes.name_of(array.dtype)
     assert dtype is not None
     if dtype == dtypes.STRING:
         return [frames.frame(stamped + _strings(name, array))]
+    if (size := array.nbytes) <= _QUICKER_TO_COPY:
+        opening = stamped + _before_content(name, dtype, array.shape, size)
+        return [frames.frame(opening + array.tobytes())]
     content = array.reshape(-1).view(np.uint8).data
-    step = PART_BYTES if len(content) > LARGEST_CONTENT else max(len(content), 1)
+    step = PART_BYTES if size > LARGEST_CONTENT else size
     buffers: list[Buffer] = []
-    for start in range(0, max(len(content), 1), step):
+    for start in range(0, size, step):
         part = content[start : start + step]
         opening = stamped + _before_content(name, dtype, array.shape, len(part))
         head = frames.head(len(opening) + len(part))

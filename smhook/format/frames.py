@@ -1,5 +1,6 @@
 """TFRecord framing: length, its checksum, payload, its checksum."""
 
+import functools
 import re
 import struct
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ def checksum(data: Buffer) -> int:
     return _masked(crc32.iscsi(data))
 
 
+@functools.lru_cache(maxsize=1024)
 def head(length: int) -> bytes:
     return _HEAD.pack(length, checksum(_U64.pack(length)))
 

@@ -149,25 +149,16 @@ def _columns_of(block: Block, size: Floats) -> Iterator[tuple[str, Array]]:
 def _measure(array: Array) -> tuple[Floats, Sequence[float]]:
     """A sample and the statistics. The job waits for this, so only l2 and counts are exact."""
     flat = array.reshape(-1)
+    is_float = flat.dtype in (np.float32, np.float64) and flat.size
+    squares = float(np.dot(flat, flat)) if is_float else math.nan  # first, to warm the cache
     sample = flat[:: flat.size // _SAMPLE | 1]
     sample = (np.abs(sample) if flat.dtype.kind == "c" else sample).astype(np.float64)
-    if flat.dtype in (np.float32, np.float64) and flat.size:
-        squares = float(np.dot(flat, flat))
-        if math.isfinite(squares) and (squares > 1e-20 or not flat.any()):
-            low, high, mean = sample.min(), sample.max(), sample.sum() / sample.size
-            if low != high or sample.size == flat.size or not squares:
-                centred, zeros = sample - mean, 1 - np.count_nonzero(sample) / sample.size
-                std = math.sqrt(np.dot(centred, centred) / sample.size) if low != high else 0.0
-                abs_mean = np.abs(sample).sum() / sample.size
-                return sample, (
-                    low,
-                    high,
-                    mean,
-                    std,
-                    squares**0.5,
-                    abs_mean,
-                    zeros * flat.size,
-                    0,
-                    0,
-                )
+    if math.isfinite(squares) and (squares > 1e-20 or not flat.any()):
+        low, high, mean = sample.min(), sample.max(), sample.sum() / sample.size
+        if low != high or sample.size == flat.size or not squares:
+            centred = sample - mean
+            std = math.sqrt(np.dot(centred, centred) / sample.size) if low != high else 0.0
+            abs_mean = np.abs(sample).sum() / sample.size
+            zeros = (1 - np.count_nonzero(sample) / sample.size) * flat.size
+            return sample, (low, high, mean, std, squares**0.5, abs_mean, zeros, 0, 0)
     return sample, statistics.measure(flat, HEALTH)

@@ -94,9 +94,9 @@ def test_large_bfloat16_has_exact_values_and_finite_statistics(out_dir):
 
 
 def test_a_tensor_above_the_message_limit_is_split(out_dir, monkeypatch):
-    monkeypatch.setattr(events, "LARGEST_CONTENT", 100)
-    monkeypatch.setattr(events, "PART_BYTES", 64)
-    array = np.arange(50.0).reshape(5, 10)
+    monkeypatch.setattr(events, "LARGEST_CONTENT", 100_000)
+    monkeypatch.setattr(events, "PART_BYTES", 64_000)
+    array = np.arange(50_000.0).reshape(5, -1)
     encoded = b"".join(events.encode_tensor(events.stamp(0, 0), "w", array))
     assert len(frames.payloads(encoded)) == 7
     with saving_all(out_dir) as hook:

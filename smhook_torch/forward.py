@@ -183,7 +183,8 @@ class Forward:
             return tap.run(compiling, args, kwargs)
         layer = tap.layer
         call = Call(layer.model, layer.module, args, kwargs, False)
-        is_eager = self._before(layer, call, bool(compiling))
+        is_idle = not (compiling or self._passing) and self._steps.begins_idly(layer)
+        is_eager = not is_idle and self._before(layer, call, bool(compiling))
         self._inside, self._outermost = get_ident(), layer
         try:
             if is_eager:

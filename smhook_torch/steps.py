@@ -111,6 +111,20 @@ class Steps(Listener):
 
     # Forward passes
 
+    def begins_idly(self, layer: Layer) -> bool:
+        """In place of `forward_begins`, if this step is like the last and neither saves a thing."""
+        progress = self.progress
+        if not (progress.is_light and progress.updated) or progress.wants_loss:
+            return False
+        opening = (layer, torch.is_grad_enabled(), layer.module.training)
+        is_plain = not progress.is_manual and self._job.loss is None
+        if not (is_plain and opening == progress.opening and self._recorder.pass_idle_step()):
+            return False
+        self._optimizers.step_ended()
+        progress.updated.clear()
+        progress.forwards, progress.backwards, progress.awaits_backward = 1, 0, True
+        return True
+
     def forward_begins(self, layer: Layer) -> OpenStep:
         step = self._recorder.step
         has_grad, training = torch.is_grad_enabled(), layer.module.training

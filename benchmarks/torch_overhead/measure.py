@@ -19,8 +19,8 @@ Clock = Callable[[], float]
 Result = dict[str, float]
 
 _WARM_UP_STEPS = 3
-#: smhook estimates its own cost over its first steps, which a long job does not notice.
-_SETTLING_STEPS = 25
+#: Over its first steps smhook checks its cost and the selection, which a long job does not notice.
+_SETTLING_STEPS = 105
 _LONG_RUN = 10_000
 
 
@@ -32,17 +32,21 @@ def _timed(clock: Clock, *actions: Callable[[], object]) -> float:
 
 
 def added(tool: str, clock: Clock, model: str, saves: str, steps: int, blocks: int) -> Result:
-    """Plain and hooked blocks alternate. During a plain one no tool is attached to anything."""
+    """Each hooked block lies between two plain ones, in which no tool is attached to anything."""
     plain, extra = [], []
     for _ in range(blocks):
         job = MODELS[model]()
-        block = functools.partial(job.train, steps)
         job.train(_WARM_UP_STEPS)
-        plain.append(_timed(clock, block) / steps)
+        before = _timed(clock, functools.partial(job.train, steps // 2))
         with tempfile.TemporaryDirectory() as folder, TOOLS[tool](job, saves, folder) as written:
-            job.train(_SETTLING_STEPS if steps > _SETTLING_STEPS else _WARM_UP_STEPS)
+            job.train(_SETTLING_STEPS if steps >= 100 else _WARM_UP_STEPS)
             written()
-            extra.append(_timed(clock, block, written) / steps - plain[-1])
+            hooked = _timed(clock, functools.partial(job.train, steps), written)
+        job = MODELS[model]()  # smdebug and wandb leave their hooks on a model
+        job.train(_WARM_UP_STEPS)
+        after = _timed(clock, functools.partial(job.train, steps // 2))
+        plain.append((before + after) / steps)
+        extra.append(hooked / steps - plain[-1])
     return {"plain": median(plain), "added": median(extra)}
 
 

@@ -147,6 +147,10 @@ class OpenStep:
         with self._recorder.lock:
             self._open_data().notes.append(self._recorder.make_note(kind, data, self.global_step))
 
+    @property
+    def is_empty(self) -> bool:
+        return self._data is None and not self.sent
+
     def has(self, entry: Entry) -> bool:
         parts = self.sent if self._data is None else [*self.sent, self._data]
         return any(entry.name in part.specs for part in parts)

@@ -25,6 +25,7 @@ from smhook.model.step import Note, Step, join_parts
 L = TypeVar("L", bound=Listener)
 
 _EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
+_OF_EVERY_STEP = ("between_steps", "step_began", "step_finished", "step_ending")
 
 
 class Recorder(Reporter):
@@ -66,6 +67,8 @@ class Recorder(Reporter):
         self._listeners: list[Listener] = []
         self._calls: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
         self._muted: set[int] = set()
+        #: How many listeners hear of a step that saves nothing.
+        self._followers = 0
         self._early_notes: list[Note] = []
         self._early_saves: list[Callable[[OpenStep], None]] = []
         self._described: tuple[int, object] = (-1, None)
@@ -150,6 +153,25 @@ class Recorder(Reporter):
             self._early_saves.pop(0)(step)
         return step
 
+    def pass_idle_step(self) -> bool:
+        """Make an empty open step the next one, if that has the same plan. No listener is told.
+
+        So it is refused unless the adapter, which is calling, is the only one that follows steps.
+        """
+        step = self.step
+        if step is None or self._followers > 1 or not (self.active and step.is_empty):
+            return False
+        may_raise = self.settings.on_finding != "warn" or self.stop_reason or self._to_raise
+        if may_raise or self.fixed_mode not in (None, step.mode):
+            return False
+        if self.selection.plan(step.mode, step.mode_step + 1) is not step.plan:
+            return False
+        with self.lock:
+            self._global_step = step.global_step = step.global_step + 1
+            self._counts[step.mode] = step.mode_step = step.mode_step + 1
+            step.finished_at = None
+        return True
+
     def correct_mode(self, mode: Mode) -> None:
         """File the open step under another mode than was first inferred, with that mode's plan."""
         step = self.step
@@ -166,7 +188,8 @@ class Recorder(Reporter):
         """Mark the step as done but leave it open for late values. `flush` may commit it."""
         if self.step is not None:
             self.step.finished_at = time.monotonic()
-            self._tell("step_finished", self.step)
+            if self._calls["step_finished"]:
+                self._tell("step_finished", self.step)
 
     def end_step(self) -> None:
         """Commit the open step, if any, and tell the listeners."""
@@ -293,6 +316,8 @@ class Recorder(Reporter):
             ]
             for event in _EVENTS
         }
+        calls: list[Any] = [call for event in _OF_EVERY_STEP for call in self._calls[event]]
+        self._followers = len({id(call.__self__) for call in calls})
 
     def shut_down(self) -> None:
         """Do nothing from now on, and let go of the listeners, which may hold the model."""

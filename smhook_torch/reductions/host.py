@@ -20,7 +20,7 @@ from smhook_torch.tensors import borrow, flat_view
 
 _SMALL = 1 << 14
 _BATCH = 1 << 17
-_PIECE = 1 << 18
+_PIECE = 1 << 20
 #: float32 sums are exact enough over this many values; float64 adds up the rows.
 _ROW = 1 << 11
 _FAST_COLUMNS = frozenset(statistics.HEALTH)
@@ -83,8 +83,8 @@ def norms(tensors: Sequence[Tensor]) -> Floats:
                 small.setdefault((dtype, tensor.shape), {})[index] = tensor
                 continue
             flat = flat_view(tensor)
-            pieces = _pieces(flat) if dtype.itemsize < 4 else [borrow(flat)]
-            total = squares[index] = sum(map(_sum_of_squares, pieces))
+            pieces = _pieces(flat) if dtype.itemsize < 4 else [flat]
+            total = squares[index] = sum(_sum_of_squares(borrow(each)) for each in pieces)
             if not _SAFE_LOW**2 * size < total < math.inf and flat.any():
                 (exact[index],) = _measure_exactly(tensor, ("l2",))
         for batch, sizes, values in _joined(small):
@@ -152,27 +152,21 @@ def _measure_small(values: Array, sizes: Array, columns: tuple[str, ...]) -> tup
     return table, np.isfinite(squares) & ((low == high) | (variance > 1e-6 * mean * mean))
 
 
-def _pieces(flat: Tensor) -> Iterator[Array]:
+def _pieces(flat: Tensor) -> Iterator[Tensor]:
     """As float32. Each is good until the next is taken."""
-    if flat.dtype is torch.float32:
-        values = borrow(flat)
-        for start in range(0, values.size, _PIECE):
-            yield values[start : start + _PIECE]
-    else:
-        buffer = torch.from_numpy(_scratch.piece)
-        for part in flat.split(_PIECE):
-            buffer[: part.numel()].copy_(part)
-            yield _scratch.piece[: part.numel()]
+    for part in flat.split(_PIECE) if flat.numel() > _PIECE else [flat]:
+        is_single = part.dtype is torch.float32
+        yield part if is_single else torch.from_numpy(_scratch.piece[: part.numel()]).copy_(part)
 
 
 def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float] | None:
     """None if float32 is not enough."""
     parts = []
     zeros, magnitude = 0, 0.0
-    for piece in _pieces(flat_view(tensor)):
-        size = piece.size
+    for part in _pieces(flat_view(tensor)):
+        piece, size = borrow(part), part.numel()
         mean = _sum(piece) / size  # first, as it is the quickest to bring the piece into cache
-        low, high = float(np.minimum.reduce(piece)), float(np.maximum.reduce(piece))
+        low, high = map(float, torch.aminmax(part))
         largest = max(-low, high)
         if not (_SAFE_LOW < largest < _SAFE_HIGH or largest == 0):
             return None

@@ -510,7 +510,12 @@ def test_steps_that_save_nothing_are_counted_alike(tmp_path):
         model, folder = seeded(), tmp_path / f"{selected}{every}"
         optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
         with hook_on(folder, model, every=every, include_collections=[selected]) as hook:
+            train(model, 110, optimizer)  # until no listener follows every step
             for x, y in batches(4):
+                train(model, 3, optimizer)
+                hook.save_scalar("mark", 1)
+                train(model, 3, optimizer)
+                hook.flush()
                 train(model, 2, optimizer, lambda x: model(x) + model(-x))
                 evaluate(model, 1)
                 optimizer.step(lambda x=x, y=y: F.cross_entropy(model(x), y).backward())
@@ -522,10 +527,11 @@ def test_steps_that_save_nothing_are_counted_alike(tmp_path):
             return hook.state_dict(), create_trial(hook.out_dir) if hook.flush() else None
 
     counts, dense = run(1, "all")
-    assert counts["steps"]["TRAIN"] == 20
+    assert counts["steps"]["TRAIN"] == 154
     for every, selected in [(7, "all"), (1, "losses")]:
         same_counts, light = run(every, selected)
         assert same_counts == counts
+        assert light.tensor("scalar/mark").steps(modes.TRAIN) == [112, 123, 134, 145]
         assert series(light, "loss", modes.TRAIN) == series(dense, "loss", modes.TRAIN)[::every]
 
 

@@ -13,6 +13,7 @@ import importlib.util
 import json
 import os
 import pathlib
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -111,6 +112,15 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
         return json.loads(result.read_text())
 
 
+def at_one_speed(results: Results) -> None:
+    """Scale each case's times to one plain step: a shared machine's speed drifts by half."""
+    for name in PEERS:
+        found = [figures[name] for figures in results.values() if name in figures]
+        plain = statistics.median(each["plain"] for each in found) if found else 0.0
+        for each in found:
+            each.update(plain=plain, added=each["added"] * plain / each["plain"])
+
+
 def ms(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if abs(seconds) < 1 else f"{seconds:.3g} s"
 
@@ -198,6 +208,7 @@ def main() -> None:
     if options.json:
         print(json.dumps(results, indent=2))
     else:
+        at_one_speed(results)
         report(results, cases)
     sys.exit(results.keys() != outcomes.keys())
 

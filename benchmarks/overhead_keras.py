@@ -1,6 +1,6 @@
 """What the default hook, rules included, adds to a Keras conv net once tracing is done.
 
-    python benchmarks/overhead_keras.py [--rounds 12]
+    python benchmarks/overhead_keras.py [--rounds 20]
 
 Plain and hooked `fit` calls of one model alternate in one process, with one compute thread. Each
 is 50 steps, two periods of `health`, and a hooked one ends only when its data is written.
@@ -55,7 +55,7 @@ def milliseconds_a_step(model: keras.Model, data: tf.data.Dataset, callbacks: li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)

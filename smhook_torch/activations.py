@@ -4,10 +4,11 @@ import contextlib
 import functools
 import itertools
 import re
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from smhook.adapter import Entry, Kind, OpenStep, Plan
@@ -47,6 +48,8 @@ class Activations:
         self._prefixed: dict[Model, bool] = {}
         self.are_selected = functools.lru_cache(maxsize=64)(self._are_selected)
         self._next_order = 0
+        #: The last output, if it was a lone tensor, and its entry.
+        self._latest: tuple[weakref.ref[Tensor], Entry] | None = None
 
     def reset(self) -> None:
         if self._counts or self._passes:
@@ -69,7 +72,7 @@ class Activations:
         with _disable_current_modes() if has_modes else contextlib.nullcontext():
             found = [(key, _detached(tensor)) for key, tensor in found]
             if self._held is None:
-                self._store(step, layer, side, found)
+                self._store(step, layer, side, found, value if type(value) is Tensor else None)
             else:
                 self._hold(self._held, layer, side, found)
 
@@ -98,7 +101,10 @@ class Activations:
         for layer, side, found in held:
             self._store(step, layer, side, found)
 
-    def _store(self, step: OpenStep, layer: Layer, side: str, found: _Found) -> None:
+    def _store(
+        self, step: OpenStep, layer: Layer, side: str, found: _Found, lone: Tensor | None = None
+    ) -> None:
+        latest, self._latest = self._latest, None
         first = self._counts.get((layer, side), 0)
         self._counts[layer, side] = first + len(found)
         plan, entries, tensors = step.plan, [], []
@@ -119,6 +125,12 @@ class Activations:
             tensors.append(tensor)
             if plan.health_due and side == OUTPUT and not layer.is_loss:
                 self._job.tell("layer_output", layer, entry, tensor)
+        if entries and lone is not None:
+            is_same = latest is not None and latest[0]() is lone and _only_passes_on(layer.module)
+            if latest and is_same and step.repeat(entries[0], same_as=latest[1]):
+                self._latest = latest
+                return
+            self._latest = weakref.ref(lone), entries[0]
         if entries:
             step.capture(entries, tensors)
 
@@ -201,6 +213,12 @@ class Activations:
                 self.place(layer, parent.order if saw_layers else None)
         if model.root.order is None:
             self.place(model.root)
+
+
+def _only_passes_on(module: nn.Module) -> bool:
+    """Any other code might change its child's output through `.data`, which leaves no trace."""
+    is_stock = type(module) is nn.Sequential and "forward" not in vars(module)
+    return is_stock and not module._forward_hooks
 
 
 def _detached(tensor: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def _timed(clock: Clock, *actions: Callable[[], object]) -> float:
 
 def added(tool: str, clock: Clock, model: str, saves: str, steps: int, blocks: int) -> Result:
     """Each hooked block lies between two plain ones, in which no tool is attached to anything."""
-    plain, extra = [], []
+    plain, shares = [], []
     for _ in range(blocks):
         job = MODELS[model]()
         job.train(_WARM_UP_STEPS)
@@ -46,8 +46,8 @@ def added(tool: str, clock: Clock, model: str, saves: str, steps: int, blocks: i
         job.train(_WARM_UP_STEPS)
         after = _timed(clock, functools.partial(job.train, steps // 2))
         plain.append((before + after) / steps)
-        extra.append(hooked / steps - plain[-1])
-    return {"plain": median(plain), "added": median(extra)}
+        shares.append(hooked / steps / plain[-1] - 1)
+    return {"plain": median(plain), "added": median(shares) * median(plain)}
 
 
 def reading(tool: str, clock: Clock) -> Result:

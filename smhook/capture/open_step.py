@@ -35,7 +35,7 @@ class OpenStep:
 
     __slots__ = (
         *("global_step", "mode", "mode_step", "plan", "finished_at", "sent"),
-        *("_recorder", "_data", "_tensors", "_pending", "_buffers", "_held_bytes"),
+        *("_recorder", "_data", "_tensors", "_pending", "_buffers", "_held_bytes", "_latest"),
     )
 
     def __init__(
@@ -52,6 +52,8 @@ class OpenStep:
         self._recorder = recorder
         self._data: Step | None = None
         self._pending: dict[Backend, list[tuple[Any, _Deliver]]] = {}
+        #: The last tensor that was reduced by itself, while its result is pending.
+        self._latest: tuple[Entry, Spec, Backend, Any] | None = None
 
     def capture(
         self, entries: Iterable[Entry], tensors: Iterable[Any], backend: Backend | None = None
@@ -81,6 +83,20 @@ class OpenStep:
                 self._attempt(self._reduce, items, backend, columns)
             if whole:
                 self._snapshot_within_bound(whole, backend)
+
+    def repeat(self, entry: Entry, same_as: Entry) -> bool:
+        """Give `entry` the statistics of the same tensor, just captured. False if that won't do."""
+        with self._recorder.lock:
+            request = self.plan.request(entry)
+            if self._latest is None or request is None or request.whole or not request.columns:
+                return False
+            latest, spec, backend, pending = self._latest
+            if latest is not same_as or self.plan.request(latest) != request:
+                return False
+            measured = _to_measure(request.columns)
+            deliver = self._block_maker([(entry, None, spec)], measured, request.columns)
+            self._pending[backend].append((pending, deliver))
+        return True
 
     def scalar(self, entry: Entry, value: float, spec: Spec = _FLOAT) -> None:
         """Add a number that is already on the host; `spec` is how it reads back."""
@@ -168,7 +184,7 @@ class OpenStep:
                 for (_, deliver), array in zip(waiting, arrays, strict=True):
                     deliver(array)
         finally:
-            self._data = None
+            self._data = self._latest = None
             self._pending = {}
         if not (data.specs or data.notes):
             return None
@@ -206,6 +222,7 @@ class OpenStep:
         measured = _to_measure(columns)
         pending = backend.reduce([tensor for _, tensor, _ in items], measured)
         deliver = self._block_maker(items, measured, columns)
+        self._latest = (items[0][0], items[0][2], backend, pending) if len(items) == 1 else None
         self._pending.setdefault(backend, []).append((pending, deliver))
 
     def _block_maker(

@@ -18,6 +18,7 @@ from smhook_torch.diagnosis.nested import tensors_in
 from smhook_torch.models import Layer
 from smhook_torch.observer import Call, Job, Observer
 from smhook_torch.shards import PLAIN
+from smhook_torch.tensors import borrow
 
 _MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _NODES = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
@@ -145,7 +146,7 @@ class Activations(Observer):
 
 def _copy_of_sample(output: Tensor, unit_axis: int) -> Any:
     if output.is_cpu and output.dtype is torch.float32:  # NumPy is quicker on small arrays
-        return sample_units(output.numpy(), unit_axis).copy()
+        return sample_units(borrow(output), unit_axis).copy()
     return sample_units(output, unit_axis).clone()
 
 

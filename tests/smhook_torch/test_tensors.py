@@ -190,6 +190,23 @@ def test_keyword_inputs_and_nested_outputs(out_dir, pack):
         assert_stored(trial, f"Nested_output_{index}", 1, value + (index + 1))
 
 
+def test_a_container_has_the_statistics_of_what_it_returns(out_dir):
+    class Clamp(nn.Module):
+        def forward(self, x):
+            x.data.clamp_(-0.1, 0.1)
+            return x
+
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.Linear(4, 8))), nn.Sequential(Clamp()))
+    x = 10 * torch.randn(16, 4)
+    largest = model[0](x).max().item()
+    with hook_on(out_dir, model):
+        model(x).sum().backward()
+    trial = create_trial(out_dir)
+    names = ("0.0.0", "0.0", "0", "1.0", "1", "Sequential")
+    found = [trial.tensor(f"{name}_output_0").reduction_value(0, "max") for name in names]
+    assert found == pytest.approx([largest] * 3 + [0.1] * 3)
+
+
 def test_a_layer_called_twice_keeps_counting(out_dir):
     layer = nn.Linear(4, 4)
     model, (x, _) = nn.Sequential(layer, layer), batches(1)[0]

@@ -72,11 +72,12 @@ PEERS = {
     ),
 }
 READ = Case("open 10,000 steps and read the loss", 50, dict.fromkeys(TOOLS[:2], ("reading",)))
-DEFAULT_HOOK = ("resnet18", "distilgpt2")
+#: How many periods of 25 steps each is timed for.
+DEFAULT_HOOK = {"resnet18": 4, "distilgpt2": 1}
 RUNS = {
     **{name: case.runs for name, case in {**PEERS, "read": READ}.items()},
     "limits": {"smhook": ("limits",)},
-    **{model: {"smhook": ("default_hook", model)} for model in DEFAULT_HOOK},
+    **{model: {"smhook": ("default_hook", model, n)} for model, n in DEFAULT_HOOK.items()},
 }
 
 

@@ -102,23 +102,25 @@ def limits(tool: str, clock: Clock) -> Result:
     return {"read": read, "copy": copy, "pause": pause(), "pause alone": pause(rules=False)}
 
 
-def default_hook(tool: str, clock: Clock, model: str) -> Result:
-    """25 steps, which is once round the schedule, between two halves of as many plain ones."""
+def default_hook(tool: str, clock: Clock, model: str, periods: int) -> Result:
+    """Two copies of a model take steps in turn, one of them hooked, for periods of `health`."""
     import smhook_torch
 
-    job = MODELS[model]()
-    job.train(2)
-    plain = _timed(clock, lambda: job.train(12))
+    steps, plain, hooked = 25 * periods, 0.0, 0.0
+    bare, job = MODELS[model](), MODELS[model]()
+    bare.train(2)
     with tempfile.TemporaryDirectory() as folder, smhook_torch.Hook(folder) as hook:
         hook.load_state_dict({"steps": {"global_step": 24, "TRAIN": 24}})
         hook.register_module(job.model)
         job.train(3)
         hook.flush()
         before = hook.recorder.own_seconds
-        hooked = _timed(clock, lambda: job.train(25), hook.flush)
+        for _ in range(steps):
+            plain += _timed(clock, lambda: bare.train(1))
+            hooked += _timed(clock, lambda: job.train(1))
+        hooked += _timed(clock, hook.flush)
         own = hook.recorder.own_seconds - before
-    plain += _timed(clock, lambda: job.train(13))
-    return {"plain": plain / 25, "added": (hooked - plain) / 25, "own": own / 25}
+    return {"plain": plain / steps, "added": (hooked - plain) / steps, "own": own / steps}
 
 
 def main(tool: str, clock_name: str, requests: str, result_file: str) -> None:

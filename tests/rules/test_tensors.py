@@ -74,6 +74,12 @@ def test_small_gradients_and_updates_after_convergence(out_dir):
     assert run.found() == []
 
 
+def test_weights_of_one_sign_amplify_by_their_mean(out_dir):
+    run = Run(out_dir, rules="poor_weight_initialization")
+    found = run.train(12, weights=run.normal(0.1) + 0.5).found()
+    assert found == [("poor_weight_initialization", "fc1", 0)]
+
+
 def test_large_pretrained_weights_are_not_an_initialisation(out_dir):
     run = Run(out_dir)
     weights = run.normal(2.0)

@@ -106,7 +106,9 @@ class PoorWeightInitialization(Rule):
             faint = [layer for layer in faint if layer.gain < _SILENT and layer != layers[-1]]
         for layer in [*loud, *faint]:
             scale = f"so that it multiplies its input by about {layer.gain:.2g}, where 1 is usual"
-            yield self._at(step, layer, f"starts with a deviation of {layer.std:.2g}, {scale}")
+            mean = f"a mean of {layer.mean:.2g} and " if abs(layer.mean) > layer.std else ""
+            start = f"starts with {mean}a deviation of {layer.std:.2g}"
+            yield self._at(step, layer, f"{start}, {scale}")
 
     def _at(self, step: Step, layer: _Layer, what: str) -> Finding:
         return self.finding(step, f"{layer.weight} {what}.", _ADVICE, tensor=layer.weight)
@@ -159,4 +161,7 @@ def _trained_layers(table: Table) -> Iterator[_Layer]:
         inputs = math.prod(shape) / shape[-1 if is_transposed else 0]
         if info.shard is not None:
             inputs = math.prod(info.shard.whole_shape[1:]) or inputs
-        yield _Layer(info.name, std, float(table.mean[row]), std * math.sqrt(inputs))
+        mean, gain = float(table.mean[row]), std * math.sqrt(inputs)
+        # Weights of one sign, as `rand` gives, add their inputs up instead of averaging them out.
+        is_one_sided = abs(mean) > std and table.size[row] >= 16
+        yield _Layer(info.name, std, mean, max(gain, abs(mean) * inputs * is_one_sided))

@@ -169,6 +169,8 @@ class Context:
     @property
     def untrained_loss(self) -> float:
         """About the loss of a model that has learnt nothing."""
+        if self.curves.are_metrics and (self.training_name or "").endswith("error"):
+            return max(self.first_loss, 0.5)  # one tree already gets most examples right
         began_trained = self.resumed or (self.first_loss < 0.5 * self.chance and self.looks_trained)
         if began_trained and self.chance > abs(self.first_loss):
             return self.chance

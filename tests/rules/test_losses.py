@@ -31,6 +31,13 @@ def test_a_slight_fall_is_enough_while_the_weights_have_hardly_moved(out_dir, up
     assert found == [("loss_not_decreasing", None, 79)] * fires
 
 
+@pytest.mark.parametrize(("end", "fires"), [(2.27, False), (2.298, True)])
+def test_a_steady_creep_is_no_plateau(out_dir, end, fires):
+    losses = np.linspace(2.3, end, 250) * noise(250, 0.002)
+    found = Run(out_dir).train(250, losses.item, updates=1e-4).found()
+    assert found == [("loss_not_decreasing", None, 200)] * fires
+
+
 def test_a_flat_loss_is_not_judged_during_warm_up(out_dir):
     run = Run(out_dir)
     for number, loss in enumerate([*2.3 * noise(400), *falling(100)]):
@@ -146,3 +153,12 @@ def test_a_boosters_metrics(out_dir, metric, expected):
         for name, value in (("train", 0.6 * 0.9**number), ("test", 0.6 + number / 100)):
             step.scalar(run.recorder.declare(f"{name}-{metric}", Kind.METRIC), value)
     assert [rule for rule, _, _ in run.found()] == expected
+
+
+def test_one_more_wrong_example_is_no_overfit(out_dir):
+    run = Run(out_dir)
+    for number in range(40):
+        step = run.begin()
+        for name, value in (("train", 0.02 * (number < 3)), ("test", 0.03 + 0.01 * (number > 9))):
+            step.scalar(run.recorder.declare(f"{name}-error", Kind.METRIC), value)
+    assert run.found() == []

@@ -115,7 +115,7 @@ class Overfit(_ValidationRule):
         if self.best > 3 * untrained:  # the two losses are on different scales
             return False
         if self.context.curves.are_metrics:  # boosted trees always fit their training data
-            return gap > untrained / 3 and rise > 0.05 * untrained
+            return gap > untrained / 3 and rise > 0.1 * untrained
         has_risen = rise > 0.05 * abs(self.best)
         return gap > untrained / 3 if has_risen else gap > 0.5 * untrained and rise >= 0
 

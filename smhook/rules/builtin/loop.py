@@ -76,7 +76,7 @@ class MissingZeroGrad(PersistentRule):
     concerns = Kind.WEIGHT
     explains = (
         *("weight_update_ratio", "loss_spike", "dead_relu", "saturated_activation"),
-        *("vanishing_gradient", "all_zero", "overtraining", *_SLOW_LEARNING),
+        *("vanishing_gradient", "all_zero", "overfit", "overtraining", *_SLOW_LEARNING),
     )
     looks = 3
 

@@ -116,6 +116,10 @@ class LossNotDecreasing(Rule):
             return f"is {late:.3g} and falls without bound, as if its sign were wrong"
         if any(course.has_fallen_from(start, least) for start in course.starts):
             return None
+        # Plain SGD is slow to leave its first plateau, but surely on its way.
+        is_default = self._is_plain and self.diff_percent == LossNotDecreasing.diff_percent
+        if is_default and not has_travelled and course.has_fallen_from(early, least / 4):
+            return None
         if context.resumed and self._is_plain:
             return None
         if late - first.mean > self.increase_threshold_percent / 100 * abs(late):

@@ -23,9 +23,11 @@ _MOST_BUCKETS, _MOST_POINTS, _FEWEST = 1000, 4000, 8
 _MOST_BARS = 20
 
 _CHARTED = (Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR)
+#: By the names' prefix: the plot's key, its title and the statistic that it shows.
 _BARS = {
-    "feature_importance/": ("importance", "Feature importance"),
-    "average_shap/": ("shap", "Average SHAP value"),
+    "feature_importance/": ("importance", "Feature importance", "mean"),
+    "average_shap/": ("shap", "Average SHAP value", "mean"),
+    "full_shap/": ("magnitude", "Mean magnitude of the SHAP values", "abs_mean"),
 }
 _MAP_OF_KIND = {Kind.GRADIENT: "gradients", Kind.UPDATE: "updates", Kind.OUTPUT: "outputs"}
 
@@ -88,14 +90,15 @@ def _charts(infos: Sequence[TensorInfo]) -> Iterator[dict[str, Any]]:
 
 
 def _bars(trial: Trial, infos: Sequence[TensorInfo]) -> Iterator[dict[str, Any]]:
-    for prefix, (key, title) in _BARS.items():
+    for prefix, (key, title, statistic) in _BARS.items():
         names = [info.name for info in infos if info.name.startswith(prefix)]
         if any(name.startswith(f"{prefix}total_gain/") for name in names):
             prefix, title = f"{prefix}total_gain/", f"{title} (share of total gain)"
             names = [name for name in names if name.startswith(prefix)]
-        steps, values = trial.table(names, ["mean"])
-        if len(steps):
-            last = np.nan_to_num(values[-1, :, 0])
+        steps = trial.tensor(names[0]).steps() if names else []
+        if steps and (step := next(trial.iter_steps(start=steps[-1]), None)):
+            names, values = step.table(names, [statistic])
+            last = np.nan_to_num(values[:, 0])
             top = np.argsort(-np.abs(last), kind="stable")[:_MOST_BARS]
             yield {
                 "key": key,

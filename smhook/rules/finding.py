@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from smhook import notebook
+from smhook._messages import printable
 from smhook.model.mode import Mode
 
 Severity = Literal["error", "warning", "info"]
@@ -68,7 +69,14 @@ class Findings:
             "skipped": [dict(vars(each)) for each in self.skipped],
         }
 
+    @property
+    def _tally(self) -> str:
+        return f"{len(self.passed)} rules passed, {len(self.skipped)} skipped"
+
+    def __str__(self) -> str:
+        lines = [f"{each.severity}: {each}" for each in self.findings] or ["No findings."]
+        return "\n".join([*map(printable, lines), f"{self._tally}."])
+
     def _repr_html_(self) -> str:
-        caption = f"{len(self.passed)} rules passed, {len(self.skipped)} skipped"
         rows = [(x.severity, x.heading, x.message, x.advice) for x in self.findings]
-        return notebook.table(caption, ("severity", "finding", "evidence", "try"), rows)
+        return notebook.table(self._tally, ("severity", "finding", "evidence", "try"), rows)

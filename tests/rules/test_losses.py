@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -162,3 +163,9 @@ def test_one_more_wrong_example_is_no_overfit(out_dir):
         for name, value in (("train", 0.02 * (number < 3)), ("test", 0.03 + 0.01 * (number > 9))):
             step.scalar(run.recorder.declare(f"{name}-error", Kind.METRIC), value)
     assert run.found() == []
+
+
+def test_a_result_prints_as_a_few_lines(out_dir):
+    first, last = str(Run(out_dir).losses([1.0, math.nan]).finish()).splitlines()
+    assert first.startswith("error: exploding_tensor at TRAIN step 1: loss holds NaN")
+    assert re.fullmatch(r"\d+ rules passed, \d+ skipped\.", last)

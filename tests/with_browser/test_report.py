@@ -122,7 +122,7 @@ def test_an_empty_run_and_one_of_nans_say_so(report, tmp_path):
 def test_xgboost(report, out_dir):
     data = xgboost.DMatrix(*load_breast_cancer(return_X_y=True))
     with smhook_xgb.Hook(
-        out_dir, include_collections=["health", "average_shap"], train_data=data
+        out_dir, include_collections=["health", "average_shap", "full_shap"], train_data=data
     ) as hook:
         booster = xgboost.train(
             {"objective": "binary:logistic"}, data, 10, evals=[(data, "train")], callbacks=[hook]
@@ -133,3 +133,6 @@ def test_xgboost(report, out_dir):
     (bars,) = traces(page, "#bars-importance-0")
     assert bars["x"][0] == pytest.approx(max(gains.values()) / sum(gains.values()), rel=1e-4)
     assert page.locator("#bars-shap-0 .bars path").count() > 5
+    magnitudes = abs(booster[:1].predict(data, pred_contribs=True)[:, :-1]).mean(axis=0)
+    (bars,) = traces(page, "#bars-magnitude-0")
+    assert bars["x"][0] == pytest.approx(magnitudes.max(), rel=1e-4)

@@ -88,7 +88,10 @@ function drawCurves(element, title, names) {
     // A loss module's output often is the step's loss, and one line is enough for both.
     const curves = chosen.filter((curve) => curve.name === "loss" || !chosen.some((other) => other.name === "loss" && other.values === curve.values));
     for (const curve of curves) {
-      const parts = [curves.some((other) => other.name !== curve.name) || curve.mode === "GLOBAL" ? curve.name : "", curve.mode === "GLOBAL" ? "" : curve.mode];
+      const differ = (key) => curves.some((other) => other[key] !== curve[key]);
+      const showsName = differ("name") || curve.mode === "GLOBAL";
+      const showsMode = curve.mode !== "GLOBAL" && (differ("mode") || !showsName);
+      const parts = [showsName ? curve.name : "", showsMode ? curve.mode : ""];
       const hover = { customdata: curve.steps, hovertemplate: `%{y:.4g} at ${curve.mode} step %{customdata}` };
       const name = ofRun(run, parts.join(" ").trim());
       traces.push(...line(name, curve.global_steps, unpack(curve.values), COLORS[count++ % COLORS.length], hover));

@@ -75,7 +75,6 @@ class Hook(BaseHook):
             job.models.append(model)
             self._variables.refresh()
             self._optimizers.forget_parameters()
-            job.tell("model_registered", model)
         if model.is_flattened:
             self.recorder.notice(
                 f"flattened:{model.name}",

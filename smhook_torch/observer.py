@@ -37,9 +37,6 @@ class Observer:
     cannot be seen, as in a step compiled whole, a step begins at its backward pass or update.
     """
 
-    def model_registered(self, model: Model) -> None:
-        """A loss module is a model too, with `root.is_loss`."""
-
     def step_began(self, step: OpenStep) -> None:
         """Before the step's first forward pass. Its mode is a guess until it is updated."""
 

@@ -25,6 +25,4 @@ class StepEnder:
         if step is None or not self.may_stop:
             return None
         recorder.end_step()
-        if step.mode is not Mode.TRAIN or recorder.settings.on_finding != "stop":
-            return None
-        return self._stopper.after_training_step()
+        return self._stopper.after_training_step() if step.mode is Mode.TRAIN else None

@@ -64,10 +64,15 @@ def test_the_first_nan_is_placed(out_dir, function, step, incidents, expected):
     assert (finding.step, finding.layer) == (step, expected[1])
 
 
-def test_a_nan_in_the_batch_is_blamed_on_it_and_stops_fit_on_that_step(out_dir):
+def give_up(finding):
+    raise smhook.StopTraining(finding.message)
+
+
+@pytest.mark.parametrize("on_finding", ["stop", give_up])
+def test_a_nan_in_the_batch_is_blamed_on_it_and_stops_fit_on_that_step(out_dir, on_finding):
     x, y = data(16)
     x[UNSAVED * BATCH, 0] = np.nan
-    hook, model = KerasHook(out_dir, on_finding="stop"), compiled(steps_per_execution=5)
+    hook, model = KerasHook(out_dir, on_finding=on_finding), compiled(steps_per_execution=5)
     model.fit(x, y, BATCH, epochs=2, shuffle=False, verbose=0, callbacks=[hook])
     assert model.optimizer.iterations == UNSAVED + 1
     assert incident_of(hook) == (UNSAVED, "batch", None, "net_input_0")

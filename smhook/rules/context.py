@@ -61,6 +61,8 @@ class Context:
         self.rate_jump: RateJump | None = None
         #: A step's change in the weights beside their size, at the last look.
         self.pace = math.nan
+        #: The examples in a batch, at the last look.
+        self.batch_rows = math.inf
         #: The cross-entropy of guessing, if the model's output could be scores for classes.
         self.chance = math.nan
         #: Whether several models or losses are trained, as in a GAN.
@@ -140,6 +142,7 @@ class Context:
         for note in step.notes:
             if note.kind == names.CLASSES:
                 self._count_outcomes(step, np.array(note.data["counts"]))
+        self.batch_rows = step.scalars.get(names.BATCH_ROWS) or self.batch_rows
         table = self.table(step)
         layout = table.layout
         if not self.is_a_game and self._trained < 256:

@@ -97,6 +97,15 @@ def test_one_hard_batch_is_no_spike(out_dir):
     assert Run(out_dir).losses(losses).found() == []
 
 
+@pytest.mark.parametrize(("rows", "peak", "fires"), [(2, 6, False), (2, 40, True), (64, 6, True)])
+def test_one_hard_example_in_a_tiny_batch_is_no_spike(out_dir, rows, peak, fires):
+    run = Run(out_dir)
+    for number, loss in enumerate(falling(300, 0.3)):
+        step = run.begin(peak if number == 200 else loss)
+        run.probes.batch(step, [run.normal(1, (rows, 4))], rows=rows)
+    assert run.found() == [("loss_spike", None, 200)] * fires
+
+
 def test_a_spike_that_ends_in_a_nan_goes_beneath_it(out_dir):
     (finding,) = Run(out_dir).losses([*falling(100), 50, 1e9, math.inf]).finish().findings
     assert (finding.rule, finding.severity, finding.step) == ("exploding_tensor", "error", 102)

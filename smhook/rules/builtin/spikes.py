@@ -30,6 +30,8 @@ class LossSpike(Rule):
     #: reported as many steps later, once it is clear that it did not end in a NaN.
     _LAG = 6
     _FORGET = 0.995
+    #: A model that is sure and wrong can lose this many times the untrained loss on one example.
+    _HARD_EXAMPLE = 10.0
 
     def start(self) -> None:
         self._recent: deque[float] = deque()
@@ -87,7 +89,7 @@ class LossSpike(Rule):
         rate_jump = self._rate_jump(step)
         if is_smooth and not context.is_a_game and not (rate_jump and rate_jump.is_restart):
             return jump > 0.3 * abs(untrained - level)
-        return jump > 1.25 * untrained
+        return jump > max(1.25, self._HARD_EXAMPLE / context.batch_rows) * untrained
 
     def conclude(self) -> Finding | None:
         if self._spike is None:

@@ -90,9 +90,6 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
     environment = os.environ | {
         "PYTHONPATH": str(HERE),
         "OMP_NUM_THREADS": "1",
-        # Or glibc returns the gradients' memory on some steps only, which doubles their time.
-        "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         # smdebug imports boto3, which must find no real account.
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
         "AWS_ACCESS_KEY_ID": "made-up",

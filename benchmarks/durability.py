@@ -7,6 +7,7 @@ It starts SeaweedFS on loopback as the tests do. The exit status is 1 if a claim
 """
 
 import argparse
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -143,7 +144,7 @@ def outage(seconds, s3):
 
 
 def many_workers(most, s3, folder, is_timed):
-    seconds = {}
+    urls = {}
     for size in (most // 8, most):
         local, remote = open_store(f"{folder}/workers-{size}"), open_store(s3.new_run())
         for rank in range(size):
@@ -151,8 +152,10 @@ def many_workers(most, s3, folder, is_timed):
             with saving_all(local.url, rules=[], **place) as hook:
                 train(hook, 100)
         copy(local, remote)
-        for kind, store in (("disk", local), ("S3", remote)):
-            seconds[kind, size] = min(time_to_open(store.url, size) for _ in range(5))
+        urls["disk", size], urls["S3", size] = local.url, remote.url
+    # In turn, since a shared machine's speed drifts.
+    rounds = [{key: time_to_open(url, key[1]) for key, url in urls.items()} for _ in range(5)]
+    seconds = {key: min(each[key] for each in rounds) for key in urls}
     holds = True
     for kind in ("disk", "S3"):
         few, many = seconds[kind, most // 8], seconds[kind, most]
@@ -170,6 +173,7 @@ def copy(source, target):
 
 
 def time_to_open(run, workers):
+    gc.collect()  # or an opening pays for the garbage of those before it
     began = time.perf_counter()
     trial = smhook.create_trial(run)
     steps = trial.tensor("loss").series().steps

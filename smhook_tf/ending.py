@@ -10,10 +10,6 @@ class StepEnder:
         self._recorder = recorder
         self._stopper = Stopper(recorder)
 
-    @property
-    def may_stop(self) -> bool:
-        return self._recorder.settings.on_finding != "warn"
-
     def end(self) -> str | None:
         """Mark the open step as done. Gives the reason if training must end with it.
 
@@ -22,7 +18,7 @@ class StepEnder:
         recorder = self._recorder
         step = recorder.step
         recorder.finish_step()
-        if step is None or not self.may_stop:
+        if step is None or not recorder.settings.may_stop:
             return None
         recorder.end_step()
         return self._stopper.after_training_step() if step.mode is Mode.TRAIN else None

@@ -232,7 +232,7 @@ class Runner:
         if optimizers.innermost(model.optimizer) is not model.optimizer:
             return False
         plans = (self._recorder.peek(self._mode, ahead) for ahead in range(steps))
-        return not self._ender.may_stop and not any(plan.kinds for plan in plans)
+        return not self._recorder.settings.may_stop and not any(plan.kinds for plan in plans)
 
     def _run_block(self, iterator: Any) -> Any:
         optimizer = self._model.optimizer

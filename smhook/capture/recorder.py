@@ -161,7 +161,7 @@ class Recorder(Reporter):
         step = self.step
         if step is None or self._followers > 1 or not (self.active and step.is_empty):
             return False
-        may_raise = self.settings.on_finding != "warn" or self.stop_reason or self._to_raise
+        may_raise = self.settings.may_stop or self.stop_reason or self._to_raise
         if may_raise or self.fixed_mode not in (None, step.mode):
             return False
         if self.selection.plan(step.mode, step.mode_step + 1) is not step.plan:

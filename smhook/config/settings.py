@@ -61,6 +61,11 @@ class Settings:
             )
 
     @property
+    def may_stop(self) -> bool:
+        """Whether a finding can end training: a callable may raise StopTraining too."""
+        return self.on_finding != "warn"
+
+    @property
     def stall_secs(self) -> float:
         """How long a store may make no progress before data is dropped and waits end."""
         return min(max(3 * self.flush_secs, 10.0), 60.0)

@@ -34,7 +34,7 @@ class GroupStop(Listener):
 
     def attempt_began(self) -> None:
         settings = self._recorder.settings
-        self._is_group = self._recorder.worker.world_size > 1 and settings.on_finding != "warn"
+        self._is_group = self._recorder.worker.world_size > 1 and settings.may_stop
         self._store = None
         self._steps = 0
         self._wish: str | None = None

@@ -69,7 +69,7 @@ class LiveRules(Listener):
     def _decide_whether_steps_may_wait(self) -> None:
         """Only if nothing acts on a finding: it is the same one, logged some steps later."""
         are_ours = all(choice.rule in RULES for choice in self._choices)
-        self._may_wait = are_ours and self._recorder.settings.on_finding == "warn"
+        self._may_wait = are_ours and not self._recorder.settings.may_stop
 
     def _catch_up(self) -> None:
         steps, self._waiting = self._waiting, []

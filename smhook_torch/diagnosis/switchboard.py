@@ -54,7 +54,7 @@ class Switchboard(Observer):
         plan, parts = step.plan, self._parts
         # A step that begins as evaluation may turn out to be training, and then be due.
         may_probe = plan.health and (plan.health_due or step.mode is not Mode.TRAIN)
-        stops = self._job.recorder.settings.on_finding != "warn"  # a callable may stop it too
+        stops = self._job.recorder.settings.may_stop
         if (wanted := (plan.health, may_probe, stops)) != self._connected:
             self._connect(wanted)
         parts.last_step.step = step

@@ -1,6 +1,7 @@
 """The queue's bound, and what a slow, stalled, failing or full store costs."""
 
 import errno
+import gc
 import io
 import itertools
 import os
@@ -167,6 +168,7 @@ def test_memory_does_not_grow_with_the_steps(out_dir, monkeypatch):
     for _ in range(3):
         train(hook, 2000)
         assert hook.flush()
+        gc.collect()  # empties the free lists, which grow with the queue's deepest moment
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[2] - held[1] < 64_000  # half of what keeping just the index would take

@@ -66,7 +66,7 @@ class Incidents(Observer):
         if self._investigator.write_note is not None:
             self._write_incident()
             recorder = self._recorder
-            if recorder.settings.on_finding == "stop" and recorder.worker.world_size == 1:
+            if recorder.settings.may_stop and recorder.worker.world_size == 1:
                 recorder.end_step()  # so that the rules stop the job before its weights are spoilt
 
     def after_update(self, optimizer: Optimizer | None) -> None:

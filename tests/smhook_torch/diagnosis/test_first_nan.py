@@ -446,13 +446,25 @@ def test_a_script_that_gives_up_before_the_backward_pass(out_dir):
     assert the_incident(out_dir) == (BAD, "forward", "block.trap")
 
 
-def test_stop_comes_before_the_weights_are_spoilt(out_dir, anywhere):
+def raise_stop(finding):
+    raise smhook.StopTraining(str(finding))
+
+
+@pytest.mark.parametrize("on_finding", ["stop", raise_stop])
+def test_stop_comes_before_the_weights_are_spoilt(out_dir, anywhere, on_finding):
     model = Net()
     with pytest.raises(smhook.StopTraining, match=r"block\.trap"):
-        train(out_dir, model, arming(model.block.trap, "sqrt_at_0"), on_finding="stop")
+        train(out_dir, model, arming(model.block.trap, "sqrt_at_0"), on_finding=on_finding)
     assert all(each.isfinite().all() for each in model.parameters())
     assert smhook.create_trial(out_dir).steps()[-1] == BAD
     assert smhook.create_trial(out_dir).status == "stopped"
+
+
+def test_a_callable_that_only_listens_hears_of_a_nan_and_training_goes_on(out_dir):
+    model, heard = Net(), []
+    train(out_dir, model, arming(model.block.trap, "sqrt_at_0"), on_finding=heard.append)
+    assert (heard[0].layer, heard[0].step) == ("block.trap", BAD)
+    assert smhook.create_trial(out_dir).steps() == list(range(BAD + 3))
 
 
 def test_a_nan_is_no_reason_to_stop_without_its_rule(out_dir):

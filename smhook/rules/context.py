@@ -34,6 +34,19 @@ def _has_facts(step: Step) -> bool:
     return bool(step.notes) and any(note.kind in names.FACTS for note in step.notes)
 
 
+def _has_tensors(step: Step) -> bool:
+    """The profiler's batches come at any step, and must not use up a look."""
+    return bool(step.tensors) and any(step.infos[x].kind is not Kind.TIMING for x in step.tensors)
+
+
+def has_only_timings(step: Step) -> bool:
+    """Whether the step is stored only because the profiler was on."""
+    for name in step.specs:
+        if step.infos[name].kind is not Kind.TIMING:
+            return False
+    return bool(step.specs) and not _has_facts(step)
+
+
 class RateJump(NamedTuple):
     step: int
     before: float
@@ -122,7 +135,7 @@ class Context:
         count, next_look = self._looks.get(step.mode, (0, 0))
         if count >= _FIRST_LOOKS and step.mode_step < next_look:
             return _has_facts(step)
-        if not (step.blocks or step.tensors):
+        if not (step.blocks or _has_tensors(step)):
             for name in step.scalars:
                 if step.infos[name].kind not in _EVERY_STEP:
                     break

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from smhook._messages import log
+from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.rules.causes import Causes
-from smhook.rules.context import Context
+from smhook.rules.context import Context, has_only_timings
 from smhook.rules.finding import SEVERITIES, Finding, Findings, Skipped
 from smhook.rules.registry import Choice
 from smhook.rules.rule import Rule
@@ -59,6 +60,8 @@ class Engine:
 
     def observe(self, step: Step) -> list[Finding]:
         """Show the rules a step of the chief's."""
+        if has_only_timings(step):
+            return self._show_timings(step, self._rules)
         self._has_steps = True
         self._context.advance(step)
         is_looking = self._context.is_looking
@@ -79,6 +82,8 @@ class Engine:
 
     def observe_other(self, step: Step) -> list[Finding]:
         """Show another worker's step to the rules that want all workers."""
+        if has_only_timings(step):
+            return self._show_timings(step, [x for x in self._rules if x.all_workers])
         self._context.advance_to_other(step)
         rules = self._rules if self._context.is_looking else self._on_every_step
         with np.errstate(all="ignore"):
@@ -123,6 +128,13 @@ class Engine:
             causes.values(), key=lambda each: (SEVERITIES.index(each.severity), each.global_step)
         )
         return Findings(ordered, passed, skipped)
+
+    def _show_timings(self, step: Step, rules: Sequence[Rule]) -> list[Finding]:
+        """The other rules see the same steps, and so give the same verdicts, as unprofiled."""
+        readers = [rule for rule in rules if Kind.TIMING in rule.reads]
+        self._fed.update(rule.name for rule in readers if not rule.needs)
+        with np.errstate(all="ignore"):
+            return self._run(readers, "observe", step)
 
     def _run(self, rules: Sequence[Rule], method: str, *arguments: object) -> list[Finding]:
         found: list[Finding] = []

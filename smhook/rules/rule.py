@@ -37,6 +37,7 @@ class Rule:
     #: True to see each worker's steps, and not only the chief's.
     all_workers: ClassVar[bool] = False
     #: The kinds of tensor of which a selection must have one for the rule to be fed.
+    #: With Kind.TIMING, it also sees the steps that hold nothing but the profiler's data.
     reads: ClassVar[tuple[Kind, ...]] = ()
     #: A kind that a framework has only if the rule concerns it: weights, or the tables of trees.
     concerns: ClassVar[Kind | None] = None

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from smhook.config import checks
+from smhook.model.info import Kind
 from smhook.model.statistics import Floats
 from smhook.model.step import Step
 from smhook.profiler import stored
@@ -38,6 +39,7 @@ class _GpuRule(Rule):
     """Judges the last `window` samples of each GPU whenever that many have come, and at the end."""
 
     needs = f"GPU samples from NVML, {FROM_PROFILE}"
+    reads = (Kind.TIMING,)
     all_workers = True
     least_gpus: ClassVar[int] = 1
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from smhook._messages import human_bytes
+from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.profiler import stored
 from smhook.profiler.reading import Place, read_columns
@@ -49,6 +50,7 @@ class MemoryGrowth(Rule):
     """
 
     needs = f"{_LEAST_POINTS} readings of memory, {FROM_PROFILE}"
+    reads = (Kind.TIMING,)
     all_workers = True
 
     #: It must grow by `min_bytes`, and by `increase` percent or `bytes_per_step`.

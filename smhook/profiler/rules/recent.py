@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from smhook.config import checks
+from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.statistics import Floats
 from smhook.model.step import Step
@@ -28,6 +29,7 @@ class RecentSteps(Rule):
     nothing of its usual pace are left out: the first, and those in a profiling window.
     """
 
+    reads = (Kind.TIMING,)
     all_workers = True
     least_steps: ClassVar[int] = 4
 

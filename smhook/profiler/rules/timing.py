@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from smhook.model.info import Kind
 from smhook.model.statistics import Floats
 from smhook.model.step import Step
 from smhook.profiler import stored
@@ -145,6 +146,7 @@ class MaxInitializationTime(Rule):
     """The job took long to finish its first step."""
 
     needs = f"the job's first step, {FROM_PROFILE}"
+    reads = (Kind.TIMING,)
     all_workers = True
 
     #: In minutes.

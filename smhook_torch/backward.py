@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,26 +33,26 @@ class Backward:
         self._unseen = unseen
         self.scaled: Scaled | None = None
         self._follow = job.recorder.guard("following a backward pass", self._before)
-        self.after = job.recorder.guard("following a backward pass", self._after)
+        self._follow_end = job.recorder.guard("following a backward pass", self._after)
 
-    def before(self, tensors: Any, gradients: Any) -> bool | None:
+    def before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
         progress = self._steps.progress
         if not progress.is_light or self.scaled is not None or progress.updated:
             progress.is_light = False
         elif not progress.wants_loss:
             progress.backwards += 1
             progress.awaits_backward = False
-            return False
+            return None if self._job.marks is None else self._job.marks.backward_begins()
         return self._follow(tensors, gradients)
 
-    def _before(self, tensors: Any, gradients: Any) -> bool:
+    def _before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
         job = self._job
         if job.is_suspended or is_not_a_real_pass():
-            return False
+            return None
         roots = [tensors] if isinstance(tensors, Tensor) else _tensors_among(tensors)
         scaled, self.scaled = self.scaled, None
         if not self._is_ours(roots):
-            return False
+            return None
         plan = self._steps.backward_begins().plan
         if scaled is not None:
             job.scaler, job.loss_scale = scaled[0], as_number(scaled[0]._scale)
@@ -66,10 +66,14 @@ class Backward:
                 self._signals.add_loss(Source.BACKWARD, loss)
             if is_observed:
                 job.tell("backward_began", None if loss is None else loss.detach(), roots)
-        return bool(plan.health or not job.optimizers or job.calls["backward_ended"])
+        end_mark = None if job.marks is None else job.marks.backward_begins()
+        is_followed = plan.health or not job.optimizers or job.calls["backward_ended"]
+        return self._follow_end if is_followed else end_mark
 
     def _after(self) -> None:
         job, step = self._job, self._recorder.step
+        if job.marks is not None:
+            job.marks.backward_ends()
         if step is None:
             return
         if step.plan.health:

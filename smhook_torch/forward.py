@@ -186,6 +186,8 @@ class Forward:
         is_idle = not (compiling or self._passing) and self._steps.begins_idly(layer)
         is_eager = not is_idle and self._before(layer, call, bool(compiling))
         self._inside, self._outermost = get_ident(), layer
+        if (marks := self._job.marks) is not None:
+            marks.forward_begins()
         try:
             if is_eager:
                 with torch.compiler.set_stance("force_eager"):
@@ -194,6 +196,8 @@ class Forward:
                 output = tap.run(compiling, args, kwargs)
         finally:
             self._inside = None
+            if marks is not None:
+                marks.phase_ends()
         if self._passing or not self._steps.progress.is_light:
             self._after(layer, call, output)
         return output

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +79,21 @@ class Observer:
         """The hook is closing, and its last step has ended."""
 
 
+class Marks(Protocol):
+    """Where phases change. Unlike an observer, it leaves a step its short cuts, and cannot fail."""
+
+    forward_begins: Callable[[], object]
+    #: After a forward pass or an update.
+    phase_ends: Callable[[], object]
+
+    def backward_begins(self) -> Callable[[], object]:
+        """Returns `backward_ends`."""
+
+    def backward_ends(self) -> None: ...
+
+    def update_begins(self) -> None: ...
+
+
 _EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
 _WITHIN_A_STEP = [x for x in _EVENTS if any(map(x.__contains__, ("forward", "backward", "update")))]
 
@@ -104,6 +119,8 @@ class Job:
         self.is_suspended = False
         #: Whether any observer follows what happens within a step.
         self.is_observed = False
+        #: None unless the profiler is on.
+        self.marks: Marks | None = None
         self.calls: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
 
     @contextlib.contextmanager

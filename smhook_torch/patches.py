@@ -29,10 +29,9 @@ Scaled = tuple[GradScaler, Any, Any]
 
 class FollowsBackward(Protocol):
     scaled: Scaled | None
-    after: Callable[[], None]
 
-    def before(self, tensors: Any, gradients: Any) -> bool | None:
-        """Returns whether `after` should follow."""
+    def before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
+        """Returns what to call after the pass, if anything."""
 
 
 class FollowsUpdates(Protocol):
@@ -106,7 +105,7 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:
-            concerned = [x for x, _ in _followers if x.before(tensors, grad_tensors)]
+            afterwards = [x.before(tensors, grad_tensors) for x, _ in _followers]
             _in_backward = True
             set_eval_frame(compiling)
             try:
@@ -114,8 +113,9 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
             finally:
                 set_eval_frame(None)
                 _in_backward = False
-            for follower in concerned:
-                follower.after()
+            for after in afterwards:
+                if after is not None:
+                    after()
         finally:
             set_eval_frame(compiling)
 

@@ -48,6 +48,8 @@ class Updates:
         ):
             progress.updated.append(known)
             self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
+            if self._job.marks is not None:
+                self._job.marks.update_begins()
             return None
         progress.is_light = False
         return self._follow(optimizer, args, kwargs)
@@ -121,6 +123,8 @@ class Updates:
         if Kind.UPDATE in kinds:
             variables.remember(step, self._optimizers.variables_of(known))
         self._stepping, self._has_begun = stepping, True
+        if job.marks is not None:
+            job.marks.update_begins()
 
     def _after(self, optimizer: Optimizer) -> None:
         if self._depth and self._stepping is not None:
@@ -129,17 +133,20 @@ class Updates:
         if self._stepping is not None and not self._has_begun:
             self._begin_update()  # the optimizer ignored its closure
         stepping, self._stepping, step = self._stepping, None, self._recorder.step
-        if stepping is None or step is None:
+        if stepping is None:
             return
-        if self._steps.progress.wants_loss:
-            self._signals.store_loss(step)
-        if Kind.UPDATE in step.plan.kinds:
-            self._variables.take_updates(step)
-        if Kind.OPTIMIZER in step.plan.kinds:
-            owned = self._optimizers.variables_of(stepping[1])
-            self._variables.take_state(step, owned, optimizer.state)
-        if self._job.calls["after_update"]:
-            self._job.tell("after_update", optimizer)
+        if step is not None:  # an incident can end it early
+            if self._steps.progress.wants_loss:
+                self._signals.store_loss(step)
+            if Kind.UPDATE in step.plan.kinds:
+                self._variables.take_updates(step)
+            if Kind.OPTIMIZER in step.plan.kinds:
+                owned = self._optimizers.variables_of(stepping[1])
+                self._variables.take_state(step, owned, optimizer.state)
+            if self._job.calls["after_update"]:
+                self._job.tell("after_update", optimizer)
+        if self._job.marks is not None:
+            self._job.marks.phase_ends()
         self._finish()
 
     def note_unseen(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from smhook.config.settings import Settings
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step
+from smhook.model.step import Note, Step, TimedSteps
 
 if TYPE_CHECKING:
     from smhook.capture.open_step import OpenStep
@@ -33,7 +33,17 @@ class Listener:
         """The last chance to add values."""
 
     def step_ended(self, step: Step) -> None:
-        """The step's data, as a reader will see it. Not called for a step that saved nothing."""
+        """The step's data, as a reader will see it. Not called for a step that saved nothing.
+
+        Nor for one that has only timings, unless `Recorder.show_timed_steps` asked for those.
+        """
+
+    def idle_step_passing(self, step: "OpenStep") -> bool:
+        """In place of `step_ending` and the next `step_began`, where neither step saves a thing.
+
+        It may add timings and nothing else. False asks for those two calls after all.
+        """
+        return True
 
     def settings_changed(self, settings: Settings) -> None:
         """The configuration file was edited."""
@@ -45,6 +55,9 @@ class Listener:
 class Sink(Protocol):
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
         """Store a part of a step. Parts become visible with the next one that commits."""
+
+    def submit_timed(self, timed: TimedSteps) -> None:
+        """Store and commit each of these steps."""
 
     def note(self, note: Note) -> None:
         """Store a note."""

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,15 +13,13 @@ from smhook.capture.catalog import Entry
 from smhook.capture.plan import Plan, Scope
 from smhook.format import dtypes
 from smhook.model import statistics
-from smhook.model.info import NUMBER_KINDS, Spec
+from smhook.model.info import FLOAT, NUMBER_KINDS, Spec
 from smhook.model.mode import Mode
 from smhook.model.statistics import Array, Floats
 from smhook.model.step import Block, Step
 
 if TYPE_CHECKING:
     from smhook.capture.recorder import Recorder
-
-_FLOAT = Spec("float64", ())
 
 _Item = tuple[Entry, Any, Spec]
 _Deliver = Callable[[Array], None]
@@ -34,7 +32,7 @@ class OpenStep:
     """Each method keeps only what the plan asks for, so callers need not check first."""
 
     __slots__ = (
-        *("global_step", "mode", "mode_step", "plan", "finished_at", "sent"),
+        *("global_step", "mode", "mode_step", "plan", "finished_at", "sent", "times"),
         *("_recorder", "_data", "_tensors", "_pending", "_buffers", "_held_bytes", "_latest"),
     )
 
@@ -49,6 +47,8 @@ class OpenStep:
         self.finished_at: float | None = None
         #: The parts that went to the writer ahead of the step's end.
         self.sent: list[Step] = []
+        #: The profiler's numbers, kept apart because many steps hold nothing else.
+        self.times: dict[str, float] | None = None
         self._recorder = recorder
         self._data: Step | None = None
         self._pending: dict[Backend, list[tuple[Any, _Deliver]]] = {}
@@ -98,7 +98,7 @@ class OpenStep:
             self._pending[backend].append((pending, deliver))
         return True
 
-    def scalar(self, entry: Entry, value: float, spec: Spec = _FLOAT) -> None:
+    def scalar(self, entry: Entry, value: float, spec: Spec = FLOAT) -> None:
         """Add a number that is already on the host; `spec` is how it reads back."""
         if self.plan.request(entry):
             with self._recorder.lock:
@@ -106,13 +106,11 @@ class OpenStep:
                 data.scalars[entry.name] = value
                 data.specs[entry.name] = spec
 
-    def timings(self, values: Mapping[str, float]) -> None:
-        """Add the profiler's numbers, by their declared names. Every worker stores those."""
+    def timings(self, values: dict[str, float]) -> None:
+        """Take over the profiler's numbers, by their declared names. Every worker stores those."""
         if self._recorder.scope is not Scope.NOTHING:
             with self._recorder.lock:
-                data = self._open_data()
-                data.scalars.update(values)
-                data.specs.update(dict.fromkeys(values, _FLOAT))
+                self.times = values if self.times is None else self.times | values
 
     def statistics(
         self,
@@ -165,6 +163,7 @@ class OpenStep:
 
     @property
     def is_empty(self) -> bool:
+        """Whether it has nothing, its `times` apart."""
         return self._data is None and not self.sent
 
     def has(self, entry: Entry) -> bool:
@@ -173,9 +172,10 @@ class OpenStep:
 
     def drain(self) -> tuple[Step, list[Array]] | None:
         """Wait for and hand over what was added since the last call, with its buffers."""
-        data = self._data
-        if data is None:
+        times, self.times = self.times, None
+        if self._data is None and times is None:
             return None
+        data = self._open_data()
         try:
             while self._pending:  # a delivery may capture more
                 backend = next(iter(self._pending))
@@ -186,6 +186,9 @@ class OpenStep:
         finally:
             self._data = self._latest = None
             self._pending = {}
+        if times is not None:
+            data.scalars.update(times)
+            data.specs.update(dict.fromkeys(times, FLOAT))
         if not (data.specs or data.notes):
             return None
         if len(data.blocks) > 1:

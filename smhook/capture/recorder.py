@@ -3,32 +3,28 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from smhook.capture.backend import Backend
 from smhook.capture.buffers import BufferPool
 from smhook.capture.catalog import Catalog
-from smhook.capture.listener import Listener, Sink
+from smhook.capture.dispatcher import Dispatcher
+from smhook.capture.listener import Sink
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Plan, Scope
-from smhook.capture.reporter import Reporter
 from smhook.capture.selection import Selection
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
-from smhook.exceptions import ConfigError, StopTraining
 from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array
-from smhook.model.step import Note, Step, join_parts
+from smhook.model.step import Note, Step, TimedSteps, join_parts
 
-L = TypeVar("L", bound=Listener)
-
-_EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
-_OF_EVERY_STEP = ("between_steps", "step_began", "step_finished", "step_ending")
+_MOST_TIMED_STEPS_HELD = 256
 
 
-class Recorder(Reporter):
+class Recorder(Dispatcher):
     """An adapter calls `begin_step`, captures into the step, then `finish_step` or `end_step`.
 
     The first `begin_step` calls `on_start`, which answers by calling `start`.
@@ -64,11 +60,8 @@ class Recorder(Reporter):
         self._counts = dict.fromkeys(Mode, 0)
         self._global_step = 0
         self._last: OpenStep | None = None
-        self._listeners: list[Listener] = []
-        self._calls: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
-        self._muted: set[int] = set()
-        #: How many listeners hear of a step that saves nothing.
-        self._followers = 0
+        #: Ended steps that hold only timings. They go to the sink ahead of whatever is next.
+        self._timed: TimedSteps | None = None
         self._early_notes: list[Note] = []
         self._early_saves: list[Callable[[OpenStep], None]] = []
         self._described: tuple[int, object] = (-1, None)
@@ -115,11 +108,13 @@ class Recorder(Reporter):
         self.end_step()
         if self._sink is not None:
             self._tell("attempt_ending")
+            with self.lock:
+                self._send_timed()
             self._sink.advance(self.position)
 
     def stop(self) -> None:
         """Let go of the attempt. The next `begin_step` starts another."""
-        self._sink = self.step = None
+        self._sink = self.step = self._timed = None
         self.buffers.clear()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -154,9 +149,10 @@ class Recorder(Reporter):
         return step
 
     def pass_idle_step(self) -> bool:
-        """Make an empty open step the next one, if that has the same plan. No listener is told.
+        """Make an empty open step the next one, if that has the same plan.
 
-        So it is refused unless the adapter, which is calling, is the only one that follows steps.
+        Listeners hear only `idle_step_passing`. So it is refused if any but the adapter, which is
+        calling, follows steps and lacks that method.
         """
         step = self.step
         if step is None or self._followers > 1 or not (self.active and step.is_empty):
@@ -166,7 +162,12 @@ class Recorder(Reporter):
             return False
         if self.selection.plan(step.mode, step.mode_step + 1) is not step.plan:
             return False
+        for passing in self._calls["idle_step_passing"]:
+            if self._shown_timed_steps or not passing(step):
+                return False
         with self.lock:
+            if step.times is not None:
+                self._hold_timed(step, step.times)
             self._global_step = step.global_step = step.global_step + 1
             self._counts[step.mode] = step.mode_step = step.mode_step + 1
             step.finished_at = None
@@ -201,6 +202,8 @@ class Recorder(Reporter):
             self.step, self._last = None, step
             self._counts[step.mode] = step.mode_step + 1
             self._global_step += 1
+            if step.times is not None and step.is_empty and not self._shown_timed_steps:
+                self._hold_timed(step, step.times)
             drained = self._drain(step)
             parts, step.sent = step.sent, []
             if drained is not None:
@@ -249,6 +252,7 @@ class Recorder(Reporter):
             step, sink = self.step, self._sink
             if sink is None:
                 return
+            self._send_timed()
             position = Position(self._global_step, dict(self._counts))
             finished_at = None if step is None else step.finished_at
             if step and finished_at is not None and time.monotonic() - finished_at >= older_than:
@@ -266,9 +270,24 @@ class Recorder(Reporter):
             return None
 
     def _submit(self, part: Step, commit: bool, buffers: list[Array]) -> None:
+        if self._timed is not None:
+            self._send_timed()
         if self._sink is not None:
             written = functools.partial(self.buffers.give_back, buffers) if buffers else None
             self._sink.submit(part, commit, written)
+
+    def _hold_timed(self, step: OpenStep, times: dict[str, float]) -> None:
+        if self._timed is None:
+            self._timed = TimedSteps(self.worker.name, self.attempt, self.catalog.infos, [])
+        rows, step.times = self._timed.rows, None
+        rows.append((step.global_step, step.mode, step.mode_step, time.time(), times))
+        if len(rows) >= _MOST_TIMED_STEPS_HELD:
+            self._send_timed()
+
+    def _send_timed(self) -> None:
+        timed, self._timed = self._timed, None
+        if timed is not None and self._sink is not None:
+            self._sink.submit_timed(timed)
 
     def _describe_collections(self) -> None:
         described = self.selection.describe()
@@ -294,48 +313,6 @@ class Recorder(Reporter):
         """Store a file in the run, from any thread. `Trial.read_attachment` gives it back."""
         if self._sink is not None:
             self._sink.attach(name, data)
-
-    # Listeners
-
-    def add_listeners(self, listeners: Iterable[Listener]) -> None:
-        self._listeners += listeners
-        self._list_calls()
-
-    def mute(self, listener: Listener, muted: bool = True) -> None:
-        """Spare each step the calls to a listener that is idle. It still hears of the rest."""
-        (self._muted.add if muted else self._muted.discard)(id(listener))
-        self._list_calls()
-
-    def _list_calls(self) -> None:
-        self._calls = {
-            event: [
-                getattr(listener, event)
-                for listener in self._listeners
-                if getattr(type(listener), event) is not getattr(Listener, event)
-                and not ("step" in event and id(listener) in self._muted)
-            ]
-            for event in _EVENTS
-        }
-        calls: list[Any] = [call for event in _OF_EVERY_STEP for call in self._calls[event]]
-        self._followers = len({id(call.__self__) for call in calls})
-
-    def shut_down(self) -> None:
-        """Do nothing from now on, and let go of the listeners, which may hold the model."""
-        self.active = False
-        self._listeners.clear()
-        self._list_calls()
-
-    def listener(self, kind: type[L]) -> L | None:
-        return next((each for each in self._listeners if isinstance(each, kind)), None)
-
-    def _tell(self, event: str, *arguments: object) -> None:
-        for call in self._calls[event]:
-            try:
-                call(*arguments)
-            except (ConfigError, StopTraining):
-                raise
-            except Exception as error:
-                self.failed(call.__qualname__, error)
 
 
 _NO_DATA: dict[str, Any] = {"specs": {}, "scalars": {}, "blocks": [], "tensors": {}, "notes": []}

@@ -4,7 +4,7 @@ import functools
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from smhook.format import dtypes
 from smhook.model.info import Kind, Shard, Spec, TensorInfo
+from smhook.model.mode import Mode
 from smhook.model.step import Block, Step
 
 STEP = "smhook/step"
@@ -100,16 +101,27 @@ def info_from_json(data: Mapping[str, Any]) -> TensorInfo:
 
 
 def layout_of(step: Step, whole: Iterable[str]) -> Layout:
-    scalar_specs = tuple([step.specs[name] for name in step.scalars])
+    scalar_specs = tuple(map(step.specs.__getitem__, step.scalars))
     blocks = tuple([(block.names, block.columns) for block in step.blocks])
     return Layout(tuple(step.scalars), scalar_specs, blocks, tuple(whole))
 
 
+def encode_numbers(
+    mode: Mode, mode_step: int, layout: int, scalars: Collection[float], whole: int = 0
+) -> bytes:
+    """A step record's head and scalars, which are all of it if the step has nothing else."""
+    count = len(scalars)
+    return _head_and_scalars(count).pack(mode_step, layout, count, whole, mode.value, *scalars)
+
+
+@functools.lru_cache(maxsize=64)
+def _head_and_scalars(count: int) -> struct.Struct:
+    return struct.Struct(f"{STEP_HEAD.format}{count}d")
+
+
 def encode_step(step: Step, layout: Layout, number: int, locations: Iterable[bytes]) -> bytes:
-    counts = len(layout.scalars), len(layout.whole)
     parts = [
-        STEP_HEAD.pack(step.mode_step, number, *counts, step.mode.value),
-        struct.pack(f"<{counts[0]}d", *step.scalars.values()),
+        encode_numbers(step.mode, step.mode_step, number, step.scalars.values(), len(layout.whole)),
         *locations,
         *[block.values.astype("<f8", copy=False).tobytes() for block in step.blocks],
     ]

@@ -22,7 +22,7 @@ from smhook.format import paths, run_file
 from smhook.job import joining, sigterm
 from smhook.model.info import TensorInfo
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step
+from smhook.model.step import Note, Step, TimedSteps
 from smhook.storage import LocalStore, Store, open_store
 from smhook.writer.background import BackgroundWriter, Export
 from smhook.writer.cap import SizeCap
@@ -151,8 +151,14 @@ class Attempt:
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
         if sink := self._sink():
             if self._cap is not None:
-                self._share_cap(self._cap, step)
+                self._share_cap(self._cap, step.infos)
             sink.submit(step, commit, written)
+
+    def submit_timed(self, timed: TimedSteps) -> None:
+        if sink := self._sink():
+            if self._cap is not None:
+                self._share_cap(self._cap, timed.infos)
+            sink.submit_timed(timed)
 
     def note(self, note: Note) -> None:
         if sink := self._sink():
@@ -239,9 +245,9 @@ class Attempt:
             return Destination(store, self._settings.flush_secs, cap)
         return SpooledDestination(store, self._settings, self._recorder.notice, cap)
 
-    def _share_cap(self, cap: SizeCap, first_step: Step) -> None:
+    def _share_cap(self, cap: SizeCap, infos: Mapping[str, TensorInfo]) -> None:
         is_shared = self._settings.save_all_workers or not self._is_chief
-        is_shared = is_shared or any(info.shard for info in list(first_step.infos.values()))
+        is_shared = is_shared or any(info.shard for info in list(infos.values()))
         cap.begin(self._worker.rank or 0, self._worker.world_size if is_shared else 1)
         self._cap = None
 

@@ -85,6 +85,7 @@ class CostMeter(Listener):
     def attempt_began(self) -> None:
         self._began = self._mark = self._recorder.clocks()
         self._recorder.mute(self, False)
+        self._recorder.show_timed_steps(self, True)
         self._first_step = self._recorder.position.global_step
         #: Those that were measured.
         self._steps = 0
@@ -219,6 +220,7 @@ class CostMeter(Listener):
         self._estimated = True
         recorder, dearest = self._recorder, estimate.dearest
         recorder.mute(self, recorder.settings.max_overhead is None)
+        recorder.show_timed_steps(self, False)
         if recorder.scope is not Scope.ALL:
             return
         share, size = estimate.own_secs / estimate.training_secs, estimate.bytes_per_hour

@@ -51,6 +51,10 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
 
 
+#: How a Python float reads back.
+FLOAT = Spec("float64", ())
+
+
 @dataclass(frozen=True, slots=True)
 class Shard:
     """Where one worker's part lies in the whole tensor. Equal offsets are replicas.

@@ -1,14 +1,14 @@
 """One worker's data for one step. Rules see this same type inside the job and from a reader."""
 
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from smhook.model import statistics
-from smhook.model.info import UNKNOWN_SHAPE, Kind, Spec, TensorInfo
+from smhook.model.info import FLOAT, UNKNOWN_SHAPE, Kind, Spec, TensorInfo
 from smhook.model.mode import Mode
 from smhook.model.statistics import Array, Floats
 
@@ -105,6 +105,24 @@ class Step:
         if any(values is None for values in derived):
             return {}
         return dict(zip(block.names, np.array(derived).T.tolist(), strict=True))
+
+
+class TimedSteps(NamedTuple):
+    """Steps that hold only the profiler's numbers. A Step for each would cost more than they do."""
+
+    worker: str
+    attempt: int
+    infos: Mapping[str, TensorInfo]
+    #: Each step's global step, mode, step within the mode and wall time, and its numbers.
+    rows: list[tuple[int, Mode, int, float, dict[str, float]]]
+
+    def step(self, row: int) -> Step:
+        global_step, mode, mode_step, wall_time, numbers = self.rows[row]
+        place = (global_step, mode, mode_step, wall_time, self.worker, self.attempt)
+        return Step(*place, self.infos, dict.fromkeys(numbers, FLOAT), numbers)
+
+    def steps(self) -> Iterator[Step]:
+        return map(self.step, range(len(self.rows)))
 
 
 def join_parts(parts: Sequence[Step]) -> Step:

@@ -45,6 +45,7 @@ class Profiler(Listener):
         self.enter, self.carve = self._clock.enter, self._clock.carve
         self._recorder = recorder
         self._timer: StepTimer | None = None
+        self._time_idle_step = recorder.guard("timing a step", StepTimer.store_step_alone)
         self._windows = Windows(recorder, self)
         self._switches: list[Callable[[bool], object]] = []
         self._untold: dict[str, str] = {}
@@ -93,7 +94,7 @@ class Profiler(Listener):
             self._configure()
         if self._timer is not None:
             self._clock.step_began()
-            if self._windows.pending:
+            if self._windows.pending and self._windows.concern(step):
                 self._windows.step_began(step)
 
     def step_finished(self, step: OpenStep) -> None:
@@ -109,10 +110,17 @@ class Profiler(Listener):
         ended = self._timer.store_step(step)
         if job_began is not None and ended is not None:
             step.timings({stored.INITIALIZATION: max(ended - job_began, 0.0)})
-        if self._windows.pending:
+        if self._windows.pending and self._windows.concern(step):
             if self._windows.are_slowing_steps:
                 step.timings({stored.IN_WINDOW: 1.0})
             self._windows.step_ending(step)
+
+    def idle_step_passing(self, step: OpenStep) -> bool:
+        if self._windows.pending and self._windows.concern(step):
+            return False
+        if self._file is not None and self._file.is_due:
+            return False
+        return self._timer is None or bool(self._time_idle_step(self._timer, step))
 
     def settings_changed(self, settings: Settings) -> None:
         self._own_config = parse_profile(settings.profile)

@@ -1,5 +1,8 @@
 """Dividing a job's time into steps, and each step's into phases."""
 
+import functools
+import itertools
+import operator
 import time
 from collections.abc import Sequence
 from enum import IntEnum
@@ -7,7 +10,7 @@ from typing import Any, Protocol
 
 from smhook.capture.recorder import Recorder
 
-_MOST_SPANS = 10_000
+_MOST_NUMBERS = 30_000
 
 
 class Phase(IntEnum):
@@ -23,8 +26,7 @@ class Phase(IntEnum):
 
 PHASE_NAMES = tuple(phase.name.lower() for phase in Phase)
 # An enum's attributes are slow to look up, and these are needed on every step.
-_DATA_WAIT, _OPTIMIZER = Phase.DATA_WAIT, Phase.OPTIMIZER
-_SMHOOK, _OTHER = Phase.SMHOOK, Phase.OTHER
+_OPTIMIZER, _SMHOOK = int(Phase.OPTIMIZER), int(Phase.SMHOOK)
 _COMPUTING = frozenset({Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER})
 
 
@@ -43,8 +45,9 @@ class DeviceClock(Protocol):
         """The memory that tensors hold on the device."""
 
 
-#: Phase, start, seconds, the hook's own seconds among them, and the device's stamps at both ends.
-Span = tuple[Phase, float, float, float, Any, Any]
+#: A step's spans in columns: their phases; their starts, then the last one's end; their seconds
+#: less the hook's own; and the device's stamps beside the starts, or none if one is missing.
+Spans = tuple[bytes, list[float], list[float], Sequence[Any]]
 
 
 class PhaseClock:
@@ -62,130 +65,144 @@ class PhaseClock:
         self.device: DeviceClock | None = None
         self._is_running = is_running
         self._phase = Phase.OTHER
-        self._since: float | None = None
-        self._own_before = 0.0
-        self._stamp: Any = None
         self._has_carved = False
-        self._spans: list[Span] = []
+        #: Three numbers a mark, end to end: the phase that begins, the time, and the time by a
+        #: clock that stands still while the hook works. Marks are many, so they do no more.
+        self._marks: list[Any] = []
+        #: Those of the latest marks, as far back as all have one.
+        self._stamps: list[Any] = []
         #: How many spans are the open step's, once it has finished.
         self._cut: int | None = None
 
     def enter(self, phase: Phase) -> Phase:
         """Count time as `phase` from now on, and return the phase that it replaces."""
-        previous, since = self._phase, self._since
+        previous = self._phase
         if not self._is_running:
             return previous
-        # `recorder.clocks()`, spelled out: this is the profiler's hottest path.
         now, recorder = time.perf_counter(), self._recorder
-        own = recorder.own_seconds + (now - recorder.own_since if recorder.own_since else 0.0)
-        stamp = None if self.device is None else self._take_stamp(self.device)
-        if since is not None:
-            spans = self._spans
-            spans.append((previous, since, now - since, own - self._own_before, self._stamp, stamp))
-            if len(spans) > _MOST_SPANS:
-                self._compact()
-        self._phase, self._since, self._own_before, self._stamp = phase, now, own, stamp
+        self._phase = phase
+        self._marks.extend((phase, now, (recorder.own_since or now) - recorder.own_seconds))
+        if self.device is not None:
+            self._take_stamp(self.device)
+        if len(self._marks) > _MOST_NUMBERS:
+            self._compact()
         return previous
 
     def carve(self, phase: Phase, seconds: float) -> None:
         """Say afterwards that the first `seconds` since the last mark were `phase`."""
-        if self._since is not None and seconds > 0:
-            seconds = min(seconds, time.perf_counter() - self._since)
-            self._spans.append((phase, self._since, seconds, 0.0, None, None))
-            self._since += seconds
-            self._has_carved = True
+        if self._marks and seconds > 0:
+            self._add_span(phase, min(seconds, time.perf_counter() - self._marks[-2]))
+            self._stamps, self._has_carved = [], True
 
     def step_began(self) -> None:
-        if self._since is None:
+        if not self._marks:
             self.enter(self._phase)
 
     def step_finished(self) -> None:
-        spans = self._spans
+        marks = self._marks
         # An update that has only just been left needs no second mark.
-        if not spans or spans[-1][0] is not _OPTIMIZER or self._has_carved:
+        if len(marks) < 6 or marks[-6] != _OPTIMIZER or self._has_carved:
             self.enter(self._phase)
-        self._cut = len(self._spans)
+        self._cut = len(self._marks) // 3 - 1
 
-    def take_step(self) -> list[Span]:
+    def take_step(self) -> Spans:
         """The spans of the step that is ending."""
         if self._cut is None:
             self.enter(self._phase)
-        spans = self._spans
-        cut = _end_of_step(spans, len(spans) if self._cut is None else self._cut)
-        self._spans, self._cut = spans[cut:], None
-        return spans[:cut]
+        marks = self._marks
+        phases, self._cut = _of_one_step(bytes(marks[:-3:3]), self._cut), None
+        end = 3 * len(phases)
+        stamps = self._take_stamps(len(phases)) if self._stamps else ()
+        spans = phases, marks[1 : end + 3 : 3], _lengths(marks[2 : end + 3 : 3]), stamps
+        del marks[:end]
+        return spans
 
     def give_up_device(self, error: Exception) -> None:
-        self.device = None
+        self.device, self._stamps = None, []
         self._recorder.failed_in_background("timing the accelerator", error)
 
-    def _take_stamp(self, device: DeviceClock) -> Any:
+    def _take_stamp(self, device: DeviceClock) -> None:
         try:
-            return device.stamp()
+            stamp = device.stamp()
         except Exception as error:
             self.give_up_device(error)
-            return None
+            return
+        if stamp is None:
+            self._stamps = []
+        else:
+            self._stamps.append(stamp)
+
+    def _take_stamps(self, spans: int) -> Sequence[Any]:
+        stamps, marks = self._stamps, len(self._marks) // 3
+        self._stamps = stamps[spans - marks :]
+        return stamps[: spans + 1] if len(stamps) == marks else ()
+
+    def _add_span(self, phase: int, seconds: float) -> None:
+        """Put a span before the one that is under way."""
+        current, start, outside = self._marks[-3:]
+        self._marks[-3] = phase
+        self._marks += (current, start + seconds, outside + seconds)
 
     def _compact(self) -> None:
-        """A loop that marks phases and never ends a step must not fill the memory."""
-        if self._cut is None:
-            self._spans = _one_per_phase(self._spans)
-        else:
-            finished = _one_per_phase(self._spans[: self._cut])
-            self._spans = finished + _one_per_phase(self._spans[self._cut :])
-            self._cut = len(finished)
+        """One span a phase: a loop that marks phases and ends no step must not fill the memory."""
+        marks, cut = self._marks, self._cut or 0
+        phases, starts, seconds = bytes(marks[:-3:3]), marks[1::3], _lengths(marks[2::3])
+        self._marks = [self._phase, starts[0], marks[-1] - (starts[-1] - starts[0])]
+        self._stamps = []
+        for first, end in ((0, cut), (cut, len(phases))):
+            if self._cut is not None:
+                self._cut = len(self._marks) // 3 - 1
+            joined = totals(phases[first:end], seconds[first:end], starts[end] - starts[first])
+            for phase in Phase:
+                if joined[phase]:
+                    self._add_span(phase, joined[phase])
 
 
-def _end_of_step(spans: Sequence[Span], finished: int) -> int:
-    """The first wait for data after the step's last computation, else where it finished."""
-    idle_from = finished
-    while idle_from and spans[idle_from - 1][0] not in _COMPUTING:
+def _lengths(times: list[float]) -> list[float]:
+    lengths = list(map(operator.sub, times[1:], times))
+    return [max(each, 0.0) for each in lengths] if lengths and min(lengths) < 0.0 else lengths
+
+
+@functools.lru_cache(maxsize=64)
+def _of_one_step(phases: bytes, finished: int | None) -> bytes:
+    """Up to the first wait for data after the step's last computation, else where it finished."""
+    idle_from = finished = len(phases) if finished is None else finished
+    while idle_from and phases[idle_from - 1] not in _COMPUTING:
         idle_from -= 1
-    for index in range(idle_from or finished, len(spans)):
-        if spans[index][0] is _DATA_WAIT:
-            return index
-        if spans[index][0] in _COMPUTING:
+    for index in range(idle_from or finished, len(phases)):
+        if phases[index] == Phase.DATA_WAIT:
+            return phases[:index]
+        if phases[index] in _COMPUTING:
             break
-    return finished
+    return phases[:finished]
 
 
-def totals(spans: Sequence[Span]) -> list[float]:
-    """Seconds by phase, with the hook's own time taken out of the others.
+@functools.lru_cache(maxsize=64)
+def _before_update(phases: bytes) -> slice:
+    end = max(phases.rfind(Phase.OPTIMIZER), 0)
+    return slice(len(phases[:end].rstrip(bytes([Phase.OTHER]))), end)
+
+
+def totals(phases: bytes, seconds: Sequence[float], length: float) -> list[float]:
+    """Seconds by phase. What the spans lack of their whole `length` is the hook's own time.
 
     One more number follows: the `other` seconds that lead up to the last update, where gradients
     are clipped or all-reduced by hand.
     """
-    seconds, hook, leading = [0.0] * (len(PHASE_NAMES) + 1), 0.0, 0.0
-    for phase, _, length, own, _, _ in spans:
-        if own > 0:
-            if own > length:
-                own = length
-            hook += own
-            length -= own
-        seconds[phase] += length
-        if phase is _OTHER:
-            leading += length
-        else:
-            if phase is _OPTIMIZER:
-                seconds[-1] = leading
-            leading = 0.0
-    seconds[_SMHOOK] += hook
-    return seconds
+    by_phase = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, sum(seconds[_before_update(phases)], 0.0)]
+    for phase, each in zip(phases, seconds):  # noqa: B905
+        by_phase[phase] += each
+    if (own := length - sum(seconds)) > 0.0:
+        by_phase[_SMHOOK] += own
+    return by_phase
 
 
-def on_device(spans: Sequence[Span], device: DeviceClock) -> list[Span]:
-    """The spans with the lengths that they had on the device."""
-    return [
-        (phase, start, device.seconds(first, last), own, None, None)
-        for phase, start, _, own, first, last in spans
-    ]
-
-
-def _one_per_phase(spans: Sequence[Span]) -> list[Span]:
-    joined: list[Span] = []
-    start = spans[0][1] if spans else 0.0
-    for phase, seconds in zip(Phase, totals(spans), strict=False):
-        if seconds:
-            joined.append((phase, start, seconds, 0.0, None, None))
-            start += seconds
-    return joined
+def totals_on_device(spans: Spans, device: DeviceClock) -> list[float]:
+    """`totals`, with the lengths that the spans had on the device."""
+    phases, starts, seconds, stamps = spans
+    lengths = [device.seconds(*pair) for pair in itertools.pairwise(stamps)]
+    owns = (
+        end - start - each for start, end, each in zip(starts, starts[1:], seconds, strict=False)
+    )
+    rest = [max(length - own, 0.0) for length, own in zip(lengths, owns, strict=True)]
+    return totals(phases, rest, sum(lengths))

@@ -59,11 +59,16 @@ class ProfilerConfigFile:
             return None
         return cls(str(path), recorder)
 
+    @property
+    def is_due(self) -> bool:
+        """Whether `reload` would look at the file."""
+        return time.monotonic() >= self._next_look
+
     def reload(self) -> bool:
         """Read the file if it has changed, and return whether it had. Most calls don't look."""
-        if (now := time.monotonic()) < self._next_look:
+        if not self.is_due:
             return False
-        self._next_look = now + POLL_SECS
+        self._next_look = time.monotonic() + POLL_SECS
         signature = self._signature()
         if signature == self._seen:
             return False

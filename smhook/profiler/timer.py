@@ -1,13 +1,10 @@
 """The recording of one stretch of profiled steps."""
 
 import math
-import operator
 import os
 import time
-from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +15,7 @@ from smhook.capture.recorder import Recorder
 from smhook.model.info import Kind
 from smhook.model.statistics import Floats
 from smhook.profiler import stored
-from smhook.profiler.phases import DeviceClock, PhaseClock, Span, on_device, totals
+from smhook.profiler.phases import DeviceClock, PhaseClock, Spans, totals, totals_on_device
 from smhook.profiler.system import ResidentMemory, Sampler
 
 _MEMORY_SECS = 0.01
@@ -28,10 +25,9 @@ _FIRST_BATCH_SECS = 0.5
 _MOST_SAMPLES, _MOST_STEPS_ON_DEVICE = 100_000, 1000
 
 #: Gives the `load_batch` events since the last call, as rows of `stored.EVENTS`.
-EventSource = Callable[[], Iterable[Sequence[float]]]
+EventSource = Callable[[], Floats]
 
 _EVERY_STEP = (*stored.TIMES, stored.STEP, stored.START)
-_without_stamps = operator.itemgetter(0, 1, 2, 3)
 
 
 class StepTimer:
@@ -55,12 +51,11 @@ class StepTimer:
             recorder.declare(name, Kind.TIMING)
         self._memory = ResidentMemory()
         self._memory_due = self._batch_due = 0.0
-        # Flat arrays, since objects that outlive their step would bring on garbage collections.
-        self._spans, self._steps, self._span_counts = array("d"), array("q"), array("q")
+        self._ended = _EndedSpans()
         self._samples: dict[str, deque[Sequence[float]]] = {
             name: deque(maxlen=_MOST_SAMPLES) for name in (stored.SYSTEM, stored.GPUS)
         }
-        self._on_device: deque[tuple[int, list[Span]]] = deque(maxlen=_MOST_STEPS_ON_DEVICE)
+        self._on_device: deque[tuple[int, Spans]] = deque(maxlen=_MOST_STEPS_ON_DEVICE)
         self._notes: list[tuple[str, dict[str, Any]]] = []
         self._last_batch: tuple[int, dict[str, Floats]] = (-1, {})
         self.sampler = Sampler(
@@ -75,13 +70,14 @@ class StepTimer:
 
     def store_step(self, step: OpenStep) -> float | None:
         """Add the step's phases to it, and return when it ended, since the epoch."""
-        spans = self._clock.take_step()
-        if not spans:
+        phases, starts, seconds, _ = spans = self._clock.take_step()
+        if not phases:
             return None
         self.has_steps = True
-        start, end = spans[0][1], spans[-1][1] + spans[-1][2]
-        seconds = (*totals(spans), end - start, start + self._epoch)
-        values = dict(zip(_EVERY_STEP, seconds, strict=True))
+        start, end = starts[0], starts[-1]
+        numbers = totals(phases, seconds, end - start)
+        numbers += (end - start, start + self._epoch)
+        values = dict(zip(_EVERY_STEP, numbers))  # noqa: B905
         if self.workers_started_at < end:
             self.workers_started_at, values[stored.WORKERS_STARTED] = math.inf, 1.0
         if end >= self._memory_due:
@@ -94,28 +90,30 @@ class StepTimer:
             except Exception as error:
                 self._clock.give_up_device(error)
         step.timings(values)
-        self._spans.extend(chain.from_iterable(map(_without_stamps, spans)))
-        self._steps.append(step.global_step)
-        self._span_counts.append(len(spans))
+        self._ended.add(step.global_step, spans)
         if end >= self._batch_due or self._notes:
             period = max((end - self._began) / 10, _FIRST_BATCH_SECS)
             self._batch_due = end + min(period, self._recorder.settings.flush_secs / 2)
             self.store_batch(step)
         return end + self._epoch
 
+    def store_step_alone(self, step: OpenStep) -> bool:
+        """`store_step`, unless a batch or a note would have to go with it."""
+        if self._notes or time.perf_counter() >= self._batch_due:
+            return False
+        self.store_step(step)
+        return True
+
     def store_batch(self, step: OpenStep) -> None:
         """Add all that has gathered to `step`."""
         notes, self._notes = self._notes, []
         for kind, data in notes:
             step.note(kind, **data)
-        rows = {stored.EVENTS: [row for source in self._sources for row in source()]}
+        events = [self._ended.as_events(self._epoch), *(source() for source in self._sources)]
+        batch, self._ended = {stored.EVENTS: np.vstack(events)}, _EndedSpans()
         for name, waiting in self._samples.items():
-            rows[name] = [waiting.popleft() for _ in range(len(waiting))]
-        batch = {
-            name: np.array(each, np.float64).reshape(-1, len(stored.COLUMNS[name]))
-            for name, each in rows.items()
-        }
-        batch[stored.EVENTS] = np.vstack([self._take_phase_events(), batch[stored.EVENTS]])
+            rows = [waiting.popleft() for _ in range(len(waiting))]
+            batch[name] = np.array(rows, np.float64).reshape(-1, len(stored.COLUMNS[name]))
         earlier_step, earlier = self._last_batch
         if earlier_step == step.global_step:  # the last step can get two, and keeps only the later
             batch = {name: np.vstack([earlier[name], each]) for name, each in batch.items()}
@@ -129,22 +127,41 @@ class StepTimer:
         self.sampler.stop()
         self._memory.close()
 
-    def _take_phase_events(self) -> Floats:
-        phases, starts, seconds, own = np.array(self._spans).reshape(-1, 4).T
-        steps = np.repeat(self._steps, self._span_counts)
-        del self._spans[:], self._steps[:], self._span_counts[:]
-        pids = np.full(len(steps), os.getpid())
-        return np.column_stack([phases, starts + self._epoch, seconds, pids, steps, own])
-
     def _device_times(
-        self, global_step: int, spans: list[Span], device: DeviceClock
+        self, global_step: int, spans: Spans, device: DeviceClock
     ) -> dict[str, float]:
         """Queue this step, and give the oldest that the device has finished. It never waits."""
         waiting, values = self._on_device, {}
-        if all(span[4] is not None and span[5] is not None for span in spans):
+        if spans[-1]:
             waiting.append((global_step, spans))
             values[stored.ON_DEVICE] = 1.0
-        if waiting and all(device.has_passed(span[5]) for span in waiting[0][1]):
+        if waiting and all(map(device.has_passed, reversed(waiting[0][1][-1]))):
             values[stored.DEVICE_STEP], spans = waiting.popleft()
-            values.update(zip(stored.DEVICE_TIMES, totals(on_device(spans, device)), strict=True))
+            values.update(zip(stored.DEVICE_TIMES, totals_on_device(spans, device), strict=True))
         return values
+
+
+class _EndedSpans:
+    """In flat columns, since objects that outlive their step would bring on garbage collections."""
+
+    def __init__(self) -> None:
+        self._phases = bytearray()
+        self._starts: list[float] = []
+        self._seconds: list[float] = []
+        self._steps: list[int] = []
+        self._counts: list[int] = []
+
+    def add(self, global_step: int, spans: Spans) -> None:
+        phases, starts, seconds, _ = spans
+        self._phases += phases
+        self._starts[-1:] = starts  # a step starts where the one before it ended
+        self._seconds += seconds
+        self._steps.append(global_step)
+        self._counts.append(len(phases))
+
+    def as_events(self, epoch: float) -> Floats:
+        starts = np.array(self._starts)
+        lengths, steps = np.diff(starts), np.repeat(self._steps, np.array(self._counts, int))
+        own = np.maximum(lengths - self._seconds, 0.0)
+        phases, pids = np.frombuffer(self._phases, np.uint8), np.full(len(steps), os.getpid())
+        return np.column_stack([phases, starts[:-1] + epoch, lengths, pids, steps, own])

@@ -64,6 +64,16 @@ class Windows:
             for section, each in self.pending.items()
         )
 
+    def concern(self, step: OpenStep) -> bool:
+        """Whether a window is open, or may open with this step or the next."""
+        for each in self.pending.values():
+            window = each.window
+            is_ahead = (window.start_step or 0) > step.global_step + 1
+            is_ahead = is_ahead or (window.start_time or 0) > time.time()
+            if each.first_step is not None or not is_ahead:
+                return True
+        return False
+
     def configure(self, config: ProfileConfig | None) -> None:
         wanted = dict(config.windows) if config else {}
         if "detailed" in wanted and sagemaker.uses_model_parallelism():

@@ -11,6 +11,7 @@ from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.config.settings import Settings
 from smhook.exceptions import StopTraining
+from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
 from smhook.rules.builtin import RULES
@@ -37,6 +38,8 @@ class LiveRules(Listener):
 
     def attempt_began(self) -> None:
         self._engine = None
+        reads_timings = any(Kind.TIMING in choice.rule.reads for choice in self._choices)
+        self._recorder.show_timed_steps(self, reads_timings)
         if self._choices:
             self._engine = Engine(self._choices, on_failure=self._rule_failed)
             self._engine.begin(self._recorder.attempt)

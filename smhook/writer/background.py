@@ -11,7 +11,7 @@ from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
 from smhook.format import records
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step
+from smhook.model.step import Note, Step, TimedSteps
 from smhook.writer.destination import Destination
 from smhook.writer.encoder import Encoder
 from smhook.writer.gaps import Gaps
@@ -88,9 +88,8 @@ class BackgroundWriter:
         small = _ITEM_BYTES + _NAME_BYTES * len(step.specs)
         large = sum([array.nbytes for array in step.tensors.values()])
         if not self._wait_for_room(small + large):
-            stalled = TimeoutError(f"no progress for {self._settings.stall_secs:g} s")
-            self._report("writing the run (data is being dropped)", stalled)
-            if self._queued_bytes > self._settings.queue_bytes + RESERVE_BYTES + self._oversize:
+            stalled = self._report_stall()
+            if self._is_reserve_spent:
                 self._gaps.add("steps", number, stalled)
                 self._refused_step = number
                 return
@@ -100,6 +99,16 @@ class BackgroundWriter:
         if is_light := number == self._lightened_step:
             step, large, written = replace(step, tensors={}), 0, None
         self._put(_Item(small + large, self._write_part, (step, commit, is_light, written)))
+
+    def submit_timed(self, timed: TimedSteps) -> None:
+        size = _ITEM_BYTES * len(timed.rows)
+        if not self._wait_for_room(size):
+            stalled = self._report_stall()
+            if self._is_reserve_spent:
+                for global_step, *_ in timed.rows:
+                    self._gaps.add("steps", global_step, stalled)
+                return
+        self._put(_Item(size, self._write_timed, (timed,)))
 
     def note(self, note: Note) -> None:
         self._put_small(_ITEM_BYTES, self._encoder.add_note, note)
@@ -146,6 +155,15 @@ class BackgroundWriter:
     def _is_stalled(self) -> bool:
         last = max(self._progress_at, *(each.progress_at for each in self._destinations))
         return time.monotonic() - last >= self._settings.stall_secs
+
+    def _report_stall(self) -> TimeoutError:
+        stalled = TimeoutError(f"no progress for {self._settings.stall_secs:g} s")
+        self._report("writing the run (data is being dropped)", stalled)
+        return stalled
+
+    @property
+    def _is_reserve_spent(self) -> bool:
+        return self._queued_bytes > self._settings.queue_bytes + RESERVE_BYTES + self._oversize
 
     def _wait_for_room(self, size: int) -> bool:
         """False if the store stalled first. An empty queue takes an item of any size."""
@@ -232,6 +250,11 @@ class BackgroundWriter:
         finally:
             if written is not None:
                 written()
+
+    def _write_timed(self, timed: TimedSteps) -> None:
+        self._encoder.add_timed(timed)
+        for step in timed.steps() if self._exports else ():
+            self._export(step)
 
     def _write_tensors(self, part: Step, is_light: bool) -> None:
         """A step keeps all of its whole tensors or none, and its numbers either way."""

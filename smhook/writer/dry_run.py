@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from smhook._messages import human_bytes
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step
+from smhook.model.step import Note, Step, TimedSteps
 
 
 def stored_bytes(step: Step) -> dict[str, int]:
@@ -30,6 +30,10 @@ class DryRun:
         self._bytes.update(stored_bytes(step))
         if written is not None:
             written()
+
+    def submit_timed(self, timed: TimedSteps) -> None:
+        for step in timed.steps():
+            self.submit(step, True, None)
 
     def note(self, note: Note) -> None:
         pass

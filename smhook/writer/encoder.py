@@ -4,8 +4,9 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from operator import is_not
 from typing import Any
 
 from smhook.format import events, paths, records
@@ -13,7 +14,7 @@ from smhook.format.frames import Buffer
 from smhook.format.index import Index
 from smhook.format.records import Layout
 from smhook.model.info import TensorInfo
-from smhook.model.step import Note, Step, join_parts
+from smhook.model.step import Note, Step, TimedSteps, join_parts
 from smhook.writer.destination import Destination
 
 _STEP_SEGMENT_BYTES = 64 << 20
@@ -83,6 +84,15 @@ class Encoder:
         if step.scalars or step.blocks or locations or step.notes:
             self._add_step_record(step, locations)
 
+    def add_timed(self, timed: TimedSteps) -> None:
+        numbers: dict[tuple[str, ...], int] = {}
+        for row, (global_step, mode, mode_step, wall_time, values) in enumerate(timed.rows):
+            names = tuple(values)
+            if (number := numbers.get(names)) is None:
+                number = numbers[names] = self._describe(timed.step(row), ())[1]
+            content = records.encode_numbers(mode, mode_step, number, values.values())
+            self._waiting.append((records.STEP, global_step, wall_time, content))
+
     def abandon_step(self) -> None:
         self._parts, self._locations = [], {}
 
@@ -132,12 +142,18 @@ class Encoder:
             self.abandon_step()
 
     def _add_step_record(self, step: Step, locations: dict[str, bytes]) -> None:
+        layout, number = self._describe(step, locations)
+        content = records.encode_step(step, layout, number, locations.values())
+        self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
+
+    def _describe(self, step: Step, whole: Iterable[str]) -> tuple[Layout, int]:
+        """The step's layout and its number, after any records that must come before the step."""
         known, infos = self._infos, step.infos
-        changed = {name: infos[name] for name in step.specs if infos[name] is not known.get(name)}
-        if changed:
+        if any(map(is_not, map(infos.get, step.specs), map(known.get, step.specs))):
+            changed = {x: infos[x] for x in step.specs if infos[x] is not known.get(x)}
             known.update(changed)
             self._define(records.TENSORS, [records.info_to_json(x) for x in changed.values()])
-        layout = records.layout_of(step, locations)
+        layout = records.layout_of(step, whole)
         number = self._layouts.get(layout)
         if number is None:
             if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
@@ -145,8 +161,7 @@ class Encoder:
             number = self._layouts[layout] = self._layout_count
             self._layout_count += 1
             self._define(records.LAYOUT, {"number": number, **layout._asdict()})
-        content = records.encode_step(step, layout, number, locations.values())
-        self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
+        return layout, number
 
     def _define(self, tag: str, data: Any) -> None:
         """Written twice: later steps depend on it, and one damaged record must cost only itself."""

@@ -4,14 +4,15 @@ import functools
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
 
 from smhook.adapter import Recorder
+from smhook.model.statistics import Floats
 from smhook.profiler import batches, stored
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
@@ -21,6 +22,7 @@ from smhook_torch.profiling.patching import Method, patch
 
 #: Bounds the events that wait in memory while a loader is read and no step ends.
 _MOST_EVENTS = 100_000
+_COLUMNS = len(stored.COLUMNS[stored.EVENTS])
 _DATA_WAIT = Phase.DATA_WAIT
 
 
@@ -34,7 +36,8 @@ class Watch:
         self._recorder = recorder
         self._pid = os.getpid()
         self._undo: list[Callable[[], None]] = []
-        self._events: deque[batches.Row] = deque(maxlen=_MOST_EVENTS)
+        #: Rows end to end: a tuple for each would bring on garbage collections.
+        self._events: list[float] = []
         self._rings: list[tuple[weakref.ref[Any], batches.Rings]] = []
         self._reading = threading.Lock()
         self._batches = 0
@@ -43,7 +46,7 @@ class Watch:
         profiler.sources.append(self._take_events)
 
     def start(self) -> None:
-        self._described = {None}
+        self.training_thread, self._described = threading.get_ident(), {None}
         for iterator, rings in workers.take_early_rings():
             self._add_rings(iterator, rings)
         self._patch(DataLoader, "__iter__", untraced(self._around_iter))
@@ -57,9 +60,9 @@ class Watch:
         while self._undo:
             self._undo.pop()()
 
-    def describe_training_loader(self) -> None:
-        """Called at an update, when the loader that was read last is surely the training one."""
-        loader = self._loader
+    def update_begins(self) -> None:
+        """Now this thread, and the loader that was read last, are surely training's."""
+        self.training_thread, loader = threading.get_ident(), self._loader
         if loader not in self._described and loader is not None:
             self._described.add(loader)
             names = ("num_workers", "persistent_workers")
@@ -102,16 +105,21 @@ class Watch:
             self._rings.append((iterator, rings))
 
     def _loaded(self, start: float, seconds: float, collating: float) -> None:
-        self._events.append((stored.LOAD_BATCH, start, seconds, self._pid, -1, collating))
+        self._events += (stored.LOAD_BATCH, start, seconds, self._pid, -1, collating)
 
     def _read_rings(self) -> None:
         with self._reading:
             # Asked first: the workers of an iterator that is gone have written all they will.
             alive = [(iterator, rings) for iterator, rings in self._rings if iterator() is not None]
             for _, rings in self._rings:
-                self._events.extend(rings.read())
+                for row in rings.read():
+                    self._events += row
             self._rings = alive
+            del self._events[: -_MOST_EVENTS * _COLUMNS]
 
-    def _take_events(self) -> list[batches.Row]:
+    def _take_events(self) -> Floats:
         self._read_rings()
-        return [self._events.popleft() for _ in range(len(self._events))]
+        with self._reading:
+            taken = self._events[:]
+            del self._events[: len(taken)]  # another thread's loader may have added to them
+        return np.array(taken, np.float64).reshape(-1, _COLUMNS)

@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import numpy as np
 import pytest
 
 import smhook
@@ -23,7 +24,7 @@ LINES = "".join(json.dumps(record) + "\n" for record in PFW)
 def run(out_dir, clock):
     loop = Loop(out_dir, clock, profile={"python": {"start_step": 1}})
     batches = [[(stored.LOAD_BATCH, 1.8e9, 0.066, 4321, 0, 0.006)]]
-    loop.profiler.sources.append(lambda: batches.pop() if batches else [])
+    loop.profiler.sources.append(lambda: np.array(batches.pop()) if batches else np.empty((0, 6)))
     loop.run(30, data_wait=66).close()
     return out_dir
 

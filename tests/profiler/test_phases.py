@@ -86,7 +86,7 @@ def test_phases_known_only_afterwards_and_those_not_told_apart(out_dir, clock):
 
 
 def test_endless_marks_take_bounded_memory_and_lose_no_time(out_dir, clock, monkeypatch):
-    monkeypatch.setattr(phases, "_MOST_SPANS", 50)
+    monkeypatch.setattr(phases, "_MOST_NUMBERS", 3 * 50)
     loop = Loop(out_dir, clock).run(1)
     for _ in range(500):
         loop.spend("data_wait", 1)

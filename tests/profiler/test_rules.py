@@ -87,7 +87,7 @@ def test_dataloader_is_skipped_where_no_wait_was_seen(loop):
 )
 def test_dataloaders_advice(loop, workers, load, collate, advice):
     loop.profiler.describe_loader(num_workers=workers)
-    loop.profiler.sources.append(lambda: [(stored.LOAD_BATCH, 0, load, 1, 0, collate)])
+    loop.profiler.sources.append(lambda: np.array([(stored.LOAD_BATCH, 0, load, 1, 0, collate)]))
     assert advice in findings(loop.run(10, data_wait=30).close())["dataloader"].advice
 
 

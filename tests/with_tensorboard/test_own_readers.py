@@ -12,6 +12,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import smhook
 from tests.helpers import record, run_cli, saving_all
+from tests.profiler.helpers import Loop
 from tests.smdebug_runs import put, write_collections, write_step
 
 AWKWARD = {
@@ -103,3 +104,12 @@ def test_a_large_tensor_and_workers_that_are_devices(tmp_path):
     found = event.histogram_value
     assert (found.min, found.max, found.sum) == (0, 199_999, np.nansum(large))
     assert found.bucket == [200_000 / 64] * 64
+
+
+def test_steps_with_only_timings_are_exported(out_dir, tmp_path):
+    board = tmp_path / "board"
+    trial = Loop(out_dir, export_tensorboard=True, tensorboard_dir=board).run(300).close()
+    exported = EventAccumulator(str(board / "TRAIN")).Reload().Scalars("profile/step")
+    stored = trial.tensor("profile/step").series().values
+    assert [each.step for each in exported] == list(range(300))
+    assert [each.value for each in exported] == pytest.approx(stored.tolist())

@@ -13,6 +13,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -20,12 +22,19 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 import smhook_torch
+from smhook import SaveConfig
 from smhook.profiler import breakdown
 from smhook.rules import check
 
 MOST_MICROSECONDS, MOST_ERROR = 100, 0.10
-ROUNDS, STEPS = 15, 1000
+ROUNDS, STEPS, STEPS_IN_A_TURN = 16, 1000, 50
 DELAY_SECS, LEAK_BYTES = 0.05, 2_000_000
+HOOKS = {
+    "default": {},
+    "losses": {"include_collections": ["losses"]},
+    "every loss": {"include_collections": ["losses"], "save_config": SaveConfig(save_interval=1)},
+    "second rank": {"rank": 1, "world_size": 2},
+}
 
 
 class Samples(Dataset):
@@ -69,16 +78,51 @@ def train(
         return (time.perf_counter() - wall) / step, (time.process_time() - cpu) / step
 
 
-def cost(**arguments: Any) -> tuple[float, float, float]:
-    """Microseconds a step with profiling off, and those that it adds: wall, and CPU."""
-    pairs = []
+class Turns:
+    """Lets two processes train in turn, so that a machine whose speed drifts slows both alike."""
+
+    def __init__(self, other: Connection) -> None:
+        self.other, self.steps, self.waited = other, 0, 0.0
+
+    def wait(self) -> None:
+        if not self.other.poll(120):
+            raise TimeoutError("the other process has stopped")
+        self.other.recv()
+
+    def each_step(self) -> None:
+        self.steps += 1
+        if self.steps % STEPS_IN_A_TURN == 0:
+            began = time.perf_counter()
+            self.other.send(None)
+            self.wait()
+            self.waited += time.perf_counter() - began
+
+
+def time_rounds(side: int, other: Connection, arguments: dict[str, Any]) -> list[Any]:
+    """Wall and CPU seconds a step in each round. The two sides swap roles from round to round."""
+    quieten()
+    if hasattr(os, "sched_setaffinity"):  # cores differ in speed too
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    if side:
+        Turns(other).wait()
+    times = []
     for number in range(ROUNDS):
-        times = {}
-        for profile in (False, True) if number % 2 else (True, False):
-            with tempfile.TemporaryDirectory() as out_dir:
-                loader = DataLoader(Samples(STEPS))
-                times[profile] = train(out_dir, loader, profile=profile, **arguments)
-        (wall, cpu), (wall_on, cpu_on) = times[False], times[True]
+        turns, profile = Turns(other), number % 2 == side
+        with tempfile.TemporaryDirectory() as out_dir:
+            loader = DataLoader(Samples(STEPS))
+            wall, cpu = train(out_dir, loader, turns.each_step, profile=profile, **arguments)
+        times.append((wall - turns.waited / (STEPS - 1), cpu))
+    other.send(None)
+    return times
+
+
+def cost(pool: Executor, arguments: dict[str, Any]) -> tuple[float, float, float]:
+    """Microseconds a step with profiling off, and those that it adds: wall, and CPU."""
+    ends = multiprocessing.Pipe()
+    sides = [pool.submit(time_rounds, side, ends[side], arguments) for side in range(2)]
+    pairs = []
+    for number, times in enumerate(zip(*(side.result() for side in sides), strict=True)):
+        (wall_on, cpu_on), (wall, cpu) = times[number % 2], times[1 - number % 2]
         pairs.append((wall, wall_on - wall, cpu_on - cpu))
     off, wall, cpu = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
     return off, wall, cpu
@@ -126,15 +170,21 @@ def planted(folder: str) -> Iterator[tuple[str, str, float, float]]:
     yield "leak", "memory_growth", LEAK_BYTES / 1e6, float(rate[1]) if rate else 0.0
 
 
-def main() -> int:
+def quieten() -> None:
     torch.set_num_threads(1)
     logging.getLogger("smhook").setLevel(logging.ERROR)
+
+
+def main() -> int:
+    quieten()
     misses = 0
-    print(f"{'hook':<10}{'step, us':>10}{'added wall, us':>16}{'added CPU, us':>15}")
-    for name, arguments in {"default": {}, "losses": {"include_collections": ["losses"]}}.items():
-        off, wall, cpu = cost(**arguments)
-        misses += wall > MOST_MICROSECONDS
-        print(f"{name:<10}{off:>10.0f}{wall:>16.0f}{cpu:>15.0f}")
+    print(f"{'hook':<14}{'step, us':>10}{'added wall, us':>16}{'added CPU, us':>15}")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for name, arguments in HOOKS.items():
+            off, wall, cpu = cost(pool, arguments)
+            # A writer thread that works out of turn shows only in the CPU time.
+            misses += max(wall, cpu) > MOST_MICROSECONDS
+            print(f"{name:<14}{off:>10.0f}{wall:>16.0f}{cpu:>15.0f}")
 
     print(f"\n{'delay':<10}{'planted':>10}{'measured':>10}{'error':>8}  named by")
     with tempfile.TemporaryDirectory() as folder:

@@ -83,13 +83,12 @@ class Marks(Protocol):
     """Where phases change. Unlike an observer, it leaves a step its short cuts, and cannot fail."""
 
     forward_begins: Callable[[], object]
+    backward_ends: Callable[[], object]
     #: After a forward pass or an update.
     phase_ends: Callable[[], object]
 
     def backward_begins(self) -> Callable[[], object]:
         """Returns `backward_ends`."""
-
-    def backward_ends(self) -> None: ...
 
     def update_begins(self) -> None: ...
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,6 +41,8 @@ class Profiler(Listener):
         self.framework = "other"
         #: Where `load_batch` events come from. Each is asked every few seconds.
         self.sources: list[EventSource] = []
+        #: The thread that began the last step. Only its waits hold training up.
+        self.training_thread = threading.get_ident()
         self._clock = PhaseClock(recorder)
         #: The marks, as PhaseClock describes them.
         self.enter, self.carve = self._clock.enter, self._clock.carve
@@ -93,7 +96,9 @@ class Profiler(Listener):
         if self._file is not None and self._file.reload():
             self._configure()
         if self._timer is not None:
-            self._clock.step_began()
+            self.training_thread = threading.get_ident()
+            if not self._timer.has_steps:
+                self._clock.step_began()
             if self._windows.pending and self._windows.concern(step):
                 self._windows.step_began(step)
 

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -146,22 +147,21 @@ class _EndedSpans:
 
     def __init__(self) -> None:
         self._phases = bytearray()
-        self._starts: list[float] = []
-        self._seconds: list[float] = []
-        self._steps: list[int] = []
-        self._counts: list[int] = []
+        self._starts, self._seconds = array("d"), array("d")
+        self._steps, self._counts = array("q"), array("q")
 
     def add(self, global_step: int, spans: Spans) -> None:
         phases, starts, seconds, _ = spans
         self._phases += phases
-        self._starts[-1:] = starts  # a step starts where the one before it ended
-        self._seconds += seconds
+        del self._starts[-1:]  # a step starts where the one before it ended
+        self._starts.fromlist(starts)
+        self._seconds.fromlist(seconds)
         self._steps.append(global_step)
         self._counts.append(len(phases))
 
     def as_events(self, epoch: float) -> Floats:
         starts = np.array(self._starts)
         lengths, steps = np.diff(starts), np.repeat(self._steps, np.array(self._counts, int))
-        own = np.maximum(lengths - self._seconds, 0.0)
+        own = np.maximum(lengths - np.array(self._seconds), 0.0)
         phases, pids = np.frombuffer(self._phases, np.uint8), np.full(len(steps), os.getpid())
         return np.column_stack([phases, starts[:-1] + epoch, lengths, pids, steps, own])

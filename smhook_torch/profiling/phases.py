@@ -11,26 +11,29 @@ from smhook_torch.observer import Job, Observer
 from smhook_torch.profiling.device import EventClock
 from smhook_torch.profiling.watch import Watch
 
-_FORWARD, _BACKWARD, _OPTIMIZER = Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER
-_OTHER = Phase.OTHER
+_BACKWARD, _OPTIMIZER = Phase.BACKWARD, Phase.OPTIMIZER
 
 
 class PhaseMarker(Observer):
     """The job's `Marks` while profiling is on."""
 
     def __init__(self, job: Job, profiler: Profiler) -> None:
-        self.forward_begins: Callable[[], object] = functools.partial(profiler.enter, _FORWARD)
-        self.phase_ends: Callable[[], object] = functools.partial(profiler.enter, _OTHER)
+        marks: list[Callable[[], object]] = [functools.partial(profiler.enter, x) for x in Phase]
+        self.forward_begins = marks[Phase.FORWARD]
+        self.phase_ends = self.backward_ends = marks[Phase.OTHER]
+        # An optimizer's closure runs backward passes, and so does a forward pass that takes
+        # gradients itself. Any other phase that is still open was left by an exception.
+        self._after_backward = [
+            marks[x if x in (Phase.OPTIMIZER, Phase.FORWARD) else Phase.OTHER] for x in Phase
+        ]
         self._job = job
         self._profiler = profiler
         self._enter = profiler.enter
         self._watch = Watch(profiler, job.recorder)
-        self._needs_device = False
-        self._after_backward = _OTHER
 
     def switch(self, on: bool) -> None:
         job = self._job
-        job.marks, self._needs_device = self if on else None, on
+        job.marks = self if on else None
         if on:
             job.add_observers([self])
             self._watch.start()
@@ -39,23 +42,18 @@ class PhaseMarker(Observer):
             self._watch.stop()
 
     def step_began(self, step: OpenStep) -> None:
-        self._watch.training_thread = get_ident()
-        if self._needs_device:
-            self._needs_device = False
-            self._find_device()
+        self._job.remove_observers([self])  # only the first step is of interest
+        self._find_device()
 
     def backward_begins(self) -> Callable[[], object]:
-        previous = self._enter(_BACKWARD)
-        # An optimizer's closure runs backward passes, and so does a forward pass that takes
-        # gradients itself. Any other phase that is still open was left by an exception.
-        self._after_backward = previous if previous in (_OPTIMIZER, _FORWARD) else _OTHER
+        self.backward_ends = self._after_backward[self._enter(_BACKWARD)]
         return self.backward_ends
 
-    def backward_ends(self) -> None:
-        self._enter(self._after_backward)
-
     def update_begins(self) -> None:
-        self._watch.update_begins()
+        """Now this thread, and the loader that was read last, are surely training's."""
+        self._profiler.training_thread = get_ident()
+        if self._watch.new_loader is not None:
+            self._watch.describe_new_loader()
         self._enter(_OPTIMIZER)
 
     def _find_device(self) -> None:

@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import weakref
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -30,23 +31,22 @@ class Watch:
     """The `_around` methods replace PyTorch's, and get the original, then its arguments."""
 
     def __init__(self, profiler: Profiler, recorder: Recorder) -> None:
-        #: Only this thread's waits hold training up.
-        self.training_thread = threading.get_ident()
+        #: The settings of the loader that was read last, unless they are recorded already.
+        self.new_loader: tuple[Any, ...] | None = None
         self._profiler = profiler
         self._recorder = recorder
         self._pid = os.getpid()
         self._undo: list[Callable[[], None]] = []
         #: Rows end to end: a tuple for each would bring on garbage collections.
-        self._events: list[float] = []
+        self._events = array("d")
         self._rings: list[tuple[weakref.ref[Any], batches.Rings]] = []
         self._reading = threading.Lock()
         self._batches = 0
-        self._loader: tuple[Any, ...] | None = None
-        self._described: set[tuple[Any, ...] | None] = {None}
+        self._described: set[tuple[Any, ...]] = set()
         profiler.sources.append(self._take_events)
 
     def start(self) -> None:
-        self.training_thread, self._described = threading.get_ident(), {None}
+        self._profiler.training_thread, self._described = threading.get_ident(), set()
         for iterator, rings in workers.take_early_rings():
             self._add_rings(iterator, rings)
         self._patch(DataLoader, "__iter__", untraced(self._around_iter))
@@ -60,10 +60,9 @@ class Watch:
         while self._undo:
             self._undo.pop()()
 
-    def update_begins(self) -> None:
-        """Now this thread, and the loader that was read last, are surely training's."""
-        self.training_thread, loader = threading.get_ident(), self._loader
-        if loader not in self._described and loader is not None:
+    def describe_new_loader(self) -> None:
+        loader, self.new_loader = self.new_loader, None
+        if loader is not None:
             self._described.add(loader)
             names = ("num_workers", "persistent_workers")
             self._profiler.describe_loader(**dict(zip(names, loader, strict=True)))
@@ -72,7 +71,7 @@ class Watch:
         self._undo.append(patch(owner, name, around))
 
     def _timed(self, phase: Phase, original: Method, instance: Any) -> Any:
-        if threading.get_ident() != self.training_thread:
+        if threading.get_ident() != self._profiler.training_thread:
             return original(instance)
         enter = self._profiler.enter
         previous = enter(phase)
@@ -90,7 +89,8 @@ class Watch:
         self._batches += 1
         if not self._batches % batches.BATCHES_BETWEEN_READS:
             self._read_rings()
-        self._loader = (iterator._num_workers, iterator._persistent_workers)
+        loader = (iterator._num_workers, iterator._persistent_workers)
+        self.new_loader = None if loader in self._described else loader
         return self._timed(_DATA_WAIT, original, iterator)
 
     def _around_buffer_sync(self, original: Method, model: DistributedDataParallel) -> Any:
@@ -105,7 +105,7 @@ class Watch:
             self._rings.append((iterator, rings))
 
     def _loaded(self, start: float, seconds: float, collating: float) -> None:
-        self._events += (stored.LOAD_BATCH, start, seconds, self._pid, -1, collating)
+        self._events.fromlist([stored.LOAD_BATCH, start, seconds, self._pid, -1, collating])
 
     def _read_rings(self) -> None:
         with self._reading:
@@ -113,7 +113,7 @@ class Watch:
             alive = [(iterator, rings) for iterator, rings in self._rings if iterator() is not None]
             for _, rings in self._rings:
                 for row in rings.read():
-                    self._events += row
+                    self._events.fromlist([*row])
             self._rings = alive
             del self._events[: -_MOST_EVENTS * _COLUMNS]
 

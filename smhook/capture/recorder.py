@@ -19,7 +19,7 @@ from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array
-from smhook.model.step import Note, Step, TimedSteps, join_parts
+from smhook.model.step import Note, Step, TimedRow, TimedSteps, join_parts
 
 _MOST_TIMED_STEPS_HELD = 256
 
@@ -61,7 +61,7 @@ class Recorder(Dispatcher):
         self._global_step = 0
         self._last: OpenStep | None = None
         #: Ended steps that hold only timings. They go to the sink ahead of whatever is next.
-        self._timed: TimedSteps | None = None
+        self._timed: list[TimedRow] = []
         self._early_notes: list[Note] = []
         self._early_saves: list[Callable[[OpenStep], None]] = []
         self._described: tuple[int, object] = (-1, None)
@@ -114,7 +114,8 @@ class Recorder(Dispatcher):
 
     def stop(self) -> None:
         """Let go of the attempt. The next `begin_step` starts another."""
-        self._sink = self.step = self._timed = None
+        self._sink = self.step = None
+        self._timed.clear()
         self.buffers.clear()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -270,24 +271,24 @@ class Recorder(Dispatcher):
             return None
 
     def _submit(self, part: Step, commit: bool, buffers: list[Array]) -> None:
-        if self._timed is not None:
+        if self._timed:
             self._send_timed()
         if self._sink is not None:
             written = functools.partial(self.buffers.give_back, buffers) if buffers else None
             self._sink.submit(part, commit, written)
 
     def _hold_timed(self, step: OpenStep, times: dict[str, float]) -> None:
-        if self._timed is None:
-            self._timed = TimedSteps(self.worker.name, self.attempt, self.catalog.infos, [])
-        rows, step.times = self._timed.rows, None
-        rows.append((step.global_step, step.mode, step.mode_step, time.time(), times))
-        if len(rows) >= _MOST_TIMED_STEPS_HELD:
+        step.times = None
+        row = (step.global_step, step.mode, step.mode_step, time.time(), times)
+        self._timed.append(row)  # apart, since a signal's handler may send the list after any call
+        if len(self._timed) >= _MOST_TIMED_STEPS_HELD:
             self._send_timed()
 
     def _send_timed(self) -> None:
-        timed, self._timed = self._timed, None
-        if timed is not None and self._sink is not None:
-            self._sink.submit_timed(timed)
+        rows, self._timed = self._timed, []
+        if rows and self._sink is not None:
+            infos = self.catalog.infos
+            self._sink.submit_timed(TimedSteps(self.worker.name, self.attempt, infos, rows))
 
     def _describe_collections(self) -> None:
         described = self.selection.describe()

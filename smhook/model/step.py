@@ -107,14 +107,17 @@ class Step:
         return dict(zip(block.names, np.array(derived).T.tolist(), strict=True))
 
 
+#: A step's global step, mode, step within the mode and wall time, and its numbers.
+TimedRow = tuple[int, Mode, int, float, dict[str, float]]
+
+
 class TimedSteps(NamedTuple):
     """Steps that hold only the profiler's numbers. A Step for each would cost more than they do."""
 
     worker: str
     attempt: int
     infos: Mapping[str, TensorInfo]
-    #: Each step's global step, mode, step within the mode and wall time, and its numbers.
-    rows: list[tuple[int, Mode, int, float, dict[str, float]]]
+    rows: list[TimedRow]
 
     def step(self, row: int) -> Step:
         global_step, mode, mode_step, wall_time, numbers = self.rows[row]

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from smhook.profiler import stored
 
@@ -24,25 +24,37 @@ BATCHES_BETWEEN_READS = 256
 _FIELDS = 4
 
 
-def timed_fetch(report: Report, original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
-    """A fetcher's `fetch`. A call that raises, as at the data's end, loaded no batch."""
-    collate, collating = fetcher.collate_fn, 0.0
+class Switch(Protocol):
+    is_on: bool
 
-    def timed_collate(samples: Any) -> Any:
-        nonlocal collating
-        began = time.perf_counter()
-        batch = collate(samples)
-        collating = time.perf_counter() - began
+
+def timed_fetch(
+    report: Report, original: Callable[..., Any], switch: Switch | None = None
+) -> Callable[..., Any]:
+    """A fetcher's `fetch`. A call that raises, as at the data's end, loaded no batch."""
+
+    def fetch(fetcher: Any, index: Any) -> Any:
+        if switch is not None and not switch.is_on:
+            return original(fetcher, index)
+        collate, collating = fetcher.collate_fn, 0.0
+
+        def timed_collate(samples: Any) -> Any:
+            nonlocal collating
+            began = time.perf_counter()
+            batch = collate(samples)
+            collating = time.perf_counter() - began
+            return batch
+
+        fetcher.collate_fn = timed_collate
+        start, began = time.time(), time.perf_counter()
+        try:
+            batch = original(fetcher, index)
+        finally:
+            fetcher.collate_fn = collate
+        report(start, time.perf_counter() - began, collating)
         return batch
 
-    fetcher.collate_fn = timed_collate
-    start, began = time.time(), time.perf_counter()
-    try:
-        batch = original(fetcher, index)
-    finally:
-        fetcher.collate_fn = collate
-    report(start, time.perf_counter() - began, collating)
-    return batch
+    return fetch
 
 
 class Rings:
@@ -85,10 +97,6 @@ def start_worker(
     """A `worker_init_fn`. Its patch ends with the worker's process."""
     report = functools.partial(rings.write, worker)
     for kind in fetchers:
-        kind.fetch = _reporting(kind.fetch, report)
+        kind.fetch = timed_fetch(report, kind.fetch)
     if then is not None:
         then(worker)
-
-
-def _reporting(original: Callable[..., Any], report: Report) -> Callable[..., Any]:
-    return lambda fetcher, index: timed_fetch(report, original, fetcher, index)

@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from array import array
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
 from smhook_torch.patches import untraced
 from smhook_torch.profiling import workers
-from smhook_torch.profiling.patching import Method, patch
+from smhook_torch.profiling.patching import Method, Patch, Wrap, calling
 
 #: Bounds the events that wait in memory while a loader is read and no step ends.
 _MOST_EVENTS = 100_000
@@ -36,7 +35,7 @@ class Watch:
         self._profiler = profiler
         self._recorder = recorder
         self._pid = os.getpid()
-        self._undo: list[Callable[[], None]] = []
+        self._patches: list[Patch] = []
         #: Rows end to end: a tuple for each would bring on garbage collections.
         self._events = array("d")
         self._rings: list[tuple[weakref.ref[Any], batches.Rings]] = []
@@ -49,16 +48,17 @@ class Watch:
         self._profiler.training_thread, self._described = threading.get_ident(), set()
         for iterator, rings in workers.take_early_rings():
             self._add_rings(iterator, rings)
-        self._patch(DataLoader, "__iter__", untraced(self._around_iter))
-        self._patch(dataloader._BaseDataLoaderIter, "__next__", untraced(self._around_next))
-        self._patch(dataloader._MultiProcessingDataLoaderIter, "__init__", self._around_start)
-        self._patch(DistributedDataParallel, "_sync_buffers", untraced(self._around_buffer_sync))
+        self._patch(DataLoader, "__iter__", calling(untraced(self._around_iter)))
+        self._patch(dataloader._BaseDataLoaderIter, "__next__", self._wrap_next)
+        self._patch(workers.ITERATOR, "__init__", calling(self._around_start))
+        sync = calling(untraced(self._around_buffer_sync))
+        self._patch(DistributedDataParallel, "_sync_buffers", sync)
         for fetcher in workers.FETCHERS:
             self._patch(fetcher, "fetch", functools.partial(batches.timed_fetch, self._loaded))
 
     def stop(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        while self._patches:
+            self._patches.pop().undo()
 
     def describe_new_loader(self) -> None:
         loader, self.new_loader = self.new_loader, None
@@ -67,8 +67,8 @@ class Watch:
             names = ("num_workers", "persistent_workers")
             self._profiler.describe_loader(**dict(zip(names, loader, strict=True)))
 
-    def _patch(self, owner: type, name: str, around: Method) -> None:
-        self._undo.append(patch(owner, name, around))
+    def _patch(self, owner: type, name: str, wrap: Wrap) -> None:
+        self._patches.append(Patch(owner, name, wrap))
 
     def _timed(self, phase: Phase, original: Method, instance: Any) -> Any:
         if threading.get_ident() != self._profiler.training_thread:
@@ -85,13 +85,26 @@ class Watch:
             self._profiler.loader_starts_workers()
         return self._timed(_DATA_WAIT, original, loader)
 
-    def _around_next(self, original: Method, iterator: Any) -> Any:
-        self._batches += 1
-        if not self._batches % batches.BATCHES_BETWEEN_READS:
-            self._read_rings()
-        loader = (iterator._num_workers, iterator._persistent_workers)
-        self.new_loader = None if loader in self._described else loader
-        return self._timed(_DATA_WAIT, original, iterator)
+    def _wrap_next(self, original: Method, patch: Patch) -> Method:
+        profiler, enter = self._profiler, self._profiler.enter
+
+        def timed_next(iterator: Any) -> Any:
+            if not patch.is_on:
+                return original(iterator)
+            self._batches += 1
+            if not self._batches % batches.BATCHES_BETWEEN_READS:
+                self._read_rings()
+            loader = (iterator._num_workers, iterator._persistent_workers)
+            self.new_loader = None if loader in self._described else loader
+            if threading.get_ident() != profiler.training_thread:
+                return original(iterator)
+            previous = enter(_DATA_WAIT)
+            try:
+                return original(iterator)
+            finally:
+                enter(previous)
+
+        return untraced(timed_next)
 
     def _around_buffer_sync(self, original: Method, model: DistributedDataParallel) -> Any:
         """Here a rank waits for the others. As `other`, it would look like the slow one."""
@@ -113,7 +126,7 @@ class Watch:
             alive = [(iterator, rings) for iterator, rings in self._rings if iterator() is not None]
             for _, rings in self._rings:
                 for row in rings.read():
-                    self._events.fromlist([*row])
+                    self._events.extend(row)
             self._rings = alive
             del self._events[: -_MOST_EVENTS * _COLUMNS]
 

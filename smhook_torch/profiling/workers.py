@@ -17,8 +17,9 @@ from smhook.launch import order
 from smhook.profiler import sagemaker
 from smhook.profiler.batches import Rings, start_worker
 from smhook.profiler.config import parse_profile
-from smhook_torch.profiling.patching import Method, patch
+from smhook_torch.profiling.patching import Method, Patch, calling
 
+ITERATOR = dataloader._MultiProcessingDataLoaderIter
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 
 #: The latest loaders whose workers started before there was a hook, and the patch that saw them.
@@ -56,7 +57,7 @@ def watch_early() -> Callable[[], object]:
             lambda iterator, rings: _early_rings.append((iterator, rings)),
             lambda what, error: log.warning("smhook: %s failed: %s.", what, error),
         )
-        _early_undo.append(patch(dataloader._MultiProcessingDataLoaderIter, "__init__", around))
+        _early_undo.append(Patch(ITERATOR, "__init__", calling(around)).undo)
     return take_early_rings
 
 

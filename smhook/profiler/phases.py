@@ -1,8 +1,6 @@
 """Dividing a job's time into steps, and each step's into phases."""
 
 import functools
-import itertools
-import operator
 import time
 from collections.abc import Sequence
 from enum import IntEnum
@@ -45,9 +43,11 @@ class DeviceClock(Protocol):
         """The memory that tensors hold on the device."""
 
 
-#: A step's spans in columns: their phases; their starts, then the last one's end; their seconds
-#: less the hook's own; and the device's stamps beside the starts, or none if one is missing.
-Spans = tuple[bytes, list[float], list[float], Sequence[Any]]
+#: Three numbers a mark, end to end: the phase that begins, the time, and the time by a clock that
+#: stands still while the hook works. A span reaches from one mark to the next.
+FlatMarks = list[Any]
+#: A step's phases in order, their marks and the one after, and a device's stamp for each or none.
+Spans = tuple[bytes, FlatMarks, Sequence[Any]]
 
 
 class PhaseClock:
@@ -66,9 +66,7 @@ class PhaseClock:
         self._is_running = is_running
         self._phase = Phase.OTHER
         self._has_carved = False
-        #: Three numbers a mark, end to end: the phase that begins, the time, and the time by a
-        #: clock that stands still while the hook works. Marks are many, so they do no more.
-        self._marks: list[Any] = []
+        self._marks: FlatMarks = []
         #: Those of the latest marks, as far back as all have one.
         self._stamps: list[Any] = []
         #: How many spans are the open step's, once it has finished.
@@ -113,7 +111,7 @@ class PhaseClock:
         phases, self._cut = _of_one_step(bytes(marks[:-3:3]), self._cut), None
         end = 3 * len(phases)
         stamps = self._take_stamps(len(phases)) if self._stamps else ()
-        spans = phases, marks[1 : end + 3 : 3], _lengths(marks[2 : end + 3 : 3]), stamps
+        spans = phases, marks[: end + 3], stamps
         del marks[:end]
         return spans
 
@@ -137,30 +135,24 @@ class PhaseClock:
         self._stamps = stamps[spans - marks :]
         return stamps[: spans + 1] if len(stamps) == marks else ()
 
-    def _add_span(self, phase: int, seconds: float) -> None:
+    def _add_span(self, phase: int, seconds: float, own: float = 0.0) -> None:
         """Put a span before the one that is under way."""
         current, start, outside = self._marks[-3:]
         self._marks[-3] = phase
-        self._marks += (current, start + seconds, outside + seconds)
+        self._marks += (current, start + seconds, outside + seconds - own)
 
     def _compact(self) -> None:
         """One span a phase: a loop that marks phases and ends no step must not fill the memory."""
-        marks, cut = self._marks, self._cut or 0
-        phases, starts, seconds = bytes(marks[:-3:3]), marks[1::3], _lengths(marks[2::3])
-        self._marks = [self._phase, starts[0], marks[-1] - (starts[-1] - starts[0])]
-        self._stamps = []
-        for first, end in ((0, cut), (cut, len(phases))):
+        marks, cut = self._marks, 3 * (self._cut or 0)
+        self._marks, self._stamps = [self._phase, *marks[1:3]], []
+        for part in (marks[: cut + 3], marks[cut:]):
             if self._cut is not None:
                 self._cut = len(self._marks) // 3 - 1
-            joined = totals(phases[first:end], seconds[first:end], starts[end] - starts[first])
+            joined = totals(bytes(part[:-3:3]), part)
+            own = (part[-2] - part[1]) - (part[-1] - part[2])
             for phase in Phase:
                 if joined[phase]:
-                    self._add_span(phase, joined[phase])
-
-
-def _lengths(times: list[float]) -> list[float]:
-    lengths = list(map(operator.sub, times[1:], times))
-    return [max(each, 0.0) for each in lengths] if lengths and min(lengths) < 0.0 else lengths
+                    self._add_span(phase, joined[phase], own if phase is Phase.SMHOOK else 0.0)
 
 
 @functools.lru_cache(maxsize=64)
@@ -178,31 +170,40 @@ def _of_one_step(phases: bytes, finished: int | None) -> bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def _before_update(phases: bytes) -> slice:
+def _before_update(phases: bytes) -> tuple[int, int]:
+    """The marks at which the `other` time before the last update begins and ends."""
     end = max(phases.rfind(Phase.OPTIMIZER), 0)
-    return slice(len(phases[:end].rstrip(bytes([Phase.OTHER]))), end)
+    return len(phases[:end].rstrip(bytes([Phase.OTHER]))), end
 
 
-def totals(phases: bytes, seconds: Sequence[float], length: float) -> list[float]:
-    """Seconds by phase. What the spans lack of their whole `length` is the hook's own time.
+def totals(phases: bytes, marks: FlatMarks) -> list[float]:
+    """Seconds by phase. What the spans lack of their whole length is the hook's own time.
 
     One more number follows: the `other` seconds that lead up to the last update, where gradients
     are clipped or all-reduced by hand.
     """
-    by_phase = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, sum(seconds[_before_update(phases)], 0.0)]
-    for phase, each in zip(phases, seconds):  # noqa: B905
-        by_phase[phase] += each
-    if (own := length - sum(seconds)) > 0.0:
+    first, end = _before_update(phases)
+    before_update = marks[3 * end + 2] - marks[3 * first + 2]
+    by_phase = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, before_update if before_update > 0.0 else 0.0]
+    # A plain loop: between a framework's calls, built-ins are out of the CPU's cache, and slower.
+    index, reached = 2, marks[2]
+    for phase in phases:
+        index += 3
+        if (outside := marks[index]) > reached:
+            by_phase[phase] += outside - reached
+            reached = outside
+    if (own := (marks[-2] - marks[1]) - (reached - marks[2])) > 0.0:
         by_phase[_SMHOOK] += own
     return by_phase
 
 
 def totals_on_device(spans: Spans, device: DeviceClock) -> list[float]:
     """`totals`, with the lengths that the spans had on the device."""
-    phases, starts, seconds, stamps = spans
-    lengths = [device.seconds(*pair) for pair in itertools.pairwise(stamps)]
-    owns = (
-        end - start - each for start, end, each in zip(starts, starts[1:], seconds, strict=False)
-    )
-    rest = [max(length - own, 0.0) for length, own in zip(lengths, owns, strict=True)]
-    return totals(phases, rest, sum(lengths))
+    phases, marks, stamps = spans
+    own_so_far = [now - outside for now, outside in zip(marks[1::3], marks[2::3], strict=True)]
+    on_device: FlatMarks = [None, 0.0, 0.0]
+    for index in range(len(phases)):
+        length = device.seconds(stamps[index], stamps[index + 1])
+        own = own_so_far[index + 1] - own_so_far[index]
+        on_device += (None, on_device[-2] + length, on_device[-1] + max(length - own, 0.0))
+    return totals(phases, on_device)

@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +15,14 @@ from smhook.capture.recorder import Recorder
 from smhook.model.info import Kind
 from smhook.model.statistics import Floats
 from smhook.profiler import stored
-from smhook.profiler.phases import DeviceClock, PhaseClock, Spans, totals, totals_on_device
+from smhook.profiler.phases import (
+    DeviceClock,
+    FlatMarks,
+    PhaseClock,
+    Spans,
+    totals,
+    totals_on_device,
+)
 from smhook.profiler.system import ResidentMemory, Sampler
 
 _MEMORY_SECS = 0.01
@@ -52,7 +58,10 @@ class StepTimer:
             recorder.declare(name, Kind.TIMING)
         self._memory = ResidentMemory()
         self._memory_due = self._batch_due = 0.0
-        self._ended = _EndedSpans()
+        # Flat, since containers that outlive their step would bring on garbage collections.
+        self._ended_marks: FlatMarks = []
+        #: Each ended step's number, and how many spans it has.
+        self._ended_steps: list[int] = []
         self._samples: dict[str, deque[Sequence[float]]] = {
             name: deque(maxlen=_MOST_SAMPLES) for name in (stored.SYSTEM, stored.GPUS)
         }
@@ -71,12 +80,13 @@ class StepTimer:
 
     def store_step(self, step: OpenStep) -> float | None:
         """Add the step's phases to it, and return when it ended, since the epoch."""
-        phases, starts, seconds, _ = spans = self._clock.take_step()
+        phases, marks, _ = spans = self._clock.take_step()
         if not phases:
             return None
         self.has_steps = True
-        start, end = starts[0], starts[-1]
-        numbers = totals(phases, seconds, end - start)
+        start: float = marks[1]
+        end: float = marks[-2]
+        numbers = totals(phases, marks)
         numbers += (end - start, start + self._epoch)
         values = dict(zip(_EVERY_STEP, numbers))  # noqa: B905
         if self.workers_started_at < end:
@@ -91,7 +101,8 @@ class StepTimer:
             except Exception as error:
                 self._clock.give_up_device(error)
         step.timings(values)
-        self._ended.add(step.global_step, spans)
+        self._ended_marks[-3:] = marks  # a step starts where the one before it ended
+        self._ended_steps += (step.global_step, len(phases))
         if end >= self._batch_due or self._notes:
             period = max((end - self._began) / 10, _FIRST_BATCH_SECS)
             self._batch_due = end + min(period, self._recorder.settings.flush_secs / 2)
@@ -110,8 +121,8 @@ class StepTimer:
         notes, self._notes = self._notes, []
         for kind, data in notes:
             step.note(kind, **data)
-        events = [self._ended.as_events(self._epoch), *(source() for source in self._sources)]
-        batch, self._ended = {stored.EVENTS: np.vstack(events)}, _EndedSpans()
+        events = [self._take_spans(), *(source() for source in self._sources)]
+        batch = {stored.EVENTS: np.vstack(events)}
         for name, waiting in self._samples.items():
             rows = [waiting.popleft() for _ in range(len(waiting))]
             batch[name] = np.array(rows, np.float64).reshape(-1, len(stored.COLUMNS[name]))
@@ -128,6 +139,17 @@ class StepTimer:
         self.sampler.stop()
         self._memory.close()
 
+    def _take_spans(self) -> Floats:
+        """Those of the steps that have ended, as rows of `stored.EVENTS`."""
+        marks, self._ended_marks = self._ended_marks, []
+        ended, self._ended_steps = self._ended_steps, []
+        phases, starts = np.frombuffer(bytes(marks[:-3:3]), np.uint8), np.array(marks[1::3])
+        lengths = np.diff(starts)
+        own = np.clip(lengths - np.diff(marks[2::3]), 0.0, lengths)
+        steps = np.repeat(ended[::2], np.array(ended[1::2], int))
+        pids = np.full(len(steps), os.getpid())
+        return np.column_stack([phases, starts[:-1] + self._epoch, lengths, pids, steps, own])
+
     def _device_times(
         self, global_step: int, spans: Spans, device: DeviceClock
     ) -> dict[str, float]:
@@ -140,28 +162,3 @@ class StepTimer:
             values[stored.DEVICE_STEP], spans = waiting.popleft()
             values.update(zip(stored.DEVICE_TIMES, totals_on_device(spans, device), strict=True))
         return values
-
-
-class _EndedSpans:
-    """In flat columns, since objects that outlive their step would bring on garbage collections."""
-
-    def __init__(self) -> None:
-        self._phases = bytearray()
-        self._starts, self._seconds = array("d"), array("d")
-        self._steps, self._counts = array("q"), array("q")
-
-    def add(self, global_step: int, spans: Spans) -> None:
-        phases, starts, seconds, _ = spans
-        self._phases += phases
-        del self._starts[-1:]  # a step starts where the one before it ended
-        self._starts.fromlist(starts)
-        self._seconds.fromlist(seconds)
-        self._steps.append(global_step)
-        self._counts.append(len(phases))
-
-    def as_events(self, epoch: float) -> Floats:
-        starts = np.array(self._starts)
-        lengths, steps = np.diff(starts), np.repeat(self._steps, np.array(self._counts, int))
-        own = np.maximum(lengths - np.array(self._seconds), 0.0)
-        phases, pids = np.frombuffer(self._phases, np.uint8), np.full(len(steps), os.getpid())
-        return np.column_stack([phases, starts[:-1] + epoch, lengths, pids, steps, own])

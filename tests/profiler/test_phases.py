@@ -90,8 +90,10 @@ def test_endless_marks_take_bounded_memory_and_lose_no_time(out_dir, clock, monk
     loop = Loop(out_dir, clock).run(1)
     for _ in range(500):
         loop.spend("data_wait", 1)
+        loop.recorder.guard("work", clock.sleep)(2)
     trial = loop.run(1).close()
     assert milliseconds(trial, "data_wait") == [1, 501]
+    assert (milliseconds(trial, "smhook"), milliseconds(trial, "other")) == ([0, 1000], [0, 0])
     assert sum(map(len, trial.tensor("profile/events").values().values())) < 80
 
 

@@ -27,7 +27,7 @@ from smhook.profiler import breakdown
 from smhook.rules import check
 
 MOST_MICROSECONDS, MOST_ERROR = 100, 0.10
-ROUNDS, STEPS, STEPS_IN_A_TURN = 16, 1000, 50
+ROUNDS, STEPS, STEPS_IN_A_TURN = 32, 1000, 50
 DELAY_SECS, LEAK_BYTES = 0.05, 2_000_000
 HOOKS = {
     "default": {},

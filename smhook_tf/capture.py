@@ -151,6 +151,10 @@ class StepCapture:
         if Probes.due(step):
             self._shared.health.batch(step, inputs, of)
 
+    def on_incident(self, add_batch: Callable[[], None]) -> None:
+        """For a batch that is worth reading only if the step makes a NaN."""
+        self._evidence.add_batch = add_batch
+
     def add(self, sightings: Sequence[Sighting], roots_are_models: bool) -> None:
         """Store what a pass showed. In `fit`, the batch is taken apart from this."""
         if not sightings:
@@ -185,10 +189,6 @@ class StepCapture:
     @property
     def has_loss(self) -> bool:
         return self._loss is not None
-
-    @property
-    def loss_is_bad(self) -> bool:
-        return self._loss is not None and not math.isfinite(self._loss)
 
     def after_update(self, optimizer: Any) -> None:
         shared, step, update = self._shared, self.step, self.updates[optimizer]

@@ -1,7 +1,7 @@
 """Placing the first NaN or infinity of a step, as closely as what was seen of it allows."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class Evidence:
     gradients: dict[Entry, Any] = field(default_factory=dict)
     flows: list[Sighting] = field(default_factory=list)
     update_skipped: bool = False
+    #: Fills `batch`, on a step that has not read it.
+    add_batch: Callable[[], None] | None = None
 
     def add(
         self, named: Iterable[tuple[Entry | None, Sighting]], tensors: Mapping[Entry, Any]
@@ -72,33 +74,34 @@ class FirstNaN:
         is_new, self._was_bad = is_bad and not self._was_bad, is_bad
         if is_new and self._incidents < _MOST_INCIDENTS:
             self._incidents += 1
+            if seen.add_batch is not None:
+                seen.add_batch()
             place = self._forward(seen) if loss_is_bad else self._backward(seen, updated)
             Probes.non_finite(step, **place)
 
     def _forward(self, seen: Evidence) -> dict[str, Any]:
-        for entry, value in seen.batch:
-            if _is_bad(value):
-                return {"origin": "batch", "tensor": entry.name}
+        if place := _in_forward_pass(seen):
+            return place
         if not seen.outputs:
             return {"origin": "unknown", "tensor": "loss", "detail": _ADVICE}
-        counts = [_count_bad(value) for _, value in seen.outputs]
-        for index, (nans, infinities) in enumerate(counts):
-            # Infinities that the next layer absorbs are meant, as those of an attention mask.
-            if nans or (infinities and all(any(each) for each in counts[index + 1 : index + 2])):
-                return _blame("forward", seen.outputs[index][0])
         return {"origin": "loss", "tensor": "loss"}
 
     def _backward(self, seen: Evidence, updated: Sequence[Any]) -> dict[str, Any]:
         names = self._names
-        bad = [entry for entry, value in seen.gradients.items() if _is_bad(value)]
-        if not seen.gradients:
-            bad = [names.derived(each, Kind.GRADIENT) for each in updated if _is_bad(each)]
+        gradients = seen.gradients or {names.derived(x, Kind.GRADIENT): x for x in updated}
+        bad = [entry for entry, value in gradients.items() if _is_bad(value)]
         if not bad:
             broken = next(names.variable(each) for each in updated if _is_bad(each))
             detail = "The gradients were finite, and the variable was not after the update."
             return _blame("update", broken) | {"detail": detail}
         first = max(bad, key=lambda entry: entry.info.order or 0)
         flows = [each for each in seen.flows if _is_bad(each.value)]
+        # A NaN that flows back spoils all of a layer's gradients. One in its input spares the bias,
+        # and shows nowhere else if the activation makes it 0, as a fused ReLU does on some CPUs.
+        of_layer = {entry for entry in gradients if entry.info.layer == first.info.layer}
+        may_be_swallowed = not flows and (len(of_layer) == 1 or not of_layer.issubset(bad))
+        if may_be_swallowed and (earlier := _in_forward_pass(seen)):
+            return earlier
         if any(each.role is Role.OUTPUT_GRADIENT for each in flows):
             return {"origin": "loss", "tensor": first.name}
         place = _blame("backward", first)
@@ -110,6 +113,18 @@ class FirstNaN:
         if not seen.flows:
             place["detail"] = f"That is the last layer with a bad gradient. {_ADVICE}"
         return place
+
+
+def _in_forward_pass(seen: Evidence) -> dict[str, Any] | None:
+    for entry, value in seen.batch:
+        if _is_bad(value):
+            return {"origin": "batch", "tensor": entry.name}
+    counts = [_count_bad(value) for _, value in seen.outputs]
+    for index, (nans, infinities) in enumerate(counts):
+        # Infinities that the next layer absorbs are meant, as those of an attention mask.
+        if nans or (infinities and all(any(each) for each in counts[index + 1 : index + 2])):
+            return _blame("forward", seen.outputs[index][0])
+    return None
 
 
 def _holds(layer: Any, entry: Entry, names: Names) -> bool:

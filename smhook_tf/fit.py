@@ -174,14 +174,19 @@ class Runner:
                 capture.add_loss(carried)
             for optimizer in capture.updates:
                 capture.after_update(optimizer)
-            if kinds & {Kind.BATCH, Kind.LABEL} or capture.loss_is_bad:
-                capture.batch(self._model, *self._inputs_and_labels(batch), self.batches)
+            if kinds & {Kind.BATCH, Kind.LABEL}:
+                self._add_batch(capture, batch)
+            else:
+                capture.on_incident(functools.partial(self._add_batch, capture, batch))
             if sightings:
                 self._say_what_was_not_seen(capture, sightings)
         self._carried_losses.clear()
         capture.finish()
         if self._ender.end() is not None:
             self._model.stop_training = True
+
+    def _add_batch(self, capture: StepCapture, batch: Any) -> None:
+        capture.batch(self._model, *self._inputs_and_labels(batch), self.batches)
 
     def _carry(self, sightings: list[Sighting], loss: float | None) -> None:
         seen = [x.value for x in with_role(sightings, Role.LOSS) if x.value is not None]

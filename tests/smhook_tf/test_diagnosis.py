@@ -132,3 +132,46 @@ def test_the_probes_see_what_the_rules_need(out_dir):
     assert notes["layer_modes"]["wrong"] == [["block.drop", "Dropout"]]
     assert [x.split("/")[-2] for x in notes["parameters"]["without_gradient"]] == ["unused"] * 2
     assert np.sum(notes["classes"]["counts"]) == BATCH
+
+
+def swallowing(width=5, *before):
+    """Its ReLU turns NaN into 0, as a fused one does on some CPUs, so the loss stays finite."""
+    relu = layers.Dense(8, lambda x: tf.where(x > 0, x, 0.0), name="fc1")
+    return compiled(
+        keras.Sequential([keras.Input((width,)), *before, relu, layers.Dense(6)], name="net")
+    )
+
+
+@pytest.mark.parametrize("incidents", ["summary", "full"])
+def test_a_nan_in_the_batch_that_an_activation_swallows_is_still_the_batchs(out_dir, incidents):
+    x, y = data(15)
+    x[UNSAVED * BATCH, 0] = np.nan
+    hook = KerasHook(out_dir, incidents=incidents, strict=True)
+    history = swallowing().fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=[hook]).history
+    assert np.isfinite(history["loss"]).all()
+    assert incident_of(hook) == (UNSAVED, "batch", None, "net_input_0")
+
+
+def test_a_layers_nan_that_an_activation_swallows_is_still_that_layers(out_dir):
+    hook = KerasHook(out_dir, incidents="full", strict=True)
+    fit(swallowing(5, Fault(lambda x: tf.sqrt(x - 0.5))), hook, batches=15)
+    assert incident_of(hook) == (UNSAVED, "forward", "fault", "fault_output_0")
+
+
+def test_a_swallowed_nan_in_a_large_kernel_is_found_by_the_next_statistics(out_dir):
+    x, y = np.ones((30 * BATCH, 600), np.float32), data(30)[1]
+    x[UNSAVED * BATCH, 0] = np.nan
+    hook = KerasHook(out_dir, strict=True)
+    swallowing(600).fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=[hook])
+    (finding,) = [x for x in smhook.check(read(hook)).findings if x.rule == "exploding_tensor"]
+    assert (finding.step, finding.layer) == (25, "fc1")
+
+
+def test_missing_values_that_the_model_fills_in_are_not_blamed_for_a_backward_nan(out_dir):
+    x, y = data(15)
+    x[:, 0] = np.nan
+    fill = layers.Lambda(lambda x: tf.where(tf.math.is_nan(x), 0.0, x))
+    stack = [keras.Input((5,)), fill, layers.Dense(8, name="fc1"), Fault(tf.sqrt), layers.Dense(6)]
+    hook, model = KerasHook(out_dir, strict=True), compiled(keras.Sequential(stack, name="net"))
+    model.fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=[hook])
+    assert incident_of(hook)[:3] == (UNSAVED, "backward", "fc1")

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smhook.adapter import Entry, OpenStep, Recorder
-from smhook.exceptions import ConfigError, StopTraining
 from smhook_torch.models import Layer, Model
 
 #: A number on the host, or a 0-d tensor on an accelerator that nobody has waited for yet.
@@ -148,7 +147,5 @@ class Job:
         for call in self.calls[event]:
             try:
                 call(*arguments)
-            except (ConfigError, StopTraining):
-                raise
             except Exception as error:
-                self.recorder.failed(call.__qualname__, error)
+                self.recorder.callback_failed(call.__qualname__, error)

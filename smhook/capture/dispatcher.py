@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from smhook.capture.listener import Listener
 from smhook.capture.reporter import Reporter
 from smhook.config.settings import Settings
-from smhook.exceptions import ConfigError, StopTraining
 
 L = TypeVar("L", bound=Listener)
 
@@ -68,7 +67,5 @@ class Dispatcher(Reporter):
         for call in self._calls[event]:
             try:
                 call(*arguments)
-            except (ConfigError, StopTraining):
-                raise
             except Exception as error:
-                self.failed(call.__qualname__, error)
+                self.callback_failed(call.__qualname__, error)

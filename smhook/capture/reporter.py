@@ -59,6 +59,12 @@ class Reporter(ABC):
         self.failed_in_background(what, error)
         self.raise_stored_failure()
 
+    def callback_failed(self, what: str, error: Exception) -> None:
+        """As `failed`, but ConfigError and StopTraining are meant for the script, and reach it."""
+        if isinstance(error, ConfigError | StopTraining):
+            raise error
+        self.failed(what, error)
+
     def failed_in_background(self, what: str, error: BaseException) -> None:
         """As `failed`, for another thread: `strict` raises at the next step, flush or close."""
         log.debug("smhook: %s failed", what, exc_info=error)
@@ -87,10 +93,8 @@ class Reporter(ABC):
                 began = self.own_since = time.perf_counter()
             try:
                 return callback(*args, **kwargs)
-            except (ConfigError, StopTraining):
-                raise
             except Exception as error:
-                self.failed(what, error)
+                self.callback_failed(what, error)
                 return None
             finally:
                 if began is not None:

@@ -99,7 +99,7 @@ class Profiler(Listener):
             self.training_thread = threading.get_ident()
             if not self._timer.has_steps:
                 self._clock.step_began()
-            if self._windows.pending and self._windows.concern(step):
+            if self._windows.pending:
                 self._windows.step_began(step)
 
     def step_finished(self, step: OpenStep) -> None:
@@ -115,7 +115,7 @@ class Profiler(Listener):
         ended = self._timer.store_step(step)
         if job_began is not None and ended is not None:
             step.timings({stored.INITIALIZATION: max(ended - job_began, 0.0)})
-        if self._windows.pending and self._windows.concern(step):
+        if self._windows.pending:
             if self._windows.are_slowing_steps:
                 step.timings({stored.IN_WINDOW: 1.0})
             self._windows.step_ending(step)

@@ -12,7 +12,7 @@ __all__ = ["observers", "watch_early"]
 
 
 def observers(job: Job) -> Iterable[Observer]:
-    """None to begin with: the job gets its observer while profiling is on."""
+    """None to begin with: the marker joins the job when profiling is turned on."""
     profiler = job.recorder.listener(Profiler)
     if profiler is not None:
         profiler.framework, profiler.detailed = "pytorch", TorchProfiler()

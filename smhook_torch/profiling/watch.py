@@ -86,8 +86,6 @@ class Watch:
         return self._timed(_DATA_WAIT, original, loader)
 
     def _wrap_next(self, original: Method, patch: Patch) -> Method:
-        profiler, enter = self._profiler, self._profiler.enter
-
         def timed_next(iterator: Any) -> Any:
             if not patch.is_on:
                 return original(iterator)
@@ -96,13 +94,7 @@ class Watch:
                 self._read_rings()
             loader = (iterator._num_workers, iterator._persistent_workers)
             self.new_loader = None if loader in self._described else loader
-            if threading.get_ident() != profiler.training_thread:
-                return original(iterator)
-            previous = enter(_DATA_WAIT)
-            try:
-                return original(iterator)
-            finally:
-                enter(previous)
+            return self._timed(_DATA_WAIT, original, iterator)
 
         return untraced(timed_next)
 

@@ -76,6 +76,8 @@ class BaseHook:
         world_size: int | None = None,
         strict: bool | None = None,
         overwrite: bool | None = None,
+        resume: bool | None = None,
+        health: bool | None = None,
         flush_secs: float | None = None,
         queue_bytes: int | None = None,
         spool_dir: Location | None = None,

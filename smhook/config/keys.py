@@ -13,7 +13,7 @@ from smhook.config import checks, values
 from smhook.config.collection import Collection
 from smhook.config.reductions import NORMS, REDUCTIONS, ReductionConfig
 from smhook.config.schedule import SaveConfig, SaveConfigMode
-from smhook.config.settings import check_setting
+from smhook.config.settings import SWITCHES, check_setting
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode
 
@@ -81,10 +81,9 @@ _REDUCTION: dict[str, Reader] = {
 _PATTERNS: dict[str, Reader] = {
     "include_regex": lambda key, value: checks.patterns(key, _texts(key, value))
 }
-_SWITCHES = ("export_tensorboard", "dry_run", "save_all", "save_all_workers", "strict", "overwrite")
 _PLAIN: dict[str, Reader] = {
     **dict.fromkeys(("out_dir", "tensorboard_dir", "spool_dir", "chief_worker"), values.as_text),
-    **dict.fromkeys(_SWITCHES, values.as_flag),
+    **dict.fromkeys(SWITCHES, values.as_flag),
     **dict.fromkeys(("rank", "world_size", "flush_secs", "max_overhead"), values.as_number),
     **dict.fromkeys(("queue_bytes", "max_bytes"), values.as_size),
     **dict.fromkeys(("rules", "profile"), _open_ended),

@@ -12,6 +12,11 @@ from smhook.config.reductions import ReductionConfig, as_reduction_config
 from smhook.config.schedule import SaveConfig, as_save_config
 from smhook.exceptions import ConfigError
 
+SWITCHES = (
+    *("export_tensorboard", "dry_run", "save_all", "save_all_workers"),
+    *("strict", "overwrite", "resume", "health"),
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -32,6 +37,9 @@ class Settings:
     world_size: int | None = None
     strict: bool = False
     overwrite: bool = False
+    #: None leaves it to the evidence.
+    resume: bool | None = None
+    health: bool = True
     flush_secs: float = 10.0
     queue_bytes: int = 512 << 20
     spool_dir: str | None = None
@@ -102,10 +110,7 @@ def _on_finding(argument: str, value: Any) -> Any:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("out_dir", "tensorboard_dir", "spool_dir", "config_file"), _location),
-    **dict.fromkeys(
-        ("export_tensorboard", "dry_run", "save_all", "save_all_workers", "strict", "overwrite"),
-        checks.flag,
-    ),
+    **dict.fromkeys(SWITCHES, checks.flag),
     **dict.fromkeys(
         ("world_size", "queue_bytes", "max_bytes"),
         lambda argument, value: checks.whole_number(argument, value, 1),

@@ -12,6 +12,7 @@ from smhook.capture.plan import Plan, Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.worker import Worker
 from smhook.hook import BaseHook
+from smhook.job.training import Trainee
 from smhook.model.info import Kind, Shard, Spec
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Scope",
     "Shard",
     "Spec",
+    "Trainee",
     "Worker",
     "install_hint",
 ]

@@ -1,12 +1,15 @@
 """The hook for Gluon."""
 
+import functools
+from collections.abc import Mapping
+from traceback import walk_tb
 from typing import Any
 
 import mxnet
 from mxnet import gluon
 
 from smhook import modes
-from smhook.adapter import Backend, BaseHook, Worker
+from smhook.adapter import Backend, BaseHook, Trainee, Worker
 from smhook.current import current_hook
 from smhook.exceptions import ConfigError
 from smhook.hook import Location
@@ -15,6 +18,7 @@ from smhook_mx.backend import MXNetBackend
 from smhook_mx.session import Session
 from smhook_mx.signals import Signals
 from smhook_mx.taps import Taps
+from smhook_mx.trainee import GluonTrainee
 
 
 class Hook(BaseHook):
@@ -35,9 +39,22 @@ class Hook(BaseHook):
             raise ConfigError(f"register_block takes a gluon.Block, not {type(block).__name__}.")
         if name is not None and not (isinstance(name, str) and name):
             raise ConfigError(f"name must be a non-empty string, not {name!r}.")
-        if self.recorder.active:
-            self._session.register(block, name)
-            self._taps = self._taps or Taps(self.recorder, self._session)
+        if not self.recorder.active:
+            return
+        if block.collect_params().keys() and id(block) not in self._session.models.layers:
+            self._take_over(block)
+            if self._training.steps and not self.recorder.manual:
+                losses = [x.block for x in self._session.models.layers.values() if x.is_loss]
+                self._begin_next_training(functools.partial(self._add_block, block, name))
+                for loss in losses:
+                    self._add_block(loss, None)
+        self._add_block(block, name)
+
+    def _add_block(self, block: gluon.Block, name: str | None) -> None:
+        if block.collect_params().keys():
+            self._hold(block)
+        self._session.register(block, name)
+        self._taps = self._taps or Taps(self.recorder, self._session)
 
     register_hook = register_block  # smdebug's older name
 
@@ -49,7 +66,14 @@ class Hook(BaseHook):
 
     def _setup(self) -> None:
         self._session = Session(self.recorder, Signals(self.recorder, self._loss_was_recorded))
+        self._training.trainee = GluonTrainee(self._session.models)
         self._taps = None
+
+    def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
+        layers = self._session.models.layers
+        owners = (id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__))
+        called = [layers[owner] for owner in owners if owner in layers]
+        return {"phase": "forward", "layer": called[-1].path} if called else {}
 
     def _detach(self) -> None:
         taps, self._taps = self._taps, None
@@ -57,6 +81,7 @@ class Hook(BaseHook):
             taps.remove()
         self.recorder.end_step()
         self._session.release()
+        self._training.trainee = Trainee()
 
     def _begin_manual_step(self, mode: modes) -> None:
         self._session.clock.begin(mode)

@@ -24,7 +24,7 @@ class _Finder:
     def __init__(self, make_hook: HookFactory) -> None:
         self._make_hook = make_hook
         self._hook: KerasHook | None = None
-        self._has_optimizer = False
+        self._has_optimizer = self._has_new_optimizer = False
         #: Once Keras has run the training, a tape is taken to serve something else, as Grad-CAM.
         self._keras_trains = False
         self._has_loop = False
@@ -83,18 +83,27 @@ class _Finder:
         hook = self._begin_training() if mode is Mode.TRAIN else self._hook
         if hook is None:
             return method(model, *args, **kwargs)
-        return hook._on_batch.run(model, mode, method, model, *args, **kwargs)
+        if mode is Mode.TRAIN and not hook._has(model):
+            hook.recorder.guard("placing a model", hook._before_batch_of)(model)
+        # The hook that has the model may be that of the training before.
+        return (hook._has(model) or hook)._on_batch.run(model, mode, method, model, *args, **kwargs)
 
     # A loop of the script's own
 
     def _make_optimizer(self, make: Method, /, *args: Any, **kwargs: Any) -> None:
         make(*args, **kwargs)
         self._has_optimizer = True
+        hook = self._hook if self._has_loop else None
+        if hook is not None and hook._training.steps and tf.executing_eagerly():
+            self._has_new_optimizer = True
 
     def _make_tape(self, make: Method, tape: Any, /, *args: Any, **kwargs: Any) -> None:
         make(tape, *args, **kwargs)
         may_train = self._has_loop or (self._has_optimizer and not self._keras_trains)
         if may_train and (hook := self._begin_training()) is not None:
+            if self._has_new_optimizer and tf.executing_eagerly():
+                self._has_new_optimizer = False
+                hook.recorder.guard("beginning a loop", hook._begin_loop)()
             self._has_loop = hook._shared.expects_optimizer = True
             hook.wrap_tape(tape)
 

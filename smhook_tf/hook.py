@@ -1,7 +1,13 @@
 """The hook for Keras: a callback for `fit`, and wrappers for loops of one's own."""
 
 import contextlib
+import functools
+import gc
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from traceback import walk_stack, walk_tb
+from types import FrameType
 from typing import Any, TypeVar
 
 import keras
@@ -23,6 +29,7 @@ from smhook_tf.patching import as_written
 from smhook_tf.profiling import Phases
 from smhook_tf.step_function import StepFunction
 from smhook_tf.taps import Taps
+from smhook_tf.trainee import KerasTrainee
 
 T = TypeVar("T")
 Logs = Mapping[str, Any] | None
@@ -43,7 +50,10 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         self._loop = Loop(self._shared, ender, phases)
         self._taps = Taps(self._shared, self._loop)
         self._strategy = tf.distribute.get_strategy()
-        self._is_fitting = False
+        self._trainee = KerasTrainee(self._loop.models, self._shared.wrapped_optimizers)
+        self._training.trainee = self._trainee
+        #: The frame of the `fit` that is under way: an exception leaves it without a word.
+        self._fit_frame: FrameType | None = None
         self._mode_set_aside: Mode | None = None
         self._before_batch = recorder.guard("beginning a batch", self._calls.before_batch)
         self._after_batch = recorder.guard("ending a batch", self._calls.after_batch)
@@ -66,6 +76,55 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         self._calls.detach()
         self._taps.detach()
         self._loop.detach()
+        self._trainee.fitted = self._fit_frame = None
+
+    def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
+        """Keras takes its own frames out of a traceback, and names the layer in the message."""
+        owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+        names = [x.name for x in owners if isinstance(x, keras.Layer)]
+        names += re.findall(r"""layer ["'](\S+?)["']""", str(error), re.I)[:1]
+        is_forward = names or ".call()" in str(error)
+        return {"phase": "forward", "layer": names[-1] if names else None} if is_forward else {}
+
+    @property
+    def _is_fitting(self) -> bool:
+        return any(frame is self._fit_frame for frame, _ in walk_stack(sys._getframe()))
+
+    def _begin_fit(self, model: Any) -> None:
+        """Another model, or other weights in the same one, begin the next training."""
+        self._take_over(model)
+        fitted, was_registered = self._trainee.fitted, model in self._on_batch.followed
+        if self._training.steps and fitted is not None:
+            is_reset = fitted is model and self._training.was_reset()
+            if is_reset or fitted is not model:
+                params = self.params
+                self._begin_next_training()
+                self._is_known_new = is_reset or self._once_held.get(id(model)) is not model
+                self.set_model(model)
+                self.set_params(params)
+                if was_registered:
+                    self.register_model(model)
+        self._trainee.fitted = self._once_held[id(model)] = model
+
+    def _begin_loop(self) -> None:
+        """A new optimizer is about to train. With a new model, that may be the next training."""
+        known = {id(x) for model in self._loop.models for x in model.weights}
+        models = (x for x in gc.get_objects() if issubclass(type(x), keras.Model))
+        unseen = [x for x in models if known.isdisjoint(map(id, x.weights))]
+        if any(self._once_held.get(id(x)) is not x for x in unseen) or self._training.was_reset():
+            self._once_held.update({id(x): x for x in (*unseen, *self._loop.models)})
+            self._begin_next_training(rejoin=lambda: None)
+
+    def _before_batch_of(self, model: Any) -> None:
+        """For `train_on_batch`, whose loop may train several models in turn."""
+        if self._training.steps > 1 and model is not self._trainee.fitted:
+            self._begin_next_training(functools.partial(self._follow_batches, model))
+        self._follow_batches(model)
+
+    def _follow_batches(self, model: Any) -> None:
+        self._hold(model)
+        if self._trainee.fitted is None:
+            self._trainee.fitted = model
 
     def __deepcopy__(self, memo: object) -> "KerasHook":
         """Tuners copy their callbacks for each trial; there is still one run."""
@@ -77,6 +136,15 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         """Record its `train_on_batch` and the like, and its weights even if no call is seen."""
         if not isinstance(model, keras.Layer):
             raise ConfigError(f"register_model takes a Keras model, not {type(model).__name__}.")
+        if self.recorder.active and id(model) not in self._given:
+            self._take_over(model)
+            is_new = model not in self._loop.models and model is not self._trainee.fitted
+            if is_new and self._training.steps and model.trainable and not self.recorder.manual:
+                self._begin_next_training(functools.partial(self._add_model, model))
+        return self._add_model(model)
+
+    def _add_model(self, model: T) -> T:
+        self._hold(model)
         self._loop.register(model)
         if isinstance(model, keras.Model) and self.recorder.active:
             self._on_batch.follow(model)
@@ -89,6 +157,8 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 f"wrap_optimizer takes a Keras 3 optimizer, not {type(optimizer).__name__}."
             )
         if self.recorder.active:
+            self._take_over(optimizer)
+            self._given.add(id(optimizer))
             self._taps.wrap_optimizer(optimizer)
         return optimizer
 
@@ -161,7 +231,10 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     # Keras's events. Overriding the batch events also keeps Keras from sending them on a thread.
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._is_fitting, self.recorder.stop_reason = True, None
+        self.recorder.guard("beginning a fit", self._begin_fit)(self.model)
+        frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
+        self._fit_frame = next(x for x in frames if not x.f_code.co_name.startswith("on_train_"))
+        self.recorder.stop_reason = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._before_batch(self.model, Mode.TRAIN, (self.params or {}).get("steps"))
@@ -190,7 +263,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
             self.model.stop_training = True
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._is_fitting = False
+        self._fit_frame = None
         self.on_test_end()
 
     def on_test_end(self, logs: Logs = None) -> None:

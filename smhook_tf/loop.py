@@ -117,4 +117,4 @@ class Loop(Listener):
             self._capture = None
 
     def detach(self) -> None:
-        self.models = []
+        self.models.clear()

@@ -20,12 +20,12 @@ class OnBatch:
     def __init__(self, shared: Shared, calls: Calls) -> None:
         self._shared, self._calls = shared, calls
         self._recorder = shared.recorder
-        self._followed: dict[Any, list[Undo]] = {}
+        self.followed: dict[Any, list[Undo]] = {}
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def follow(self, model: Any) -> None:
-        if model not in self._followed:
-            self._followed[model] = [
+        if model not in self.followed:
+            self.followed[model] = [
                 wrap_method(model, f"{verb}_on_batch", functools.partial(self.run, model, mode))
                 for mode, verb in VERBS.items()
             ]
@@ -48,8 +48,8 @@ class OnBatch:
         return result
 
     def detach(self) -> None:
-        while self._followed:
-            for undo in self._followed.popitem()[1]:
+        while self.followed:
+            for undo in self.followed.popitem()[1]:
                 undo()
 
     def _after_update(self, model: Any) -> None:

@@ -181,11 +181,17 @@ class Forward:
             return self._on_layer(tap, compiling, args, kwargs)
         if self._job.is_suspended or is_not_a_real_pass():
             return tap.run(compiling, args, kwargs)
+        if (callback := self._job.before_next_pass) is not None:
+            self._job.before_next_pass = None
+            callback()
+            if not tap.is_installed:
+                return tap.run_anew(compiling, args, kwargs)
         layer = tap.layer
         call = Call(layer.model, layer.module, args, kwargs, False)
         is_idle = not (compiling or self._passing) and self._steps.begins_idly(layer)
         is_eager = not is_idle and self._before(layer, call, bool(compiling))
-        self._inside, self._outermost = get_ident(), layer
+        self._inside = self._job.thread = get_ident()
+        self._outermost = layer
         if (marks := self._job.marks) is not None:
             marks.forward_begins()
         try:

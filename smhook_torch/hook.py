@@ -1,26 +1,33 @@
 """The PyTorch hook."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
+from torch.optim import Optimizer
 
 from smhook.adapter import Backend, BaseHook, Worker
 from smhook.current import current_hook
 from smhook.exceptions import ConfigError
 from smhook.hook import Location
+from smhook.job.history import Resume
 from smhook.model.mode import Mode
 from smhook_torch import diagnosis, patches, profiling
 from smhook_torch.activations import Activations
 from smhook_torch.backend import TorchBackend
 from smhook_torch.backward import Backward
+from smhook_torch.discovery import live_instances
 from smhook_torch.forward import Forward
 from smhook_torch.models import Model, class_name, unwrap
 from smhook_torch.observer import Job
 from smhook_torch.optimizers import Optimizers
 from smhook_torch.signals import Signals, Source
 from smhook_torch.steps import Steps
+from smhook_torch.trainee import Resets, TorchTrainee, held_by
 from smhook_torch.unseen import UnseenUpdates
 from smhook_torch.updates import Updates
 from smhook_torch.variables import Variables
@@ -32,6 +39,9 @@ class Hook(BaseHook):
     framework = "torch"
     oldest_version = "2.6"
     how_to_attach = "call hook.register_module(model) before training"
+
+    #: The id of the model that a trainer last began to fit.
+    _fitted: int | None
 
     def register_module(self, module: nn.Module, name: str | None = None) -> None:
         """Record this model. `name` replaces its class name at the start of tensor names.
@@ -60,7 +70,10 @@ class Hook(BaseHook):
         self.recorder.guard("counting steps", self._steps.bring_up_to_date)()
         return super().state_dict()
 
-    def _register(self, method: str, module: nn.Module, name: str | None, is_loss: bool) -> None:
+    def _register(
+        self, method: str, module: nn.Module, name: str | None, is_loss: bool, joins: bool = False
+    ) -> None:
+        """`joins` if the model is known to be part of the training under way."""
         if not isinstance(module, nn.Module):
             advice = " For a function's result, call hook.record_loss(loss)." * is_loss
             raise ConfigError(f"{method} takes a torch.nn.Module, not {module!r}.{advice}")
@@ -68,11 +81,19 @@ class Hook(BaseHook):
             raise ConfigError(f"name must be a non-empty string, not {name!r}.")
         if not self.recorder.active:
             return
-        job, inner = self._job, unwrap(module)[0]
-        model = next((each for each in job.models if each.module is inner), None)
+        inner = unwrap(module)[0]
+        model = next((each for each in self._job.models if each.module is inner), None)
         if model is None:
+            if not (is_loss or isinstance(inner, _Loss)):
+                self._take_over(inner)
+                if self._has(inner):
+                    self._leave_earlier_training()
+                if not joins and self.recorder.guard("placing a model", self._may_follow)(inner):
+                    rejoin = functools.partial(self._register, method, module, name, False, True)
+                    self._start_over([x for x in self._job.models if x.root.is_loss], rejoin)
+                self._hold(inner)
             model = Model(module, self._unique(name or class_name(inner)), is_loss)
-            job.models.append(model)
+            self._job.models.append(model)
             self._variables.refresh()
             self._optimizers.forget_parameters()
         if model.is_flattened:
@@ -82,7 +103,50 @@ class Hook(BaseHook):
                 "FullyShardedDataParallel flattens them. With fully_shard they are.",
             )
         self._forward.attach(model, module)
-        patches.follow(self._backward, self._updates)
+        patches.attach(self._resets, patches.Follower(self._backward, self._updates, self._job))
+
+    def _begin_fit(self, module: nn.Module) -> None:
+        """A trainer is about to train this model, and no other."""
+        self.recorder.guard("beginning a fit", self._make_way_for)(unwrap(module)[0])
+        self._register("register_module", module, None, is_loss=False, joins=True)
+
+    def _make_way_for(self, module: nn.Module) -> None:
+        if self._training.steps and self._fitted not in (None, id(module)):
+            self._start_over([x for x in self._job.models if x.root.is_loss])
+        else:
+            self._leave_earlier_training()
+            self._start_over_if_reset()
+        self._fitted = id(module)
+
+    def _may_follow(self, module: nn.Module) -> bool:
+        """Whether a new model may be the next fold's or trial's."""
+        trainable = {id(x) for x in module.parameters() if x.requires_grad}
+        if self.recorder.manual or not (self._training.steps and trainable):
+            return False
+        if any(not trainable.isdisjoint(held_by(x)) for x in live_instances(Optimizer)):
+            return True
+        # A reloaded copy, or an average, that nothing will train.
+        return not self._training.is_copied_by(TorchTrainee(Job(self.recorder), module))
+
+    def _start_over(self, kept: list[Model], rejoin: Callable[[], None] | None = None) -> None:
+        self._begin_next_training(rejoin)
+        for model in kept:
+            outermost = (*model.wrappers, model.module)[0]
+            self._register("register_module", outermost, model.name, model.root.is_loss, True)
+
+    def _start_over_if_reset(self) -> None:
+        """A new optimizer and other weights make the same model the next fold's."""
+        if self._training.steps and not self.recorder.manual and self._training.was_reset():
+            self._start_over(self._job.models)
+            self._is_known_new = True
+
+    def _let_go_of(self, model: object) -> None:
+        kept = [each for each in self._job.models if each.module is not model]
+        if all(each.root.is_loss for each in kept):
+            super()._let_go_of(model)
+        else:
+            self._resume = Resume(self._training.name) if self._has_started else self._resume
+            self._start_over(kept)
 
     def _unique(self, name: str) -> str:
         taken = {model.name for model in self._job.models}
@@ -118,8 +182,14 @@ class Hook(BaseHook):
             return Worker(group.get_rank(), group.get_world_size(), "torch.distributed")
         return None
 
+    def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
+        place: dict[str, Any] = {}
+        self._job.tell("job_failed", error, place)
+        return place
+
     def _setup(self) -> None:
         self._make_parts()
+        self._fitted = None
         self._record_loss = patches.untraced(self.recorder.guard("record_loss", self._add_loss))
         if self.recorder.active:
             job = self._job
@@ -128,6 +198,9 @@ class Hook(BaseHook):
 
     def _make_parts(self) -> None:
         job = self._job = Job(self.recorder)
+        self._training.trainee = TorchTrainee(job)
+        check = self.recorder.guard("comparing weights", self._start_over_if_reset)
+        self._resets = Resets(job, check)
         variables = self._variables = Variables(job)
         optimizers = self._optimizers = Optimizers(job, variables)
         signals = self._signals = Signals(job)
@@ -143,7 +216,7 @@ class Hook(BaseHook):
         try:
             self.recorder.end_step()
         finally:
-            patches.unfollow(self._backward)
+            patches.detach(self._resets, self._job)
             self._forward.detach()
             self._job.tell("detach")
             self._make_parts()  # empty ones, so that a closed hook keeps no model alive

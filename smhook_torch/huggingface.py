@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from smhook.job.resume import state_before_training_step
+from smhook.job.history import Resume
 from smhook_torch.hook import Hook
 
 __all__ = ["HuggingFaceHook"]
@@ -23,10 +23,10 @@ class HuggingFaceHook(Hook, TrainerCallback):
         self.register_module(kwargs["model"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.register_module(kwargs["model"])  # `model_init` makes a new one for each training
+        self._begin_fit(kwargs["model"])  # `model_init` makes a new one for each training
         if state.global_step and self.recorder.active:
             self.flush()
-            self.load_state_dict(state_before_training_step(self.out_dir, state.global_step))
+            self._resume_from(Resume(train_step=state.global_step))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._save_metrics(kwargs.get("metrics") or {})

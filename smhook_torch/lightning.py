@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from smhook.job import lifecycle
-from smhook.job.resume import state_before_training_step
+from smhook.job.history import Resume
 from smhook.model.mode import Mode
 from smhook_torch.hook import Hook
 
@@ -55,14 +54,17 @@ class LightningHook(Hook, _Callback):
     def on_load_checkpoint(
         self, trainer: Any, pl_module: Any, checkpoint: Mapping[str, Any]
     ) -> None:
-        if self.recorder.active and type(self).__qualname__ not in checkpoint.get("callbacks", ()):
-            state = state_before_training_step(self.out_dir, checkpoint.get("global_step", 0))
-            self.load_state_dict(state)
+        has_own_state = type(self).__qualname__ in checkpoint.get("callbacks", ())
+        if not (has_own_state or self._is_evaluating):
+            self._resume_from(Resume(train_step=checkpoint.get("global_step", 0)))
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin_fit(pl_module)
 
     def _register_model(self, trainer: Any, pl_module: Any) -> None:
-        self.register_module(pl_module)
+        self._register("register_module", pl_module, None, is_loss=False, joins=True)
 
-    on_fit_start = on_validation_start = on_test_start = on_predict_start = _register_model
+    on_validation_start = on_test_start = on_predict_start = _register_model
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         self._batch.enter_context(self.step(Mode.EVAL))
@@ -92,7 +94,7 @@ class LightningHook(Hook, _Callback):
     on_test_end = on_validation_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(*lifecycle.ending_of(exception))
+        self._close(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.flush()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any, Protocol
 
 import torch
@@ -74,6 +75,9 @@ class Observer:
         """Asked before each step and update while `recorder.stop_reason` is set. False delays."""
         return True
 
+    def job_failed(self, error: BaseException, place: dict[str, Any]) -> None:
+        """The error is ending the job. What is added to `place` goes into its ending."""
+
     def detach(self) -> None:
         """The hook is closing, and its last step has ended."""
 
@@ -115,6 +119,10 @@ class Job:
         self.scaler: torch.amp.GradScaler | None = None
         self.loss_scale: Number | None = None
         self.is_suspended = False
+        #: The thread that last called a model.
+        self.thread = get_ident()
+        #: Called once, ahead of the next forward pass. It may replace the model's taps.
+        self.before_next_pass: Callable[[], object] | None = None
         #: Whether any observer follows what happens within a step.
         self.is_observed = False
         #: None unless the profiler is on.

@@ -1,11 +1,13 @@
-"""What every hook in the process shares: two wrappers and the global optimizer hooks.
+"""What every hook in the process shares: three wrappers and the global optimizer hooks.
 
 They are in place from the first registered model until the last hook closes.
 """
 
 import functools
+import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from threading import get_ident
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch._C import _current_graph_task_id
@@ -20,6 +22,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from smhook_torch.observer import Job
 from smhook_torch.taps import SLOT
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -43,29 +46,63 @@ class FollowsUpdates(Protocol):
         """Returns new arguments for `step`, if any."""
 
 
-_followers: list[tuple[FollowsBackward, FollowsUpdates]] = []
+class Follower(NamedTuple):
+    backward: FollowsBackward
+    updates: FollowsUpdates
+    #: Knows the thread that last ran the hook's models.
+    job: Job
+
+
+class Watcher:
+    """Hears of every optimizer in the process, ahead of the followers."""
+
+    def optimizer_made(self, optimizer: Optimizer) -> None: ...
+
+    def optimizer_steps(self, optimizer: Optimizer) -> None: ...
+
+
+#: Replaced and never changed, since a callback or another thread may add to them.
+_followers: list[Follower] = []
+_watchers: list[Watcher] = []
 _undo: list[Callable[[], None]] = []
-#: A pass can reach the wrapper twice: through __torch_function__, or under another's wrapper.
-_in_backward = False
+_changing = threading.RLock()
+#: The threads in a pass, which can reach the wrapper twice: through __torch_function__, or under
+#: another's wrapper.
+_in_backward: set[int] = set()
 
 
-def follow(backward: FollowsBackward, updates: FollowsUpdates) -> None:
-    if not _followers:
-        _replace(torch.autograd, "backward", _wrap_backward)
-        _replace(GradScaler, "scale", _wrap_scale)
-        # TorchScript would fail on the annotation of the attribute that holds a tap.
-        ignored_attributes.append(SLOT)
-        _undo.append(functools.partial(ignored_attributes.remove, SLOT))
-        _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
-        _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
-    if (backward, updates) not in _followers:
-        _followers.append((backward, updates))
+def attach(watcher: Watcher, follower: Follower | None = None) -> None:
+    global _followers, _watchers
+    with _changing:
+        if not _watchers:
+            _replace(torch.autograd, "backward", _wrap_backward)
+            _replace(GradScaler, "scale", _wrap_scale)
+            _replace(Optimizer, "__init__", _wrap_init)
+            # TorchScript would fail on the annotation of the attribute that holds a tap.
+            ignored_attributes.append(SLOT)
+            _undo.append(functools.partial(ignored_attributes.remove, SLOT))
+            _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
+            _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
+        if watcher not in _watchers:
+            _watchers = [*_watchers, watcher]
+            _followers = [*_followers, follower] if follower else _followers
 
 
-def unfollow(backward: FollowsBackward) -> None:
-    _followers[:] = [pair for pair in _followers if pair[0] is not backward]
-    while _undo and not _followers:
-        _undo.pop()()
+def detach(watcher: Watcher, job: Job | None = None) -> None:
+    global _followers, _watchers
+    with _changing:
+        _watchers = [each for each in _watchers if each is not watcher]
+        _followers = [each for each in _followers if each.job is not job]
+        while _undo and not _watchers:
+            _undo.pop()()
+
+
+def _here() -> list[Follower]:
+    """Where several threads train, each hook hears only its own."""
+    if len(_followers) < 2:
+        return _followers
+    thread = get_ident()
+    return [each for each in _followers if each.job.thread == thread] or _followers
 
 
 def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -100,19 +137,18 @@ def untraced(callback: Callable[..., Any]) -> Callable[..., Any]:
 
 def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-        global _in_backward
-        if is_dynamo_compiling() or _in_backward or _current_graph_task_id() != -1:
+        if is_dynamo_compiling() or get_ident() in _in_backward or _current_graph_task_id() != -1:
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:
-            afterwards = [x.before(tensors, grad_tensors) for x, _ in _followers]
-            _in_backward = True
+            afterwards = [x.backward.before(tensors, grad_tensors) for x in _here()]
+            _in_backward.add(get_ident())
             set_eval_frame(compiling)
             try:
                 original(tensors, grad_tensors, *args, **kwargs)
             finally:
                 set_eval_frame(None)
-                _in_backward = False
+                _in_backward.discard(get_ident())
             for after in afterwards:
                 if after is not None:
                     after()
@@ -127,20 +163,33 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
         if self.is_enabled():
-            for follower, _ in _followers:
-                follower.scaled = (self, outputs, scaled)  # plain enough for Dynamo to trace
+            # Plain enough for Dynamo to trace.
+            for follower, _, _ in _followers if is_dynamo_compiling() else _here():
+                follower.scaled = (self, outputs, scaled)
         return scaled
 
     return scale
 
 
+def _wrap_init(original: Callable[..., None]) -> Callable[..., None]:
+    def init(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not is_dynamo_compiling():
+            for watcher in _watchers:
+                watcher.optimizer_made(self)
+
+    return init
+
+
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for watcher in _watchers:
+        watcher.optimizer_steps(optimizer)
     changed = None
-    for _, follower in _followers:
-        changed = follower.before(optimizer, *(changed or (args, kwargs))) or changed
+    for follower in _here():
+        changed = follower.updates.before(optimizer, *(changed or (args, kwargs))) or changed
     return changed
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for _, follower in _followers:
-        follower.after(optimizer)
+    for follower in _here():
+        follower.updates.after(optimizer)

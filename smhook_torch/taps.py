@@ -65,6 +65,11 @@ class Tap:
         finally:
             set_eval_frame(None)
 
+    def run_anew(self, compiling: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `run`, for a tap that was removed during the call: by way of any in its place."""
+        self.displaced = vars(self.module).get(SLOT)
+        return self.run(compiling, args, kwargs)
+
     @property
     def is_installed(self) -> bool:
         """False once removed, or overwritten by `Module.compile`."""

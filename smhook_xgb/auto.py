@@ -1,7 +1,6 @@
 """Attaching the hook to an unchanged script, for `smhook run`."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,16 +13,6 @@ from smhook_xgb.hook import Hook
 def _attach(make_hook: HookFactory) -> Callable[[], None]:
     """`train`, `cv` and the estimators each make a container, however they were imported."""
     plain_init = CallbackContainer.__init__
-    lock = threading.Lock()
-    recorded_thread: threading.Thread | None = None
-
-    def is_recorded_thread() -> bool:
-        """A hook follows one fit at a time."""
-        nonlocal recorded_thread
-        with lock:
-            if recorded_thread is None or not recorded_thread.is_alive():
-                recorded_thread = threading.current_thread()
-            return recorded_thread is threading.current_thread()
 
     @functools.wraps(plain_init)
     def init(
@@ -31,10 +20,8 @@ def _attach(make_hook: HookFactory) -> Callable[[], None]:
     ) -> None:
         has_own = any(isinstance(callback, Hook) for callback in callbacks)
         hook = None if has_own else make_hook(Hook)
-        if hook is not None and is_recorded_thread():
+        if hook is not None:
             callbacks = [*callbacks, hook]
-        elif hook is not None:
-            hook.recorder.notice("threads", "Fits on a second thread are not recorded.")
         plain_init(self, callbacks, *more, **options)
 
     setattr(CallbackContainer, "__init__", init)  # noqa: B010

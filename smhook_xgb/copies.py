@@ -9,6 +9,9 @@ from smhook import Collection, modes
 from smhook.adapter import BaseHook
 from smhook_xgb.given import Given
 
+#: What acts only on the first fit.
+_SPENT = {"overwrite": False, "resume": None}
+
 
 @dataclass
 class Family:
@@ -42,7 +45,7 @@ class Recipe:
         )
 
     def arguments_now(self) -> dict[str, Any]:
-        return self.arguments | ({"overwrite": False} if self.family.has_started else {})
+        return self.arguments | (_SPENT if self.family.has_started else {})
 
     def apply_choices(self, hook: BaseHook) -> None:
         recorder = hook.recorder
@@ -54,7 +57,7 @@ class Recipe:
 
     def for_pickle(self) -> "Recipe":
         """Without the data, which has no place in a model's file, or anything unpicklable."""
-        arguments = self.arguments | {"overwrite": False}
+        arguments = self.arguments | _SPENT
         given = self.given.hyperparameters
         return replace(
             self,

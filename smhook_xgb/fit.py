@@ -5,17 +5,18 @@ from functools import cached_property
 from typing import Any
 
 from smhook import modes
-from smhook.adapter import Entry, Kind, OpenStep, Plan, Recorder, Scope
+from smhook.adapter import Entry, Kind, OpenStep, Plan, Recorder, Scope, Trainee
 from smhook.probes import Probes
 from smhook_xgb.ensemble import Ensemble
 from smhook_xgb.given import Given
 from smhook_xgb.sources import SOURCES, Source
+from smhook_xgb.sources.hyperparameters import in_use
 
 #: Every round's score, by eval set and metric. In `cv` a score is a mean and a deviation.
 EvalsLog = Mapping[str, Mapping[str, Sequence[Any]]]
 
 
-class Fit:
+class Fit(Trainee):
     def __init__(self, recorder: Recorder, probes: Probes, model: Any, given: Given) -> None:
         self._probes = probes
         self._recorder = recorder
@@ -27,6 +28,11 @@ class Fit:
         self._step: OpenStep | None = None
         self._metrics: dict[tuple[str, str, bool], Entry] = {}
         self._due: dict[Plan, list[Source]] = {}
+
+    def hyperparameters(self) -> Mapping[str, object]:
+        if self._rounds_done == self.first_round:  # a fold may not be asked before it has run
+            return {}
+        return self._given.hyperparameters or in_use(self._ensemble.read_config())
 
     def begin_round(self, evals_log: EvalsLog) -> None:
         self._evals_log = evals_log

@@ -9,15 +9,17 @@ import xgboost
 from xgboost.callback import TrainingCallback
 
 from smhook import modes
-from smhook.adapter import BaseHook, Kind, Recorder, Worker
+from smhook.adapter import BaseHook, Kind, Recorder, Trainee, Worker
 from smhook.current import current_hook
 from smhook.hook import Location
 from smhook.job import lifecycle
+from smhook.job.ending import FINISHED, ending_of
 from smhook.job.group_stop import GroupStop
-from smhook.model.mode import Position
+from smhook.job.history import Resume, position_at
 from smhook.probes import Probes
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
+from smhook.reader.journal import Ending
 from smhook_xgb.copies import Family, Recipe
 from smhook_xgb.fit import EvalsLog, Fit
 from smhook_xgb.given import Given
@@ -45,8 +47,8 @@ class Hook(BaseHook, TrainingCallback):
     on; `validation_data` gives `predictions` and `labels`. Each is a DMatrix or `(X, y)`.
     `hyperparameters` replaces the booster's own in the collection of that name.
 
-    A step is a boosting round, and has that round's number. Each fit is an attempt of its own,
-    and is complete in the store when the fit returns.
+    A step is a boosting round, and has that round's number. Each fit from scratch is a training
+    of its own, and is complete in the store when the fit returns.
     """
 
     framework = "xgboost"
@@ -59,6 +61,7 @@ class Hook(BaseHook, TrainingCallback):
     }
     always_saved = "metrics"
     default_interval = 10
+    has_replicas = False
     how_to_attach = "pass the hook in `callbacks`, to xgboost.train or to the estimator"
 
     _fit: Fit | None
@@ -113,11 +116,14 @@ class Hook(BaseHook, TrainingCallback):
             self._require_data()
         if self._fit is not None:
             self._fit = None
-            self._end_attempt("exception", "The fit raised before it ended.")
-        self._fit = Fit(recorder, self._probes, model, given)
-        if self._resume_at is None and not recorder.started:
-            first, mode = self._fit.first_round, recorder.fixed_mode or modes.TRAIN
-            self._resume_at = Position(first, dict.fromkeys(modes, 0) | {mode: first})
+            place = recorder.place
+            self._end_attempt(Ending("exception", "The fit raised before it ended.", place=place))
+        self._fit = self._training.trainee = Fit(recorder, self._probes, model, given)
+        if self._resume is None and not recorder.started:
+            first = self._fit.first_round
+            start = position_at(first, recorder.fixed_mode or modes.TRAIN)
+            is_forced = recorder.settings.resume and not (first or self._has_started)
+            self._resume = Resume(position=None if is_forced else start, is_evidence=first > 0)
         recorder.ensure_started()
         self._recipe.family.has_started = True
 
@@ -132,6 +138,7 @@ class Hook(BaseHook, TrainingCallback):
     def _end_round(self) -> None:
         if self._fit is not None:
             self._fit.end_round()
+            self._training.describe()
 
     def _end_fit(self) -> None:
         fit, self._fit = self._fit, None
@@ -139,7 +146,8 @@ class Hook(BaseHook, TrainingCallback):
             if fit is not None:
                 fit.finish()
         finally:
-            self._end_attempt("finished")
+            self._training.trainee = Trainee()
+            self._end_attempt(FINISHED)
 
     # What BaseHook asks of a framework
 
@@ -154,7 +162,7 @@ class Hook(BaseHook, TrainingCallback):
         self._guarded_end = self.recorder.guard("ending a round", self._end_round)
 
     def _detach(self) -> None:
-        self._fit = None
+        self._fit, self._training.trainee = None, Trainee()
 
     def _framework_version(self) -> str:
         return xgboost.__version__
@@ -165,12 +173,13 @@ class Hook(BaseHook, TrainingCallback):
             return None
         return Worker(group.get_rank(), group.get_world_size(), "xgboost.collective")
 
-    def _close(self, outcome: str, detail: str | None = None, at_exit: bool = False) -> None:
+    def _close(self, error: BaseException | None, at_exit: bool = False) -> None:
         if not self._is_awake:
             return
-        if self._recipe.family.has_copies and not (self._has_started or self.recorder.has_steps):
+        is_used = self._has_started or self.recorder.has_steps or ending_of(error) != FINISHED
+        if self._recipe.family.has_copies and not is_used:
             self._forget()  # its copies do the recording, as in a grid search
-        super()._close(outcome, detail, at_exit)
+        super()._close(error, at_exit)
 
     def _forget(self) -> None:
         self.recorder.active = False
@@ -202,7 +211,7 @@ class Hook(BaseHook, TrainingCallback):
 
     def _fall_asleep(self) -> None:
         recipe = self._current_recipe()
-        self.close()
+        self._close(None)
         vars(self).clear()
         self._sleep_as(recipe)
 

@@ -82,6 +82,10 @@ def _main(steps, tag=0, fits=1, resume_at=None, in_group=None, linger=0, end="cl
         def _framework_worker(self):
             return in_group and Worker(*in_group, "a framework")
 
+    arguments.setdefault("resume", True)
+    if arguments.pop("is_held", False):
+        print("held", flush=True)
+        sys.stdin.readline()
     for _ in range(fits):
         hook = Hook(save_all=True, save_config=smhook.SaveConfig(save_interval=1), **arguments)
         if resume_at is not None:

@@ -77,6 +77,16 @@ class Recorder(Dispatcher):
         return bool(self._last or self.step or self._early_saves)
 
     @property
+    def place(self) -> dict[str, Any]:
+        """The latest step, and whether the job is still inside it, as JSON data."""
+        step = self.step or self._last
+        if step is None:
+            return {}
+        phase = "step" if step is self.step and step.finished_at is None else "script"
+        numbers = {"step": step.mode_step, "global_step": step.global_step}
+        return {"mode": step.mode.name, **numbers, "phase": phase}
+
+    @property
     def position(self) -> Position:
         """The steps behind, a finished one that is still open included."""
         step = self.step

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from smhook._messages import log
+from smhook._redaction import error_text, redacted
 from smhook.capture.catalog import Entry
 from smhook.capture.plan import Scope
 from smhook.config.settings import Settings
@@ -51,7 +52,7 @@ class Reporter(ABC):
             raise reason
         key = f"skipped:{entry.name}"
         self._skips += key not in self._noticed
-        message = f"{entry.name} is not stored: {reason}"
+        message = f"{entry.name} is not stored: {redacted(reason)}"
         self.notice(key, message, quiet=self._skips > _MOST_SKIPS_LOGGED)
 
     def failed(self, what: str, error: BaseException) -> None:
@@ -69,7 +70,7 @@ class Reporter(ABC):
         """As `failed`, for another thread: `strict` raises at the next step, flush or close."""
         log.debug("smhook: %s failed", what, exc_info=error)
         outcome = "" if self.settings.strict else " Training goes on."
-        self.notice(f"failed:{what}", f"{what} failed: {type(error).__name__}: {error}.{outcome}")
+        self.notice(f"failed:{what}", f"{what} failed: {error_text(error)}.{outcome}")
         if self.settings.strict and self._to_raise is None:
             self._to_raise = error
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from smhook._messages import printable
-from smhook.cli.output import JsonOption, RunArgument, print_json, say
+from smhook.cli.output import JsonOption, RunArgument, TrainingOption, print_json, say
 from smhook.config import values
-from smhook.exceptions import ConfigError
+from smhook.exceptions import ConfigError, InsufficientInformationForRuleInvocation
 from smhook.rules import Finding, Findings, check
+from smhook.rules.registry import choose
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
@@ -30,6 +31,11 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="RULE.PARAMETER=VALUE", help="Set a rule's parameter."),
     ] = None,
+    required: Annotated[
+        list[str] | None,
+        typer.Option("--require", metavar="NAMES", help="Fail if any of these rules is skipped."),
+    ] = None,
+    training: TrainingOption = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Go on checking until the job ends.")
     ] = False,
@@ -40,18 +46,22 @@ def command(
 ) -> None:
     """Say what went wrong in a run, in which layer and at which step.
 
-    The exit status is 1 if there is an error or a warning.
+    It covers every training of the newest launch. The exit status is 1 if there is an error or a
+    warning, or a required rule was skipped, and 2 if no rule could judge.
 
     \b
     Example:
       smhook check runs/a --set dead_relu.threshold_layer=50
     """
     chosen = [name for each in rules or ["default"] for name in values.as_list("--rules", each)]
-    if any(":" in name for name in chosen):
+    if any(":" in name for name in [*chosen, *(required or [])]):
         sys.path.append(os.getcwd())  # for a rule in a file beside the script
+    needed = [name for each in required or [] for name in values.as_list("--require", each)]
+    needed_names = {choice.name for choice in choose(needed, outside_the_job=True)}
     result = check(
         run,
-        [*chosen, _parameters(settings or [])],
+        [*chosen, *needed, _parameters(settings or [])],
+        training=training,
         follow=follow,
         timeout=timeout,
         on_finding=functools.partial(_announce, sys.stderr if as_json else sys.stdout)
@@ -62,8 +72,13 @@ def command(
         print_json(result.to_json())
     else:
         print_findings(result)
-    if not result.ok:
+    unmet = [each for each in result.skipped if each.rule in needed_names]
+    for each in unmet:
+        print(printable(f"smhook: {each.rule} is required: {each.reason}"), file=sys.stderr)
+    if unmet or not result.ok:
         raise typer.Exit(1)
+    if not result.was_judged:
+        raise InsufficientInformationForRuleInvocation(f"No rule could judge {run}.")
 
 
 def _parameters(settings: list[str]) -> dict[str, dict[str, Any]]:
@@ -94,12 +109,10 @@ def print_findings(result: Findings) -> None:
             more = f" (and {len(others)} more like it)" if others else ""
             say(f"  With it: {first}{more}", "dim")
         say()
-    unfed = [each.rule for each in result.skipped if each.reason.startswith("no data")]
+    unfed = [each.rule for each in result.skipped if "no data" in each.reason]
     for each in result.skipped:
         if each.rule not in unfed or len(unfed) <= 3:
             say(f"Skipped {each.rule}: {each.reason}", "dim")
     if len(unfed) > 3:
         say(f"{len(unfed)} rules had no data; --json says what each needs.", "dim")
-    counts = f"{len(result.passed)} rules passed, {len(result.skipped)} skipped"
-    found = len(result.findings)
-    say(f"{found or 'No'} finding{'' if found == 1 else 's'}; {counts}.")
+    say(f"{result.headline}; {result.tally}.")

@@ -1,11 +1,14 @@
 """`smhook diff`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from smhook.cli.output import JsonOption, print_json, print_table, say, with_progress
 from smhook.difference import Comparison, diff
+from smhook.exceptions import ConfigError
+from smhook.reader.trial import create_trial
 
 _MOST_LISTED = 10
 
@@ -26,6 +29,10 @@ def command(
     kind: Annotated[
         list[str] | None, typer.Option(help="Only this kind, such as weight. May be repeated.")
     ] = None,
+    training: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", help="The training to take from both; twice, from A and from B."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find the first step and tensor at which two runs, or two workers, part.
@@ -35,8 +42,12 @@ def command(
 
     Example: smhook diff runs/a runs/b --rtol 1e-5
     """
+    numbers: Sequence[int | None] = training or [None]
+    if len(numbers) > 2:
+        raise ConfigError("--training is given once for both sides, or once for each.")
     result = diff(
-        *(a, b),
+        create_trial(a, training=numbers[0]),
+        None if b is None and len(numbers) < 2 else create_trial(b or a, training=numbers[-1]),
         worker_a=worker_a,
         worker_b=worker_b,
         rtol=rtol,

@@ -9,7 +9,14 @@ from typing import IO, Annotated
 import typer
 
 from smhook._messages import printable
-from smhook.cli.output import JsonOption, RunArgument, print_json, say, with_progress
+from smhook.cli.output import (
+    JsonOption,
+    RunArgument,
+    TrainingOption,
+    print_json,
+    say,
+    with_progress,
+)
 from smhook.exceptions import ConfigError
 from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode
@@ -29,6 +36,7 @@ def command(
         str | None,
         typer.Option("--csv", metavar="FILE", help="Write scalars and statistics here; - prints."),
     ] = None,
+    training: TrainingOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a run for TensorBoard, or its scalars and statistics as a table.
@@ -39,7 +47,7 @@ def command(
     """
     if tensorboard is None and csv_file is None:
         raise ConfigError("export needs --tensorboard DIR, --csv FILE or both.")
-    trial = create_trial(run)
+    trial = create_trial(run, training=training)
     written: dict[str, object] = {}
     if tensorboard is not None:
         written |= {"tensorboard": tensorboard, "steps": _to_tensorboard(trial, tensorboard)}

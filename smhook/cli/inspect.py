@@ -1,36 +1,43 @@
 """smhook inspect"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from smhook._messages import human_bytes
-from smhook.cli.output import JsonOption, RunArgument, print_json, print_table, say
+from smhook.cli.output import JsonOption, RunArgument, TrainingOption, print_json, print_table, say
 from smhook.config import checks
 from smhook.reader.summary import status_text, summarize
 from smhook.reader.trial import create_trial
+from smhook.report.trainings import table_of_trainings
 
 
 def command(
     run: RunArgument,
     regex: Annotated[str, typer.Option(help="List only the tensors whose names match.")] = "",
+    training: TrainingOption = None,
     attempt: Annotated[int | None, typer.Option(help="Show this attempt alone, from 0.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a run's steps, tensors, sizes and notices, and whether its job is still running.
+    """Show a run's trainings, steps, tensors, sizes and notices, and how its job stands.
 
     \b
     Example:
       smhook inspect runs/a --regex '^gradient/'
     """
     checks.patterns("--regex", regex)
-    summary = summarize(create_trial(run, attempt=attempt))
+    trial = create_trial(run, training=training, attempt=attempt)
+    summary = summarize(trial)
+    summary["trainings"] = table_of_trainings(trial)
     summary["tensors"] = [each for each in summary["tensors"] if re.search(regex, each["name"])]
     if as_json:
         print_json(summary)
         return
+    if summary["trainings"]:
+        _print_trainings(summary["trainings"])
+        say()
     _print_job(summary)
     say()
     if summary["tensors"]:
@@ -46,9 +53,21 @@ def command(
                 say(f"  {line}")
 
 
+def _print_trainings(trainings: Sequence[Mapping[str, Any]]) -> None:
+    differing = list(dict.fromkeys(name for each in trainings for name in each["differs_in"]))
+    keys = ("steps", "best_loss", "final_loss", "status", "verdict")
+    rows = [
+        [each["number"], *map(each["differs_in"].get, differing), *map(each.get, keys)]
+        for each in trainings
+    ]
+    headings = ["training", *differing, *(key.replace("_", " ") for key in keys)]
+    print_table(headings, ([f"{x:.4g}" if type(x) is float else x for x in row] for row in rows))
+
+
 def _print_job(summary: Mapping[str, Any]) -> None:
-    say(f"{summary['path']}: {summary['status_text']}", "bold")
-    for attempt in summary["attempts"]:
+    which = f", training {summary['training']}" * (summary["training_count"] > 1)
+    say(f"{summary['path']}{which}: {summary['status_text']}", "bold")
+    for attempt in (x for x in summary["attempts"] if x["training"] == summary["training"]):
         detail = f" ({attempt['detail']})" if attempt["detail"] else ""
         say(
             f"  attempt {attempt['number']}: {attempt['framework']}, from step "

@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or s3:// URL.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+TrainingOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Take this training alone; inspect lists them.")
+]
 
 
 def _console() -> Console:

@@ -10,7 +10,15 @@ from typing import Annotated
 import typer
 
 from smhook._messages import human_bytes
-from smhook.cli.output import JsonOption, RunArgument, print_json, print_table, say, with_progress
+from smhook.cli.output import (
+    JsonOption,
+    RunArgument,
+    TrainingOption,
+    print_json,
+    print_table,
+    say,
+    with_progress,
+)
 from smhook.exceptions import ConfigError
 from smhook.format import paths
 from smhook.profiler import Breakdown, Spread, breakdown
@@ -32,6 +40,7 @@ def _file(text: str) -> typer.models.OptionInfo:
 def command(
     context: typer.Context,
     run: RunArgument,
+    training: TrainingOption = None,
     as_json: JsonOption = False,
     mode: Annotated[
         str | None, typer.Option(help="train, eval, predict or global. [default: train]")
@@ -61,7 +70,7 @@ def command(
         option = "--merge" if merge else "--steps"
         raise ConfigError(f"{option} changes the timeline: add --trace FILE or --pfw FILE.")
     first_step, end_step = _step_range(steps or ":")
-    trial = create_trial(run)
+    trial = create_trial(run, training=training)
     times = breakdown(trial, mode)
     written = []
     for path, write in ((trace, write_trace), (pfw, write_pfw)):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from smhook._messages import human_bytes
-from smhook.cli.output import JsonOption, print_json, say, with_progress
+from smhook.cli.output import JsonOption, TrainingOption, print_json, say, with_progress
 from smhook.exceptions import ConfigError
 from smhook.reader.trial import create_trial
 from smhook.storage import open_store
@@ -20,6 +20,7 @@ def command(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")
     ] = "report.html",
+    training: TrainingOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write one HTML file with a run's findings and plots. It works offline.
@@ -38,7 +39,8 @@ def command(
         raise ConfigError(f"--output takes a file, such as {os.path.join(output, 'report.html')}.")
     store = open_store(folder or ".")
     store.check_writable()
-    page = render([create_trial(run) for run in runs], progress).encode(errors="replace")
+    trials = [create_trial(run, training=training) for run in runs]
+    page = render(trials, progress).encode(errors="replace")
     store.put(name, page)
     if as_json:
         print_json({"output": store.url_of(name), "bytes": len(page)})

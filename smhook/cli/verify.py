@@ -6,6 +6,7 @@ import typer
 
 from smhook._messages import human_bytes
 from smhook.cli import output
+from smhook.reader.trial import create_trial
 from smhook.reader.verification import verify
 from smhook.storage import open_store
 
@@ -15,6 +16,7 @@ _REPAIR = "Rebuild missing and damaged indexes from the event files, which are n
 def command(
     run: output.RunArgument,
     repair: Annotated[bool, typer.Option("--repair", help=_REPAIR)] = False,
+    training: output.TrainingOption = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """Check every checksum in a run, and name the file and offset of any damage.
@@ -24,7 +26,10 @@ def command(
     Example: smhook verify runs/a --repair
     """
     store = open_store(run)
-    verdict = verify(store, repair, lambda names: output.with_progress(names, "Verifying"))
+    only = None
+    if training is not None:
+        only = {each.number for each in create_trial(run, training=training).attempts()}
+    verdict = verify(store, repair, lambda names: output.with_progress(names, "Verifying"), only)
     if as_json:
         faults = {
             "damage": [fault._asdict() for fault in verdict.damage],

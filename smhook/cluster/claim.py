@@ -1,37 +1,58 @@
-"""The first-process claim on a local folder, for processes that know of no group."""
+"""The first-process claim on a local folder, for a job whose processes know of no group."""
 
 import errno
 import os
 import sys
+import threading
+from collections import Counter
 
+from smhook.cluster.process import command_digest
 from smhook.format import paths
+
+#: By process and folder. Closing any descriptor of a file drops all of a process's locks on it.
+_files: dict[tuple[int, str], int] = {}
+_holders: Counter[tuple[int, str]] = Counter()
+_changing = threading.Lock()
 
 
 class Claim:
-    """A lock that the operating system drops with its process, and that children do not inherit."""
+    """A lock that the operating system drops with its process, and that children do not inherit.
+
+    Each job locks a byte of its own, so unrelated jobs do not keep each other out.
+    """
 
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
-        self._file = os.open(os.path.join(folder, paths.CLAIM_FILE), os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _lock(self._file)
-        except OSError as error:
-            # A file system without locks must not stop recording: file names never collide.
-            self.is_first = error.errno not in (errno.EACCES, errno.EAGAIN)
-        else:
-            self.is_first = True
+        self._key = key = (os.getpid(), folder)
+        self.is_first = True
+        with _changing:
+            if not _holders[key]:
+                path = os.path.join(folder, paths.CLAIM_FILE)
+                _files[key] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                try:
+                    _lock(_files[key], command_digest())
+                except OSError as error:
+                    # A file system without locks must not stop recording: names never collide.
+                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                        self.is_first = False
+                        os.close(_files.pop(key))
+            _holders[key] += self.is_first
 
     def release(self) -> None:
-        os.close(self._file)
+        with _changing:
+            _holders[self._key] -= self.is_first
+            if self.is_first and not _holders[self._key]:
+                os.close(_files.pop(self._key))
 
 
 if sys.platform == "win32":
     import msvcrt
 
-    def _lock(file: int) -> None:
+    def _lock(file: int, byte: int) -> None:
+        os.lseek(file, byte, os.SEEK_SET)
         msvcrt.locking(file, msvcrt.LK_NBLCK, 1)
 else:
     import fcntl
 
-    def _lock(file: int) -> None:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def _lock(file: int, byte: int) -> None:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)

@@ -18,6 +18,8 @@ SAGEMAKER_RESOURCES = "/opt/ml/input/config/resourceconfig.json"
 
 #: Variables that count a job's starts, and their value at the first.
 _START_COUNTS = {"TORCHELASTIC_RESTART_COUNT": 0, "SLURM_RESTART_COUNT": 0, "DET_TRIAL_RUN_ID": 1}
+#: The outer launcher comes first: when it starts the job again, the inner one takes a new name.
+_JOB_NAMES = ("DET_TRIAL_ID", "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 
 
 class _Launcher(NamedTuple):
@@ -37,7 +39,8 @@ def resolve_worker(settings: Settings, from_framework: Worker | None) -> Worker:
         launched, named_by = _from_launcher()
         if launched.world_size == worker.world_size:
             names = _launch_names(named_by)
-    return replace(worker, launch=Launch(names, _is_restart(), has_met=worker is from_framework))
+    job = next(filter(None, map(variable, _JOB_NAMES)), "")
+    return replace(worker, launch=Launch(names, _restarts(), worker is from_framework, job))
 
 
 def _from_launcher() -> tuple[Worker, tuple[str, ...]]:
@@ -66,9 +69,9 @@ def _launch_names(named_by: tuple[str, ...]) -> tuple[str, ...]:
     )
 
 
-def _is_restart() -> bool:
+def _restarts() -> int:
     counts = ((variable(name), first) for name, first in _START_COUNTS.items())
-    return any(count and is_number(count) and int(count) > first for count, first in counts)
+    return sum(max(int(x) - first, 0) for x, first in counts if x and is_number(x))
 
 
 def _pair(source: str, rank: str, size: str) -> Callable[[], Worker | None]:

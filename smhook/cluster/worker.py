@@ -9,10 +9,12 @@ class Launch:
 
     #: The launcher's names for it. All its ranks see the same; another launch may too.
     names: tuple[str, ...] = ()
-    #: Whether the launcher is starting the job again after a failure or a preemption.
-    is_restart: bool = False
+    #: How often the launcher has started the job again, after a failure or a preemption.
+    restarts: int = 0
     #: Whether the ranks have formed a group, so that each was alive before any took a step.
     has_met: bool = False
+    #: The launcher's name for the job, which its restarts keep.
+    job: str = ""
 
 
 @dataclass(frozen=True, slots=True)

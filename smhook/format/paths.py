@@ -34,6 +34,10 @@ class AttemptId(NamedTuple):
     def __str__(self) -> str:
         return f"{self.generation:03}-{self.number:06}"
 
+    @property
+    def following(self) -> "AttemptId":
+        return AttemptId(self.generation, self.number + 1)
+
 
 class SegmentName(NamedTuple):
     stream: str

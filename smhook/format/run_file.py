@@ -6,7 +6,7 @@ import time
 from smhook._version import __version__
 from smhook.exceptions import DamagedData, UnsupportedFormat
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def encode() -> bytes:
@@ -14,7 +14,8 @@ def encode() -> bytes:
     return json.dumps(fields, indent=2).encode() + b"\n"
 
 
-def check(data: bytes, url: str) -> None:
+def check(data: bytes, url: str) -> float:
+    """The format version, if this smhook reads it."""
     try:
         version = json.loads(data)["format_version"]
         is_newer = version > FORMAT_VERSION
@@ -25,3 +26,4 @@ def check(data: bytes, url: str) -> None:
             f"{url} has format version {version}, and smhook {__version__} reads up to "
             f"version {FORMAT_VERSION}. Upgrade smhook."
         )
+    return float(version)

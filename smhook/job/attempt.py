@@ -1,4 +1,4 @@
-"""One launch's recording: who writes, from which step, and through which writer."""
+"""One start's recording: who writes, from which step, and through which writer."""
 
 import contextlib
 import os
@@ -13,16 +13,19 @@ from smhook._messages import log
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.claim import Claim
-from smhook.cluster.launchers import SAGEMAKER, resolve_worker
-from smhook.cluster.process import this_process
+from smhook.cluster.launchers import SAGEMAKER
+from smhook.cluster.process import this_launch, this_process
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
-from smhook.exceptions import ConfigError, SMHookError, StorageError
+from smhook.exceptions import ConfigError, SMHookError, StorageError, StoreBusy
 from smhook.format import paths, run_file
 from smhook.job import joining, sigterm
+from smhook.job.history import Evidence
+from smhook.job.training import Training
 from smhook.model.info import TensorInfo
-from smhook.model.mode import Position
+from smhook.model.mode import Mode, Position
 from smhook.model.step import Note, Step, TimedSteps
+from smhook.reader.journal import Ending
 from smhook.storage import LocalStore, Store, open_store
 from smhook.writer.background import BackgroundWriter, Export
 from smhook.writer.cap import SizeCap
@@ -41,17 +44,18 @@ class Attempt:
         recorder: Recorder,
         worker: Worker,
         framework: Mapping[str, str],
-        resume_at: Position | None,
-        is_repeat: bool,
+        training: Training,
+        has_replicas: bool,
     ) -> None:
+        """`has_replicas` if processes that know of no group may all be training this one model."""
         self._recorder = recorder
         self._settings = settings = recorder.settings
         self._worker = worker
         self._framework = framework
         self._store = open_store(settings.out_dir)
-        self._resume_at = resume_at
-        self._is_repeat = is_repeat
-        self._start = resume_at or Position()
+        self._training = training
+        self._has_replicas = has_replicas
+        self._start = Position()
         self._joining: joining.Joining | None = None
         self._claim: Claim | None = None
         self._cap: SizeCap | None = None
@@ -59,7 +63,9 @@ class Attempt:
         self._writer: BackgroundWriter | None = None
         self._opening = threading.RLock()
         self._ended = threading.Event()
-        self._was_terminated = self._could_not_open = False
+        self._could_not_open = False
+        #: How many training steps had finished when the script's handler got SIGTERM.
+        self._signalled_at: int | None = None
         self._is_chief = worker.name == settings.chief_worker
         self._scope = Scope.ALL if self._is_chief or settings.save_all_workers else Scope.SHARDS
         if worker.rank is None:
@@ -82,13 +88,17 @@ class Attempt:
                     _check_store(store, settings, is_run=argument == "out_dir")
             except ConfigError:
                 raise
+            except StoreBusy as error:
+                log.warning("smhook: %s Training goes on, and its steps are sent later.", error)
             except SMHookError as error:
                 raise ConfigError(f"{argument}: {error}") from None
 
-    def begin(self) -> None:
+    def begin(self, evidence: Evidence, is_repeat: bool) -> None:
+        """`is_repeat` if the hook has had an attempt before."""
+        self._start = evidence.resume.start if evidence.resume else Position()
         try:
             if self._dry_run is None and self._scope is not Scope.NOTHING:
-                self._join_run()
+                self._join_run(evidence, is_repeat)
         except Exception as error:
             self._scope, self._could_not_open = Scope.NOTHING, True
             self._recorder.failed(f"opening {self._store.url}", error)
@@ -105,20 +115,21 @@ class Attempt:
             return not self._could_not_open
         return self._writer.flush(timeout)
 
-    def end(self, outcome: str, detail: str | None) -> None:
-        self._ended.set()
+    def end(self, ending: Ending) -> None:
+        """If this is interrupted, another call finishes it."""
         if self._dry_run is not None and self._scope is Scope.ALL:
             log.warning("smhook dry run: %s", self._dry_run.summary())
+        # A job that is preempted may finish its step, and then leaves in any way it likes.
+        is_preempted = self._signalled_at is not None and self._trained - self._signalled_at <= 1
         try:
-            self._close_writer(
-                *(self._termination if self._was_terminated else (outcome, detail)), None
-            )
+            self._close_writer(self._termination if is_preempted else ending, None)
         finally:
             sigterm.unwatch(self)
             if self._joining is not None:
                 self._joining.leave(self._recorder.position)
-            if self._claim is not None:
-                self._claim.release()
+            claim, self._claim = self._claim, None
+            if claim is not None:
+                claim.release()
 
     # sigterm.Recording
 
@@ -132,19 +143,24 @@ class Attempt:
                 if not is_fatal:
                     recorder.lock.release()
         if is_fatal:
-            self._close_writer(*self._termination, max(0.0, deadline - time.monotonic()))
+            self._close_writer(self._termination, max(0.0, deadline - time.monotonic()))
         elif self._writer is not None:
             self._writer.note(recorder.make_note("signal", {"name": "SIGTERM"}, None))
             self._writer.flush(max(0.0, deadline - time.monotonic()))
 
-    def ended_by_signal(self) -> None:
-        self._was_terminated = True
+    def signal_is_handled(self) -> None:
+        self._signalled_at = self._trained
 
     @property
-    def _termination(self) -> tuple[str, str]:
+    def _trained(self) -> int:
+        return self._recorder.position.mode_steps[Mode.TRAIN]
+
+    @property
+    def _termination(self) -> Ending:
         """When a rule stops a job, its launcher terminates the ranks that are slow to exit."""
-        reason = self._recorder.stop_reason
-        return ("signal", "SIGTERM") if reason is None else ("stopped", reason)
+        if (reason := self._recorder.stop_reason) is not None:
+            return Ending("stopped", reason)
+        return Ending("signal", "SIGTERM", place=self._recorder.place)
 
     # Sink
 
@@ -181,29 +197,35 @@ class Attempt:
                     self._could_not_open = False
         return self._writer or self._dry_run
 
-    def _join_run(self) -> None:
+    def _join_run(self, evidence: Evidence, is_repeat: bool) -> None:
         store, worker = self._store, self._worker
         # SageMaker names hosts, and a host may run several processes.
-        if self._is_chief and worker.source in (None, SAGEMAKER) and isinstance(store, LocalStore):
+        is_unranked = self._has_replicas and self._is_chief and worker.source in (None, SAGEMAKER)
+        if is_unranked and isinstance(store, LocalStore):
             self._claim = Claim(store.url)
             if not self._claim.is_first:
                 log.warning(
-                    "smhook: another process is writing to %s, so this one records nothing. "
-                    "Give each its own out_dir, or pass rank= and world_size=.",
+                    "smhook: another process of this job is writing to %s, so this one records "
+                    "nothing, and only logs its findings. Give each its own out_dir, or pass "
+                    "rank= and world_size=.",
                     store.url,
                 )
-                self._scope = Scope.NOTHING
+                self._could_not_open = True
                 return
-        way_in = joining.Joining(store, self._settings, worker, self._resume_at, self._is_repeat)
+        way_in = joining.Joining(store, self._settings, worker, evidence, is_repeat)
         way_in.look()
         if self._scope is Scope.ALL:
             self._writer = self._open_writer(way_in, is_committed=False)
-        self._joining, self._start = way_in, way_in.start
-        if self._is_chief and (number := way_in.ticket.attempt.number):
+        self._joining, self._start, ticket = way_in, way_in.start, way_in.ticket
+        if ticket.training != self._training.name:
+            self._training.name, self._training.trail = ticket.training, way_in.trail
+        if self._is_chief and ticket.is_resumed and (evidence.resume or not is_repeat):
             log.warning(
-                "smhook: continuing the run in %s from step %d, as attempt %d.",
-                *(store.url, self._start.global_step, number),
+                "smhook: continuing the training in %s from step %d, as attempt %d.",
+                *(store.url, self._start.global_step, ticket.attempt.number),
             )
+        elif self._is_chief and ticket.attempt.number and not (is_repeat or ticket.is_resumed):
+            log.info("smhook: a new training begins in %s. The earlier ones are kept.", store.url)
 
     def _open_writer(self, way_in: joining.Joining, is_committed: bool) -> BackgroundWriter:
         settings, worker = self._settings, self._worker
@@ -234,6 +256,10 @@ class Attempt:
             "framework": self._framework,
             "process": this_process(),
             "wall_time": time.time(),
+            "training": way_in.ticket.training,
+            "carries_on": way_in.ticket.carries_on,
+            "launch": this_launch(),
+            "job": worker.launch.job,
         }
         name = paths.writer_name(way_in.ticket.attempt, worker.name, secrets.token_hex(6))
         encoder = Encoder(destinations[0], name, header)
@@ -251,9 +277,15 @@ class Attempt:
         cap.begin(self._worker.rank or 0, self._worker.world_size if is_shared else 1)
         self._cap = None
 
-    def _close_writer(self, outcome: str, detail: str | None, timeout: float | None) -> None:
+    def _close_writer(self, ending: Ending, timeout: float | None) -> None:
+        if ending.outcome in ("exception", "signal"):
+            try:
+                self._sink()  # a rank that has stored nothing still tells its fate
+            except Exception as error:
+                self._recorder.failed_in_background(f"opening {self._store.url}", error)
+        self._ended.set()
         if self._writer is not None:
-            self._writer.close({"outcome": outcome, "detail": detail}, timeout)
+            self._writer.close(vars(ending), timeout)
             if lost := self._writer.losses:
                 log.warning("smhook: %s is incomplete: %s.", self._store.url, lost)
 
@@ -290,6 +322,4 @@ def _check_store(store: Store, settings: Settings, is_run: bool) -> None:
     except StorageError as error:
         raise ConfigError(f"spool_dir: {error}") from None
     if is_run:
-        # A malformed launcher variable is no error yet: the framework may have a group by then.
-        with contextlib.suppress(ConfigError):
-            joining.forecast(store, settings, resolve_worker(settings, None))
+        joining.forecast(store, settings)

@@ -1,8 +1,8 @@
 """How the ranks of a launch agree on an attempt and its first step, through the store alone.
 
 The first rank to write creates the attempt's file; each later one adopts it and takes a seat.
-A rank that finds the newest attempt made by another launch, or its own seat there taken, opens
-the next. A rank that has nothing to write only looks.
+A rank that finds no attempt of its launch, or its own seat there taken, opens the next. A rank
+that has nothing to write only looks.
 """
 
 import contextlib
@@ -22,17 +22,14 @@ from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
 from smhook.format import paths, records, run_file
 from smhook.format.paths import AttemptId
+from smhook.job.history import Continued, Earlier, Evidence, History, Resume
+from smhook.job.trail import Trail
 from smhook.model.mode import Mode, Position
-from smhook.reader import smdebug
-from smhook.reader.native_source import NativeSource, list_writers
-from smhook.reader.timeline import Timeline
 from smhook.storage import Store
 
 _CLOCK_SKEW_SECS = 60.0
 #: How long the first step waits to learn that the store is out.
 _ANSWER_SECS = 5.0
-#: In a larger job only the chief forecasts: each reads the last attempt of every worker.
-_MOST_RANKS_FORECASTING = 16
 _MOST_RACES = 100
 
 
@@ -47,9 +44,16 @@ class Ticket:
     #: The rank that opened it, and whether that process took part in the attempt before.
     rank: int
     follows_on: bool = False
+    training: str = ""
+    #: Whether it continues that training, and whether from its end, knowing no other step.
+    is_resumed: bool = False
+    carries_on: bool = False
     host: str = field(default_factory=socket.gethostname)
     opened: float = field(default_factory=time.time)
     token: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def is_of(self, launch: str, training: str) -> bool:
+        return (self.launch, self.training) == (launch, training)
 
     def encode(self) -> bytes:
         fields = asdict(self) | {"start": self.start.to_json()}
@@ -61,10 +65,8 @@ class Ticket:
         """None if the file is missing or damaged."""
         with contextlib.suppress(FileNotFoundError, *records.MALFORMED):
             data = json.loads(store.read(paths.attempt_file(attempt), 0, 1 << 16))
-            return cls(
-                *(attempt, Position.from_json(data["start"]), data["launch"], data["rank"]),
-                *(data["follows_on"], data["host"], float(data["opened"]), data["token"]),
-            )
+            read = {"start": Position.from_json(data["start"]), "opened": float(data["opened"])}
+            return cls(attempt, **data | read)
         return None
 
 
@@ -72,45 +74,47 @@ class _Visit(NamedTuple):
     ticket: Ticket
     was_seated: bool
     end: Position
+    restarts: int
 
 
 #: This process's last attempt, by run and rank.
 _visits: dict[tuple[str, int], _Visit] = {}
-#: By run, what `look` found when the newest hook was made.
-_forecasts: dict[str, Ticket] = {}
+#: By run, its history when the newest hook was made.
+_forecasts: dict[str, History] = {}
 
 
-def forecast(store: Store, settings: Settings, worker: Worker) -> None:
+def forecast(store: Store, settings: Settings) -> None:
     """Look while the store is known to work, so that an outage at the first step costs nothing."""
-    _forecasts.pop(store.url, None)
-    is_small = worker.world_size <= _MOST_RANKS_FORECASTING
-    if worker.rank is not None and (is_small or worker.name == settings.chief_worker):
-        joining = Joining(store, settings, worker, None, is_repeat=False)
-        joining._find()
-        _forecasts[store.url] = joining.ticket
+    history = History(store, settings.chief_worker)
+    history.keep_for_an_outage()
+    _forecasts[store.url] = history
 
 
 class Joining:
     """One rank's way into one attempt: `look`, then `sit` before it writes, then `leave`."""
 
     def __init__(
-        self,
-        store: Store,
-        settings: Settings,
-        worker: Worker,
-        resume_at: Position | None,
-        is_repeat: bool,
+        self, store: Store, settings: Settings, worker: Worker, evidence: Evidence, is_repeat: bool
     ) -> None:
         assert worker.rank is not None
         self._store = store
+        self._chief = settings.chief_worker
         self._worker = worker
         self._rank = worker.rank
-        self._resume_at = resume_at
-        self._overwrite = settings.overwrite and not (is_repeat or worker.launch.is_restart)
+        self._resume = evidence.resume or Resume()
+        self._overwrite = settings.overwrite and not (is_repeat or worker.launch.restarts)
         common = (worker.world_size, settings.chief_worker, settings.save_all_workers)
         self._launch = hashlib.sha256(repr((common, worker.launch.names)).encode()).hexdigest()[:16]
-        self._visit = _visits.get((store.url, self._rank))
-        self.ticket = Ticket(AttemptId(0, 0), resume_at or Position(), self._launch, self._rank)
+        self._visit = self._left = _visits.get((store.url, self._rank))
+        # A restart continues one training. Those that the process begins after it are new.
+        restarts = worker.launch.restarts
+        is_restart = restarts and not (self._visit and self._visit.restarts == restarts)
+        if is_restart and settings.resume is not False:
+            evidence = replace(evidence, restarted_job=worker.launch.job)
+        self._evidence = evidence
+        self.ticket = Ticket(AttemptId(0, 0), Position(), self._launch, self._rank)
+        #: The weights of the training that is continued, so far.
+        self.trail = Trail()
         self._is_opening = True
         self._is_seated = self._is_guessed = False
 
@@ -118,9 +122,9 @@ class Joining:
     def start(self) -> Position:
         """This rank's first step. Ranks that evaluate more or less share only the TRAIN count."""
         agreed, visit = self.ticket.start, self._visit
-        if self._resume_at is not None:
-            return self._resume_at
-        if visit and self._follows(self.ticket.attempt) and _trained(visit.end) == _trained(agreed):
+        if self._resume.position is not None:
+            return self._resume.position
+        if visit and self._carries_on_from(visit) and _trained(visit.end) == _trained(agreed):
             return _furthest(agreed, visit.end)
         return agreed
 
@@ -130,28 +134,23 @@ class Joining:
             self._check_answers()
             self._find()
         except StorageError:
-            if not self._guess():
-                raise
+            self._guess()
+        self.leave(self.start)
 
     def sit(self, is_committed: bool) -> dict[str, bytes]:
         """Enter the attempt, and return the files that an outage kept from the store.
 
-        A rank that loses the race to open it looks again, unless it `is_committed` to its number.
+        A rank that loses the race to open it looks again, unless it `is_committed` to its number
+        and the winner is of its own launch.
         """
         self._is_seated = True
-        if not self._is_guessed:
-            with contextlib.suppress(StorageError):
-                if is_committed:
-                    self._check_answers()
-                tries_left = 0 if is_committed else _MOST_RACES
-                while self._is_opening and not self._open():
-                    if tries_left := max(0, tries_left - 1):
-                        self._find()
-                    else:
-                        self._is_opening = False
-                if not self._is_opening:
-                    self._store.put(paths.seat(self.ticket.attempt, self._rank), b"")
-                return {}
+        try:
+            if not self._is_guessed:
+                with contextlib.suppress(StorageError):
+                    self._take_seat(is_committed)
+                    return {}
+        finally:
+            self.leave(self.start)
         return {
             paths.RUN_FILE: run_file.encode(),
             paths.attempt_file(self.ticket.attempt): self.ticket.encode(),
@@ -159,53 +158,69 @@ class Joining:
         }
 
     def leave(self, end: Position) -> None:
-        _visits[self._store.url, self._rank] = _Visit(self.ticket, self._is_seated, end)
+        """Remember the attempt for this process's next, unless that has begun."""
+        key = (self._store.url, self._rank)
+        if _visits.get(key) is self._left:
+            restarts = self._worker.launch.restarts
+            self._left = _visits[key] = _Visit(self.ticket, self._is_seated, end, restarts)
+
+    def _take_seat(self, is_committed: bool) -> None:
+        if is_committed:
+            self._check_answers()
+        for _ in range(_MOST_RACES):
+            if not self._is_opening or self._open():
+                break
+            winner = Ticket.read(self._store, self.ticket.attempt) if is_committed else None
+            if is_committed and (winner is None or winner.launch == self._launch):
+                self._is_opening = False
+            else:
+                self._find()
+        if not self._is_opening:
+            self._store.put(paths.seat(self.ticket.attempt, self._rank), b"")
 
     def _check_answers(self) -> None:
         self._store.limited(_ANSWER_SECS, tries=2).exists(paths.RUN_FILE)
 
-    def _known(self) -> list[AttemptId]:
-        return sorted(
-            filter(None, map(paths.parse_attempt_file, self._store.sizes(paths.ATTEMPTS)))
-        )
-
     def _find(self) -> None:
-        known = self._known()
-        waiting = self._attempt_to_join(known)
+        history, self.trail = History(self._store, self._chief), Trail()
+        waiting = self._attempt_to_join(history.attempts)
         self._is_opening = waiting is None
-        self.ticket = waiting or self._next_attempt(known)
+        self.ticket = waiting or self._next_attempt(history, history.attempts)
+        if waiting and waiting.is_resumed and self._worker.name == self._chief:
+            self._inherit(history.last_of(waiting.training))
 
-    def _guess(self) -> bool:
-        """Do without the store: go by the forecast, or by this process's last attempt since."""
-        visit, expected = self._visit, _forecasts.get(self._store.url)
-        if expected is None:
-            return False
-        attempt, start = expected.attempt, expected.start
-        if visit and visit.ticket.attempt >= attempt:
-            attempt, start = self._after(visit.ticket.attempt), Position()
-        if visit and self._follows(attempt):
-            start = _furthest(start, visit.end)
-        self.ticket = replace(self.ticket, attempt=attempt, start=self._resume_at or start)
+    def _inherit(self, earlier: Earlier | None) -> None:
+        self.trail = earlier.trail.thinned() if earlier else Trail()
+
+    def _guess(self) -> None:
+        """Do without the store: go by the forecast, and by this process's last attempt since."""
+        history = _forecasts.get(self._store.url)
+        known = [*history.attempts] if history else []
+        known += [self._visit.ticket.attempt] if self._visit else []
+        if history is None and not known:
+            # A number that no earlier attempt can have, and that ranks are likely to share.
+            known, self._overwrite = [AttemptId(0, int(time.time()) // 3600)], False
+        self.ticket = self._next_attempt(history, sorted(known))
         self._is_guessed = True
-        return True
 
     def _attempt_to_join(self, known: list[AttemptId]) -> Ticket | None:
-        """The first of the newest launch's attempts that this rank has yet to take part in."""
-        found = None
+        """The first of this launch's attempts that this rank has yet to take part in."""
+        found, born = None, psutil.Process().create_time()
         for attempt in reversed(known if self._worker.world_size > 1 else []):
             ticket = Ticket.read(self._store, attempt)
-            if ticket is None or not self._is_of_this_launch(ticket) or self._was_in(ticket):
+            if ticket is None:
+                break
+            skew = 0.0 if ticket.host == socket.gethostname() else _CLOCK_SKEW_SECS
+            is_older = ticket.opened + skew < born
+            if ticket.launch != self._launch and not is_older:
+                continue  # another job's, beside this one
+            is_ours = ticket.launch == self._launch
+            if not is_ours or (is_older and self._worker.launch.has_met) or self._was_in(ticket):
                 break
             found = ticket
             if not ticket.follows_on:
                 break
         return found
-
-    def _is_of_this_launch(self, ticket: Ticket) -> bool:
-        if ticket.launch != self._launch or not self._worker.launch.has_met:
-            return ticket.launch == self._launch
-        skew = 0.0 if ticket.host == socket.gethostname() else _CLOCK_SKEW_SECS
-        return bool(psutil.Process().create_time() <= ticket.opened + skew)
 
     def _was_in(self, ticket: Ticket) -> bool:
         visit = self._visit
@@ -214,40 +229,49 @@ class Joining:
             return True
         return self._store.exists(paths.seat(ticket.attempt, self._rank))
 
-    def _next_attempt(self, known: list[AttemptId]) -> Ticket:
-        writers = list_writers(self._store)
-        written = {files.attempt for files in writers.values()}
-        newest = max([*known, *written], default=None)
-        # A rank of this launch may have opened the attempt since `known` was listed.
-        if newest and newest not in known and (waiting := self._attempt_to_join(self._known())):
-            self._is_opening = False
-            return waiting
-        attempt = AttemptId(0, 0) if newest is None else self._after(newest)
-        last = max((x for x in written if x.generation == attempt.generation), default=None)
-        start, follows_on = Position(), self._follows(attempt)
-        if last is None and smdebug.is_present(self._store):  # its steps count as attempt 0
-            attempt = attempt._replace(number=max(attempt.number, 1))
-            start = smdebug.position(self._store)
-        elif self._resume_at is None and last is not None:
-            source = NativeSource(self._store)
-            source.load({name: files for name, files in writers.items() if files.attempt == last})
-            timeline = Timeline(source.journals, None)
-            start = timeline.position
-            # Slower ranks may still be writing the steps that this process has finished.
-            if self._visit and follows_on and timeline.latest and not timeline.has_failed():
-                start = _furthest(start, self._visit.end)
-        return Ticket(attempt, self._resume_at or start, self._launch, self._rank, follows_on)
+    def _next_attempt(self, history: History | None, known: list[AttemptId]) -> Ticket:
+        attempt = known[-1].following if known else AttemptId(0, 0)
+        if known and self._overwrite:
+            attempt = AttemptId(attempt.generation + 1, 0)
+        if attempt.number == 0 and history and history.has_smdebug:
+            attempt = attempt.following
+        ticket = Ticket(attempt, Position(), self._launch, self._rank, self._follows(attempt))
+        continued = None
+        if history and not self._overwrite:
+            continued = history.continued_by(self._evidence)
+        if continued is None:
+            # The same for all ranks that open it at once, and for no other job.
+            name = f"{attempt}-{self._launch if self._worker.world_size > 1 else ticket.token}"
+            return replace(ticket, training=name, start=self._resume.start)
+        self._inherit(continued.after)
+        return replace(
+            ticket,
+            training=continued.training,
+            start=continued.start or self._end_of(continued),
+            is_resumed=True,
+            carries_on=continued.start is None,
+        )
 
-    def _after(self, attempt: AttemptId) -> AttemptId:
-        if self._overwrite:
-            return AttemptId(attempt.generation + 1, 0)
-        return AttemptId(attempt.generation, attempt.number + 1)
+    def _end_of(self, continued: Continued) -> Position:
+        """Just after the training's last committed step."""
+        after, visit = continued.after, self._visit
+        end = after.timeline.position if after else Position()
+        if visit is None or not visit.ticket.is_of(self._launch, continued.training):
+            return end
+        # Slower ranks, or the spool, may still be writing the steps that this process finished.
+        if after is None or after.attempt < visit.ticket.attempt:
+            return _furthest(end, visit.end)
+        if after.attempt == visit.ticket.attempt and not after.timeline.has_failed():
+            return _furthest(end, visit.end)
+        return end
+
+    def _carries_on_from(self, visit: _Visit) -> bool:
+        return self.ticket.carries_on and visit.ticket.is_of(self._launch, self.ticket.training)
 
     def _follows(self, attempt: AttemptId) -> bool:
-        """Whether this process, in this launch, was in the attempt just before."""
-        if self._visit is None or self._visit.ticket.launch != self._launch:
-            return False
-        return self._visit.ticket.attempt == (attempt.generation, attempt.number - 1)
+        """Whether this process, in this launch, was in an attempt before."""
+        visit = self._visit
+        return bool(visit and visit.ticket.launch == self._launch and attempt.number)
 
     def _open(self) -> bool:
         """False if another process got there first."""
@@ -255,7 +279,8 @@ class Joining:
         # Listed first: until the attempt's file exists, no rank of this launch has written.
         folders = paths.FOLDERS if self._overwrite else ()
         earlier = [path for folder in folders for path in store.sizes(folder) if paths.is_own(path)]
-        if not store.exists(paths.RUN_FILE):
+        (stored,) = store.read_present([(paths.RUN_FILE, 0, 1 << 20)])
+        if stored is None or run_file.check(stored, store.url) < run_file.FORMAT_VERSION:
             store.put(paths.RUN_FILE, run_file.encode())
         if not store.put_new(paths.attempt_file(ticket.attempt), ticket.encode()):
             return False

@@ -4,16 +4,19 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
-import sys
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from smhook._messages import log
-from smhook.exceptions import StopTraining
+from smhook.job import ending
 
 if TYPE_CHECKING:
     from smhook.hook import BaseHook
 
 _open_hooks: list["BaseHook"] = []
+#: Each is told what ended the process, once the open hooks are closed.
+exit_watchers: list[Callable[[BaseException], None]] = []
 _exit_handler_pid = 0
 
 
@@ -27,9 +30,14 @@ def register(hook: "BaseHook") -> None:
     _open_hooks.append(hook)
     if _exit_handler_pid != os.getpid():
         _exit_handler_pid = os.getpid()
+        ending.watch_exit()
         atexit.register(_close_all)
         if not is_main_process():  # multiprocessing's children leave without running atexit
             multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+
+
+def register_before(hook: "BaseHook", later: "BaseHook") -> None:
+    _open_hooks.insert([x is later for x in _open_hooks].index(True), hook)
 
 
 def unregister(hook: "BaseHook") -> None:
@@ -43,40 +51,33 @@ def close_earlier_hooks(hook: "BaseHook") -> None:
             return
         mine, theirs = hook.recorder.settings, other.recorder.settings
         is_rival = (mine.out_dir, mine.rank) == (theirs.out_dir, theirs.rank)
-        if is_rival and other.recorder.started and not mine.dry_run:
-            other.close()
+        thread = other._thread
+        is_busy = thread is not threading.current_thread() and thread.is_alive()
+        is_over = other.recorder.started and not is_busy and other is not hook._earlier
+        if is_rival and is_over and not mine.dry_run:
+            other._close(None)
 
 
 def is_main_process() -> bool:
     return multiprocessing.parent_process() is None
 
 
-def ending_of(error: BaseException | None) -> tuple[str, str | None]:
-    """The outcome and detail that the run records for a job that `error` ended."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished", None
-    if isinstance(error, StopTraining):
-        return "stopped", str(error)
-    if isinstance(error, KeyboardInterrupt):
-        return "signal", "SIGINT"
-    return "exception", f"{type(error).__name__}: {error}"[:1000]
-
-
 def _close_all() -> None:
-    # The interpreter sets last_value when it prints an uncaught exception.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    uncaught = uncaught or sys.exc_info()[1]  # multiprocessing's children get here before that
-    for hook in open_hooks():
+    error = ending.error_at_exit()
+    for hook in reversed(open_hooks()):
         try:
-            hook._close(*ending_of(uncaught), at_exit=True)
-        except Exception as error:
-            log.error("smhook: closing %s failed: %s", hook.out_dir, error)
+            hook._close(error, at_exit=True)
+        except Exception as failure:
+            log.error("smhook: closing %s failed: %s", hook.out_dir, failure)
+    while error is not None and exit_watchers:
+        exit_watchers.pop()(error)
 
 
 def _leave_hooks_to_parent() -> None:
     for hook in _open_hooks:
         hook.recorder.active = False
     _open_hooks.clear()
+    exit_watchers.clear()
 
 
 if hasattr(os, "register_at_fork"):

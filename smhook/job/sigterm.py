@@ -27,8 +27,8 @@ _CREDENTIALS = struct.Struct("iII")
 class Recording(Protocol):
     def flush_for_signal(self, is_fatal: bool, timeout: float) -> None: ...
 
-    def ended_by_signal(self) -> None:
-        """The script's handler has raised, most likely SystemExit."""
+    def signal_is_handled(self) -> None:
+        """The script's own handler is about to run."""
 
 
 _recordings: list[Recording] = []
@@ -110,12 +110,9 @@ class _Handler:
         if self._kills():
             _die()
         elif callable(self.previous):
-            try:
-                self.previous(number, frame)
-            except BaseException:
-                for recording in _recordings:
-                    recording.ended_by_signal()
-                raise
+            for recording in _recordings:
+                recording.signal_is_handled()
+            self.previous(number, frame)
 
     def _hear_signals_directly(self) -> bool:
         """Have Python's native handler write to the socket, unless an event loop asked first."""

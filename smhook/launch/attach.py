@@ -1,5 +1,6 @@
 """Inside the script's processes: giving each adapter its hook."""
 
+import threading
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
@@ -8,16 +9,18 @@ from smhook import hook as hooks
 from smhook._messages import log
 from smhook.adapter import Adapter
 from smhook.hook import BaseHook
+from smhook.job.ending import watch_exit
 from smhook.launch.order import ADAPTERS, Order, report
 
 
 class _Hooks:
-    """One hook for each framework that trains, until the script makes one of its own."""
+    """One hook for each framework and thread that trains, until the script makes one of its own."""
 
     def __init__(self, order: Order) -> None:
         self.undo: list[Callable[[], None]] = []
         self._order = order
-        self._made: dict[type[BaseHook], BaseHook] = {}
+        self._made: dict[tuple[type[BaseHook], threading.Thread], BaseHook] = {}
+        self._making = threading.RLock()
         self._is_making = False
         self._script_has_own = False
         hooks.creation_watchers.append(self._saw)
@@ -25,17 +28,26 @@ class _Hooks:
     def make(self, hook_class: type[BaseHook], **extra: Any) -> BaseHook | None:
         if self._script_has_own:
             return None
-        if hook_class not in self._made:
-            arguments = self._order.arguments | extra
-            if self._made:  # two frameworks' steps do not share an axis
-                arguments["out_dir"] = f"{arguments['out_dir'].rstrip('/')}-{hook_class.framework}"
-            self._is_making = True
-            try:
-                self._made[hook_class] = hook_class(**arguments)
-            finally:
-                self._is_making = False
-            log.info("smhook: recording to %s", self._made[hook_class].out_dir)
-        return self._made[hook_class]
+        with self._making:
+            key = (hook_class, threading.current_thread())
+            if key not in self._made:
+                self._made[key] = self._make(hook_class, extra)
+            return self._made[key]
+
+    def _make(self, hook_class: type[BaseHook], extra: dict[str, Any]) -> BaseHook:
+        arguments, kinds = self._order.arguments | extra, [kind for kind, _ in self._made]
+        if kinds and kinds[0] is not hook_class:  # two frameworks' steps do not share an axis
+            arguments["out_dir"] = f"{arguments['out_dir'].rstrip('/')}-{hook_class.framework}"
+        if hook_class in kinds:
+            arguments |= {"overwrite": False, "resume": False}
+        self._is_making = True
+        try:
+            hook = hook_class(**arguments)
+        finally:
+            self._is_making = False
+        if hook_class not in kinds:
+            log.info("smhook: recording to %s", hook.out_dir)
+        return hook
 
     def _saw(self, hook: BaseHook) -> None:
         is_copy = any(hook.out_dir == made.out_dir for made in self._made.values())
@@ -56,6 +68,7 @@ _hooks: _Hooks | None = None
 def attach(framework: str) -> None:
     """Called once the script has imported this top-level module."""
     global _hooks
+    watch_exit()
     _hooks = _hooks or _Hooks(Order.current())
     for point in {x.value: x for x in entry_points(group=ADAPTERS, name=framework)}.values():
         adapter: Adapter = point.load()

@@ -14,6 +14,7 @@ from importlib.metadata import entry_points
 from typing import Any, NoReturn
 
 from smhook.cluster.launchers import resolve_worker
+from smhook.cluster.process import LAUNCH_VARIABLE
 from smhook.config.settings import Settings
 from smhook.config.sources import MissingOutDir, resolve_settings
 from smhook.exceptions import ConfigError
@@ -35,9 +36,11 @@ def start(target: str, is_module: bool, rest: Sequence[str], given: dict[str, An
     order = Order(arguments, frameworks, os.getpid(), os.getcwd(), reports)
     search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: order.encode()}
+    launch = environment[LAUNCH_VARIABLE] = secrets.token_hex(8)
     if sys.platform == "win32":  # which has no true exec
         status = subprocess.run(command, env=environment).returncode
-        subprocess.run([sys.executable, "-m", "smhook.cli.verdict", reports], stdout=2)
+        verdict = [sys.executable, "-m", "smhook.cli.verdict", order.encode()]
+        subprocess.run(verdict, env=os.environ | {LAUNCH_VARIABLE: launch}, stdout=2)
         sys.exit(status)
     os.execve(sys.executable, command, environment)
 

@@ -36,6 +36,14 @@ class Position:
     global_step: int = 0
     mode_steps: Mapping[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
 
+    def __add__(self, other: "Position") -> "Position":
+        counts = {mode: self.mode_steps[mode] + other.mode_steps[mode] for mode in Mode}
+        return Position(self.global_step + other.global_step, counts)
+
+    def lead_over(self, other: "Position") -> "Position":
+        counts = {mode: max(self.mode_steps[mode] - other.mode_steps[mode], 0) for mode in Mode}
+        return Position(max(self.global_step - other.global_step, 0), counts)
+
     def to_json(self) -> dict[str, int]:
         by_mode = {mode.name: self.mode_steps.get(mode, 0) for mode in Mode}
         return {"global_step": self.global_step, **by_mode}

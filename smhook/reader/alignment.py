@@ -1,4 +1,4 @@
-"""Putting a worker's steps on the chief's global axis.
+"""Renumbering a journal: a worker's steps on the chief's axis, an attempt's after late ones.
 
 Global steps count all modes, so they drift apart when, say, only the chief evaluates. A step's
 mode and its number within that mode mean the same on every worker.
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from smhook.format.records import Detail
-from smhook.model.mode import Mode
+from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array, Floats
 from smhook.model.step import Note
 from smhook.reader.journal import Integers, Journal
@@ -28,7 +28,7 @@ def aligned(journal: Journal, chief: Journal) -> Journal:
     is_taken = lead["global_step"][at] == own["global_step"]
     if not np.where(is_matched, numbers != own["global_step"], is_taken).any():
         return journal
-    return _Renumbered(journal, numbers, is_matched)
+    return _Aligned(journal, numbers, is_matched)
 
 
 def _on_axis_of(chief: Journal, rows: Array) -> tuple[Integers, Array]:
@@ -62,26 +62,13 @@ def _on_axis_of(chief: Journal, rows: Array) -> tuple[Integers, Array]:
 
 
 class _Renumbered(Journal):
-    def __init__(self, journal: Journal, numbers: Integers, is_matched: Array) -> None:
-        vars(self).update(vars(journal))
-        self._journal = journal
-        self._order = np.argsort(numbers, kind="stable")
-        self.rows = journal.rows[self._order]
-        self.rows["global_step"] = numbers[self._order]
-        self.scalar_starts = journal.scalar_starts[self._order]
-        own = journal.rows["global_step"]
-        shifts = numbers - own
-        self.notes = [_shifted(note, own, shifts) for note in journal.notes]
-        in_training = np.flatnonzero(is_matched & (journal.rows["mode"] == Mode.TRAIN.value))
-        shift = int(shifts[in_training[-1]]) if len(in_training) else 0
-        self._passed = max(0, journal.passed + shift)
-        if journal.ending is not None and journal.ending.outcome == "finished":
-            self._passed = max(self._passed, int(numbers.max()) + 1)
-        self.progress = replace(journal.progress, global_step=journal.progress.global_step + shift)
+    """A copy of a journal's rows, in this order, whose numbers may be changed."""
 
-    @property
-    def passed(self) -> int:
-        return self._passed
+    def __init__(self, journal: Journal, order: Integers) -> None:
+        vars(self).update(vars(journal))
+        self._journal, self._order = journal, order
+        self.rows = journal.rows[order]
+        self.scalar_starts = journal.scalar_starts[order]
 
     def details(self, rows: Sequence[int]) -> Iterator[Detail]:
         return self._journal.details(self._order[rows].tolist())
@@ -102,6 +89,41 @@ class _Renumbered(Journal):
 
     def attachment(self, name: str) -> bytes:
         return self._journal.attachment(name)
+
+
+class Postponed(_Renumbered):
+    """A journal with all its steps later by these counts."""
+
+    def __init__(self, journal: Journal, by: Position) -> None:
+        super().__init__(journal, np.arange(len(journal.rows)))
+        self.rows["global_step"] += by.global_step
+        for mode, count in by.mode_steps.items():
+            self.rows["mode_step"][self.rows["mode"] == mode.value] += count
+        self.progress = journal.progress + by
+        self.header = journal.header and replace(journal.header, start=journal.header.start + by)
+        self.notes = [
+            x if x.global_step is None else replace(x, global_step=x.global_step + by.global_step)
+            for x in journal.notes
+        ]
+
+
+class _Aligned(_Renumbered):
+    def __init__(self, journal: Journal, numbers: Integers, is_matched: Array) -> None:
+        super().__init__(journal, np.argsort(numbers, kind="stable"))
+        self.rows["global_step"] = numbers[self._order]
+        own = journal.rows["global_step"]
+        shifts = numbers - own
+        self.notes = [_shifted(note, own, shifts) for note in journal.notes]
+        in_training = np.flatnonzero(is_matched & (journal.rows["mode"] == Mode.TRAIN.value))
+        shift = int(shifts[in_training[-1]]) if len(in_training) else 0
+        self._passed = max(0, journal.passed + shift)
+        if journal.ending is not None and journal.ending.outcome == "finished":
+            self._passed = max(self._passed, int(numbers.max()) + 1)
+        self.progress = replace(journal.progress, global_step=journal.progress.global_step + shift)
+
+    @property
+    def passed(self) -> int:
+        return self._passed
 
 
 def _shifted(note: Note, steps: Integers, shifts: Integers) -> Note:

@@ -28,6 +28,16 @@ class Header:
     framework: Mapping[str, str] = field(default_factory=dict)
     process: Mapping[str, Any] = field(default_factory=dict)
     wall_time: float = 0.0
+    #: The names of the training, of the program's start, and the launcher's of the job.
+    training: str = ""
+    launch: str = ""
+    job: str = ""
+    #: Whether it began after the last step that it found, and so repeats none.
+    carries_on: bool = False
+
+
+#: The outcome of an attempt whose model turned out to belong to the training before it.
+VOID = "void"
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Ending:
     outcome: str
     detail: str | None = None
     wall_time: float = 0.0
+    #: Where the job was: `mode`, `step`, `global_step`, `phase`, `layer` and `line`, as known.
+    place: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Journal(ABC):
@@ -64,6 +76,10 @@ class Journal(ABC):
         after_rows = int(self.rows["global_step"][-1]) + 1 if len(self.rows) else 0
         start = self.header.start.global_step if self.header else 0
         return max(after_rows, self.progress.global_step, start)
+
+    @property
+    def is_void(self) -> bool:
+        return self.ending is not None and self.ending.outcome == VOID
 
     def layout(self, row: int) -> Layout:
         return self.layouts[int(self.rows["layout"][row])]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from smhook._messages import log
+from smhook._redaction import redacted
 from smhook.exceptions import DamagedData, TensorUnavailableForStep
 from smhook.format import events, frames, paths, records
 from smhook.format.frames import Buffer
@@ -250,13 +251,18 @@ class NativeJournal(Journal):
         elif tag == records.PROGRESS:
             self.progress = Position.from_json(data["position"])
         elif tag == records.END:
-            self.ending = Ending(str(data["outcome"]), data["detail"], wall_time)
+            detail, place = data["detail"] and redacted(data["detail"]), data.get("place", {})
+            self.ending = Ending(str(data["outcome"]), detail, wall_time, dict(place))
         elif tag == records.BEGIN:
             self.is_capped = data.get("max_bytes") is not None
             self.header = Header(
                 *(int(data["world_size"]), str(data["chief"]), bool(data["all_workers"])),
                 Position.from_json(data["start"]),
                 *(dict(data["framework"]), dict(data["process"]), wall_time),
+                training=str(data.get("training", "")),
+                launch=str(data.get("launch", "")),
+                job=str(data.get("job", "")),
+                carries_on=bool(data.get("carries_on")),
             )
 
     def _report(self, offset: int, cause: object) -> Fault:

@@ -24,10 +24,10 @@ class WriterFiles:
     indexes: dict[int, int] = field(default_factory=dict)
 
 
-def list_writers(store: Store) -> dict[str, WriterFiles]:
-    """The run's writers by name. What an `overwrite` has not yet removed is left out."""
+def list_writers(store: Store, prefix: str = "") -> dict[str, WriterFiles]:
+    """The writers whose names start so. What an `overwrite` has not yet removed is left out."""
     writers: dict[str, WriterFiles] = {}
-    for path, size in store.sizes(paths.STEPS).items():
+    for path, size in store.sizes(paths.STEPS, prefix).items():
         if name := paths.parse_segment(path):
             files = writers.setdefault(name.writer, WriterFiles(name.attempt, name.worker))
             if name.is_index:

@@ -3,6 +3,7 @@
 import numbers
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from enum import Enum
 
 import numpy as np
@@ -19,6 +20,7 @@ from smhook.model.step import Note, Step
 from smhook.reader import query
 from smhook.reader.run import Run
 from smhook.reader.timeline import AttemptInfo, Timeline
+from smhook.reader.trainings import HYPERPARAMETERS, TrainingInfo
 from smhook.storage import LocalStore
 
 DEFAULT_WAIT_SECS = 600.0
@@ -79,10 +81,30 @@ class StepAxis:
             self._current()
         return self._ended
 
+    @property
+    def training(self) -> int:
+        """The number of the training shown."""
+        return self._run.numbers.get(self._run.name, 0)
+
+    def trainings(self) -> list[TrainingInfo]:
+        """All of the run's trainings, oldest first."""
+        self._current()
+        infos = []
+        for name, number in self._run.numbers.items():
+            timeline = self._run.still_of(name).timeline
+            attempts, notes = list(timeline.attempts), timeline.notes(HYPERPARAMETERS)
+            status = timeline.describe(attempts[-1]).status
+            infos.append(TrainingInfo(number, attempts, status, notes[0].data if notes else {}))
+        return infos
+
     def attempts(self) -> list[AttemptInfo]:
-        """Each launch that wrote to the run, with how it ended."""
-        timeline = self._current()
-        return [timeline.describe(number) for number in timeline.attempts]
+        """Each start that wrote to the run, or to the training asked for, with how it ended."""
+        self._current()
+        run, infos = self._run, []
+        for name in [run.name] if run.is_narrowed else run.trainings:
+            timeline, number = run.still_of(name).timeline, run.numbers.get(name, 0)
+            infos += [replace(timeline.describe(x), training=number) for x in timeline.attempts]
+        return sorted(infos, key=lambda info: info.number)
 
     @property
     def status(self) -> str:
@@ -97,8 +119,7 @@ class StepAxis:
 
     def notes(self, kind: str | None = None) -> list[Note]:
         """What the hook recorded beside tensors, such as "notice" and "gap", oldest first."""
-        notes = [note for view in self._current().views for note in view.notes]
-        return sorted((x for x in notes if kind in (None, x.kind)), key=lambda x: x.wall_time)
+        return self._current().notes(kind)
 
     def read_attachment(self, name: str, worker: str, attempt: int) -> bytes:
         """A file that a note of this worker and attempt names."""

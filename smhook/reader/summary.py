@@ -45,6 +45,8 @@ def summarize(trial: Trial) -> dict[str, Any]:
         "status": status,
         "status_text": status_text(status),
         "running": status == "running",
+        "training": trial.training,
+        "training_count": len(trial._run.trainings),
         "attempts": [asdict(attempt) for attempt in trial.attempts()],
         "workers": trial.workers(),
         "steps": {

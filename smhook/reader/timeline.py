@@ -1,4 +1,4 @@
-"""One step axis over all workers and attempts."""
+"""One step axis over all workers and attempts of a training."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode, Position
 from smhook.model.statistics import Array
 from smhook.model.step import Note
-from smhook.reader.alignment import aligned
+from smhook.reader.alignment import Postponed, aligned
 from smhook.reader.journal import Header, Integers, Journal
 
 #: The first global step to show and the first not to; None for no limit.
@@ -62,17 +62,26 @@ class AttemptInfo:
     framework: str
     started: float
     last_written: float
+    training: int = 0
 
 
 class Timeline:
     def __init__(
-        self, journals: Sequence[Journal], only_attempt: int | None, window: Window | None = None
+        self,
+        journals: Sequence[Journal],
+        only_attempt: int | None,
+        window: Window | None = None,
+        *,
+        chief_alone: bool = False,
     ) -> None:
+        """With `chief_alone`, the other workers were not read, and no step waits for them."""
+        self._chief_alone = chief_alone
         #: The journals of each attempt, the chief's first.
         self.attempts: dict[int, list[Journal]] = {}
         for journal in sorted(journals, key=_order):
             if journal.header is not None or len(journal.rows):
                 self.attempts.setdefault(journal.attempt, []).append(journal)
+        self._make_room_for_late_steps()
         for group in self.attempts.values():
             group[1:] = [aligned(journal, group[0]) for journal in group[1:]]
         self.views: list[View] = []
@@ -88,13 +97,25 @@ class Timeline:
             self.global_steps < (_NEVER if end is None else end)
         )
         #: Every step before this one is either complete or will never be saved.
-        self.passed = _passed(self.latest) if self.latest else 0
+        self.passed = self._passed(self.latest) if self.latest else 0
+
+    def _make_room_for_late_steps(self) -> None:
+        """An attempt that carried on repeats no step, even if more of the last one arrive later."""
+        by = Position()
+        for before, group in itertools.pairwise(self.attempts.values()):
+            if _header(group).carries_on:
+                by = Timeline(before, None).position.lead_over(_header(group).start)
+            if by.global_step:
+                group[:] = [Postponed(journal, by) for journal in group]
+
+    def _passed(self, group: Sequence[Journal]) -> int:
+        return group[0].passed if self._chief_alone else _passed(group)
 
     def _steps(self) -> tuple[Integers, Array, Integers, Array]:
         if not self.views:
             empty = np.empty(0, np.int64)
             return empty, empty, empty, empty.astype(bool)
-        passed = {number: _passed(group) for number, group in self.attempts.items()}
+        passed = {number: self._passed(group) for number, group in self.attempts.items()}
         # Most workers have saved the very steps that the one before them has.
         views = self.views[:1] + [
             view
@@ -130,6 +151,10 @@ class Timeline:
             places = places[np.argsort(self.mode_steps[places], kind="stable")]
             by_mode[mode] = (self.mode_steps[places], places)
         return by_mode
+
+    def notes(self, kind: str | None) -> list[Note]:
+        notes = [x for view in self.views for x in view.notes if kind in (None, x.kind)]
+        return sorted(notes, key=lambda note: note.wall_time)
 
     def place_of(self, step: int, mode: Mode) -> int | None:
         """Where a step, numbered within `mode`, is in this timeline's arrays."""
@@ -187,12 +212,9 @@ class Timeline:
         header, last_written = _header(group), max(x.last_written for x in group)
         is_recent = number == max(self.attempts) and time.time() - last_written < _SILENT_SECS
         alive = [_is_alive(x) for x in group if x.ending is None]
-        failures = [x.ending for x in group if x.ending and x.ending.outcome != "finished"]
         status, detail = "unknown" if alive else "finished", None
-        if failures:
-            # When one rank fails, its launcher ends the others with a signal.
-            cause = min(failures, key=lambda x: (x.outcome == "signal", x.wall_time))
-            status, detail = cause.outcome, cause.detail
+        if (cause := first_to_fail(group)) and cause.ending:
+            status, detail = cause.ending.outcome, cause.ending.detail
         elif any(is_recent if each is None else each for each in alive):
             status = "running"
         elif any(x.kind == "signal" for each in group if not each.ending for x in each.notes):
@@ -201,6 +223,14 @@ class Timeline:
             *(number, header.start.global_step, header.world_size, status, detail),
             *(str(header.framework.get("name", "")), header.wall_time, last_written),
         )
+
+
+def first_to_fail(group: Sequence[Journal]) -> Journal | None:
+    """When one rank fails, its peers raise soon after, or its launcher sends them a signal."""
+    failed = {x: x.ending for x in group if x.ending and x.ending.outcome != "finished"}
+    return min(
+        failed, key=lambda x: (failed[x].outcome == "signal", failed[x].wall_time), default=None
+    )
 
 
 def _order(journal: Journal) -> tuple[int, bool, int, str]:

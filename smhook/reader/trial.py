@@ -36,6 +36,7 @@ def create_trial(
     path: str | os.PathLike[str],
     name: str | None = None,
     *,
+    training: int | None = None,
     attempt: int | None = None,
     range_steps: tuple[int | None, int | None] | None = None,
     timeout: float = 0.0,
@@ -43,28 +44,27 @@ def create_trial(
 ) -> "Trial":
     """Open the run at a path or URL, finished or not.
 
-    Where attempts repeat steps the newest is shown; `attempt` shows one alone, counting from 0.
+    It shows the newest training, or number `training`. Where attempts repeat steps the newest is
+    shown; `attempt` shows one alone. Both count from 0, through the whole run.
     `range_steps` limits the global steps, end excluded. `timeout` is how long to wait for a run
     that does not exist yet.
     """
     for option in smdebug_options.keys() - _SMDEBUG_OPTIONS:
-        valid = {"attempt", "name", "range_steps", "timeout"}
+        valid = {"attempt", "name", "range_steps", "timeout", "training"}
         raise ConfigError(f"create_trial has no argument {option!r}. {nearest(option, valid)}")
-    if attempt is not None:
-        checks.whole_number("attempt", attempt, 0)
+    for argument, number in (("training", training), ("attempt", attempt)):
+        if number is not None:
+            checks.whole_number(argument, number, 0)
     if range_steps is not None and not _is_range(range_steps):
         raise ConfigError(f"range_steps must be a pair such as (100, 200), not {range_steps!r}.")
     store = open_store(path)
     for is_last_try in polls(timeout):
         try:
-            run = Run(store, attempt, range_steps)
+            run = Run(store, attempt, range_steps, training)
             break
         except RunNotFound:
             if is_last_try:
                 raise
-    if attempt is not None and attempt not in run.timeline.attempts:
-        hint = nearest("", map(str, run.timeline.attempts))
-        raise RunNotFound(f"{store.url} has no attempt {attempt}. {hint}")
     return Trial(run, name or store.url.rpartition("/")[2])
 
 
@@ -88,6 +88,9 @@ class Trial(StepAxis):
     def __init__(self, run: Run, name: str) -> None:
         super().__init__(run)
         self.name = name
+
+    def _still_of(self, training: str) -> "Trial":
+        return Trial(self._run.still_of(training), self.name)
 
     def __repr__(self) -> str:
         timeline = self._timeline

@@ -34,7 +34,9 @@ class Verdict:
     indexes_written: int = 0
 
 
-def verify(store: Store, repair: bool = False, progress: Progress = iter) -> Verdict:
+def verify(
+    store: Store, repair: bool = False, progress: Progress = iter, attempts: set[int] | None = None
+) -> Verdict:
     """Raises RunNotFound and UnsupportedFormat. `repair` never changes an event file."""
     verdict, writers = Verdict(), list_writers(store)
     has_smdebug = smdebug.is_present(store)
@@ -42,6 +44,7 @@ def verify(store: Store, repair: bool = False, progress: Progress = iter) -> Ver
     if has_smdebug:
         verdict.damage += [Fault(None, None, line) for line in smdebug.verify(store)]
         verdict.remarks.append("smdebug's records have no checksum, so only their form is checked.")
+    writers = {k: x for k, x in writers.items() if attempts is None or x.attempt.number in attempts}
     checks = {name: _WriterCheck(store, name, files, verdict) for name, files in writers.items()}
     for name in progress(list(checks)):
         checks[name].check_steps(repair)

@@ -14,6 +14,7 @@ from smhook.reader.summary import summarize
 from smhook.reader.trial import Trial
 from smhook.report import histories
 from smhook.report.curves import curves, scalar_names
+from smhook.report.trainings import table_of_trainings
 from smhook.rules import Finding, check
 
 #: What all runs' histories and all their curves may take of the file, beside plotly's 5 MB.
@@ -34,6 +35,10 @@ _MAP_OF_KIND = {Kind.GRADIENT: "gradients", Kind.UPDATE: "updates", Kind.OUTPUT:
 
 def describe(trial: Trial, share: float, progress: histories.Progress) -> dict[str, Any]:
     """`share` is this run's part of the file's size."""
+    verdicts, trainings = check(trial), table_of_trainings(trial)
+    for leading in verdicts.findings[:1]:  # the plots show the training that went worst
+        if leading.training not in (None, trial.training):
+            trial = trial._still_of(list(trial._run.trainings)[leading.training or 0])
     summary, timeline = summarize(trial), trial._timeline
     infos = [x for x in trial.infos() if x.name != stored.START]
     scalars = scalar_names(timeline)
@@ -59,13 +64,15 @@ def describe(trial: Trial, share: float, progress: histories.Progress) -> dict[s
         "bars": list(_bars(trial, infos)),
         "time": _time(trial),
     }
-    verdicts = check(trial)
     return {
         "name": trial.name,
         **summary,
         "size": human_bytes(summary["bytes"]),
         **shown,
         "findings": [_linked(finding, timeline.infos, shown) for finding in verdicts.findings],
+        "trainings": trainings,
+        "headline": verdicts.headline,
+        "was_judged": verdicts.was_judged,
         "passed": verdicts.passed,
         "skipped": verdicts.to_json()["skipped"],
         "emptiness": _emptiness(trial, charted or infos),
@@ -131,6 +138,7 @@ def _linked(
     consequences = [_linked(each, infos, shown) for each in finding.consequences]
     return finding.to_json() | {
         "plot": plot,
+        "training": finding.training,
         "has_history": bool(info),
         "consequences": consequences,
     }

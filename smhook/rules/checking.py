@@ -4,12 +4,17 @@ import heapq
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from smhook.cluster.process import is_alive
 from smhook.model.step import Step
+from smhook.probes.names import FINDING
 from smhook.reader.trial import Trial, create_trial
+from smhook.rules import verdicts
 from smhook.rules.engine import Engine
+from smhook.rules.failure import JobFailed
 from smhook.rules.finding import Finding, Findings
 from smhook.rules.registry import choose
 
@@ -17,46 +22,84 @@ Run = Trial | str | os.PathLike[str]
 
 _POLL_SECS = 0.5
 _START_SECS = 30.0
+#: How long a script that lives on is given to begin its next training.
+_NEXT_TRAINING_SECS = 5.0
 
 
 def check(
     trial: Run,
     rules: Any = None,
     *,
+    training: int | None = None,
     follow: bool = False,
     timeout: float = 3600.0,
     on_finding: Callable[[Finding], object] | None = None,
 ) -> Findings:
     """What is wrong with a run, given as a Trial, a path or a URL. docs/rules.md has `rules`.
 
+    It covers all trainings of the newest launch, unless `training` or the Trial names one.
     With `follow`, go on until the job ends, or has written no step for `timeout` seconds; a run
     that does not exist yet is waited for, for up to 30 s. `on_finding` is called with each
     leading finding as it is made.
     """
     choose(rules)  # a mistake is refused before any wait
-    if not isinstance(trial, Trial):
-        trial = create_trial(trial, timeout=min(timeout, _START_SECS) if follow else 0.0)
-    feed = _Feed(trial, rules, on_finding)
+    if training is not None or not isinstance(trial, Trial):
+        path = trial.path if isinstance(trial, Trial) else trial
+        wait = min(timeout, _START_SECS) if follow else 0.0
+        trial = create_trial(path, training=training, timeout=wait)
+    trial.refresh()
+    if follow:
+        return _follow(trial, rules, timeout, on_finding)
+    return verdicts.combine(check_each(trial, trial._run.covered, rules, on_finding))
+
+
+def check_each(
+    trial: Trial,
+    trainings: Iterable[str],
+    rules: Any = None,
+    on_finding: Callable[[Finding], object] | None = None,
+) -> dict[int, Findings]:
+    """The verdicts on these trainings, by their numbers."""
+    feeds = (_Feed(trial, name, rules, on_finding) for name in trainings)
+    return {feed.number: feed.finish() for feed in feeds}
+
+
+def _follow(
+    trial: Trial, rules: Any, timeout: float, on_finding: Callable[[Finding], object] | None
+) -> Findings:
+    run, feeds, results = trial._run, dict[str, _Feed](), dict[str, Findings]()
     last_news = time.monotonic()
     while True:
-        has_ended = trial.loaded_all_steps
-        if feed.catch_up():
-            last_news = time.monotonic()
-        # On SageMaker, smdebug never marks a run as ended.
-        if not has_ended and (follow or not trial.notes("smdebug")):
-            feed.wait()
-        if has_ended or not follow or time.monotonic() - last_news > timeout:
-            return feed.finish()
+        # Asked first: a process that is dead now has written all that the listing will show.
+        had_ended = {name for name in run.covered if run.still_of(name).timeline.has_ended()}
+        if trial.refresh():
+            results = {name: x for name, x in results.items() if not feeds[name].has_more()}
+        covered = run.covered
+        for name in (x for x in covered if x not in results):
+            feed = feeds[name] = feeds.get(name) or _Feed(trial, name, rules, on_finding)
+            if feed.catch_up():
+                last_news = time.monotonic()
+            if name in had_ended and feed.has_ended:
+                results[name] = feed.finish()
+            else:
+                feed.wait()
+        idle = time.monotonic() - last_news
+        may_go_on = idle < _NEXT_TRAINING_SECS and feeds[covered[-1]].script_lives_on
+        if idle > timeout or (results.keys() >= set(covered) and not may_go_on):
+            done = {x: results[x] if x in results else feeds[x].finish() for x in covered}
+            return verdicts.combine({feeds[name].number: done[name] for name in covered})
         time.sleep(_POLL_SECS)
 
 
 class _Feed:
-    """Gives an engine each step once, with the other workers' after the chief's."""
+    """Gives an engine each step of one training once, with the other workers' after the chief's."""
 
     def __init__(
-        self, trial: Trial, rules: Any, on_finding: Callable[[Finding], object] | None
+        self, whole: Trial, name: str, rules: Any, on_finding: Callable[[Finding], object] | None
     ) -> None:
-        self._trial = trial
+        self._whole, self._name = whole, name
+        self._trial = whole._still_of(name)
+        self._choices = choose(rules, outside_the_job=True)
         self._rules = rules
         self._on_finding = on_finding
         self._engine: Engine | None = None
@@ -65,8 +108,27 @@ class _Feed:
         self._newest_attempt = -1
         self._last_time = 0.0
 
+    @property
+    def number(self) -> int:
+        return self._trial.training
+
+    @property
+    def has_ended(self) -> bool:
+        return self._trial._timeline.has_ended()
+
+    @property
+    def script_lives_on(self) -> bool:
+        processes = (x.header.process for x in self._trial._timeline.latest[:1] if x.header)
+        return any(x.get("pid") != os.getpid() and is_alive(x) for x in processes)
+
+    def has_more(self) -> bool:
+        """Whether a training that had ended has been taken up again."""
+        journals = self._whole._run.trainings.get(self._name, ())
+        return any(journal.attempt > self._newest_attempt for journal in journals)
+
     def catch_up(self) -> bool:
         """Run the rules on the steps that are new, and return whether there were any."""
+        self._trial._run = self._whole._run.still_of(self._name)
         self._rewind_for_new_attempts()
         has_news = False
         for is_chief, step in self._new_steps():
@@ -83,14 +145,31 @@ class _Feed:
             self._tell(self._engine.wait(time.time() - self._last_time))
 
     def finish(self) -> Findings:
+        trial = self._trial
+        self.catch_up()
+        # On SageMaker, smdebug never marks a run as ended.
+        if trial.status == "running" and not trial.notes("smdebug"):
+            self.wait()
         engine = self._engine or self._make_engine()
         if engine.attempt is None:
             engine.begin(max(self._newest_attempt, 0))
         self._tell(engine.conclude())
-        return engine.result()
+        result = engine.result()
+        known = result.findings
+        result = verdicts.with_recorded(result, trial.notes(FINDING), self._rules)
+        if any(choice.rule is JobFailed for choice in self._choices):
+            journals = (x for each in trial._run.trainings.values() for x in each)
+            headers = [journal.header for journal in journals if journal.header]
+            result = verdicts.with_ending(result, JobFailed.judge(trial._timeline, headers))
+        self._tell([each for each in result.findings if each not in known])
+        return replace(result, findings=self._numbered(result.findings))
+
+    def _numbered(self, findings: Sequence[Finding]) -> list[Finding]:
+        is_only = len(self._whole._run.trainings) < 2
+        return [each if is_only else each.of_training(self.number) for each in findings]
 
     def _make_engine(self) -> Engine:
-        self._engine = Engine(choose(self._rules, outside_the_job=True), self._trial)
+        self._engine = Engine([x for x in self._choices if x.rule is not JobFailed], self._trial)
         return self._engine
 
     def _rewind_for_new_attempts(self) -> None:
@@ -121,6 +200,6 @@ class _Feed:
             self._next[worker] = step.global_step + 1
             yield step
 
-    def _tell(self, findings: Iterable[Finding]) -> None:
-        for finding in findings if self._on_finding else ():
+    def _tell(self, findings: Sequence[Finding]) -> None:
+        for finding in self._numbered(findings) if self._on_finding else ():
             self._on_finding(finding)  # type: ignore[misc]

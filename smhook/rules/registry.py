@@ -13,6 +13,7 @@ from smhook._messages import log, nearest
 from smhook.config import values
 from smhook.exceptions import ConfigError
 from smhook.rules.builtin import RULES
+from smhook.rules.failure import JobFailed
 from smhook.rules.parameters import read_parameters
 from smhook.rules.rule import Rule
 
@@ -46,17 +47,13 @@ class Choice:
 def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
     """The rules that `rules` asks for; docs/rules.md lists its forms. Raises ConfigError.
 
-    The default set has the profiler's rules only `outside_the_job`.
+    The default set has `job_failed` and the profiler's rules only `outside_the_job`.
     """
-    if rules is None or isinstance(rules, bool):
-        rules = [] if rules is False else ["default"]
-    # A table alone adjusts the default set. A list names the whole set.
-    items = ["default", rules] if isinstance(rules, Mapping) else _items(rules)
     chosen: dict[str, Choice] = {}
-    for item in items:
+    for item in _items(rules):
         if item == "default":
             defaults = [*_BUILT_IN.values(), *_installed().values()]
-            defaults += _of_the_profiler().values() if outside_the_job else ()
+            defaults += _outside_the_job().values() if outside_the_job else ()
             chosen = {x.name: _configure(x, True) for x in defaults if x.by_default} | chosen
         elif item != "none":
             for key, setting in item.items() if isinstance(item, Mapping) else [(item, True)]:
@@ -68,7 +65,17 @@ def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
     return list(chosen.values())
 
 
+def named_in(rules: Any) -> set[str]:
+    """The names of the rules that `rules` chooses, changes or removes, and "default" if it is."""
+    keys = [x for item in _items(rules) for x in (item if isinstance(item, Mapping) else [item])]
+    return {key if isinstance(key, str) and ":" not in key else _find(key).name for key in keys}
+
+
 def _items(rules: Any) -> list[Any]:
+    if rules is None or isinstance(rules, bool):
+        return [] if rules is False else ["default"]
+    if isinstance(rules, Mapping):  # a table alone adjusts the default set; a list is the whole set
+        return ["default", rules]
     if isinstance(rules, str):
         return values.as_list("rules", rules)
     return list(rules) if isinstance(rules, Iterable) else [rules]
@@ -105,7 +112,7 @@ def _find(key: Any) -> type[Rule] | Rule:
         return _BUILT_IN[key]
     if ":" in key:
         return _load(metadata.EntryPoint(key, key, ENTRY_POINTS))
-    others = {**_of_the_profiler(), **_installed()}
+    others = {**_outside_the_job(), **_installed()}
     if key not in others:
         raise ConfigError(f"There is no rule {key!r}. {nearest(key, [*_BUILT_IN, *others])}")
     return others[key]
@@ -137,7 +144,7 @@ def _installed() -> dict[str, type[Rule]]:
     return {rule.name: rule for rule in load_each()}
 
 
-def _of_the_profiler() -> dict[str, type[Rule]]:
-    """Imported by name, because they are built on this package."""
+def _outside_the_job() -> dict[str, type[Rule]]:
+    """The profiler's are imported by name, because they are built on this package."""
     module = importlib.import_module("smhook.profiler.rules")
-    return {rule.name: rule for rule in module.RULES}
+    return {rule.name: rule for rule in (JobFailed, *module.RULES)}

@@ -1,13 +1,13 @@
 """When an exception ends the job, leaves in the run what the last step was doing."""
 
-import sys
 import traceback
 from pathlib import PurePath
+from typing import Any
 
 from torch import Tensor
 
+from smhook._redaction import error_text
 from smhook.adapter import OpenStep
-from smhook.exceptions import StopTraining
 from smhook_torch.diagnosis.naming import name_of
 from smhook_torch.diagnosis.nested import arguments_in
 from smhook_torch.models import Layer
@@ -24,19 +24,16 @@ class LastStep(Observer):
         #: The latest step, which outlives the recorder's.
         self.step: OpenStep | None = None
         self._call: Call | None = None
-        # One that was reported before the hook was made, as in a notebook, is not this job's.
-        self._earlier_error = id(getattr(sys, "last_value", None))
 
     def forward_began(self, call: Call) -> None:
         if not call.model.root.is_loss:
             self._call = call
 
-    def write(self) -> None:
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    def write(self, error: BaseException) -> dict[str, Any]:
+        """Returns the phase and the layer."""
         step, call, self._call = self.step, self._call, None
-        is_news = isinstance(error, Exception) and id(error) != self._earlier_error
-        if step is None or error is None or not is_news or isinstance(error, StopTraining):
-            return
+        if step is None:
+            return {}
         layer = self._layer_that_raised(error)
         arguments = {} if call is None else arguments_in(call.args, call.kwargs)
         inputs = [
@@ -44,14 +41,14 @@ class LastStep(Observer):
             for path, x in arguments.items()
         ]
         frames = traceback.extract_tb(error.__traceback__)
+        place = {"phase": _phase_of(frames, layer), "layer": name_of(layer)}
         self._job.recorder.note(
             LAST_STEP,
-            exception=f"{type(error).__name__}: {error}"[:1000],
+            exception=error_text(error),
             mode=step.mode.name,
             step=step.mode_step,
-            phase=_phase_of(frames, layer),
+            **place,
             finished=step.finished_at is not None,
-            layer=name_of(layer),
             layer_type=layer.type if layer else None,
             inputs=inputs[:_MOST_INPUTS],
             # Not those on an accelerator, which may be what has failed.
@@ -60,6 +57,7 @@ class LastStep(Observer):
                 f"{each.filename}:{each.lineno} in {each.name}" for each in frames[-_MOST_FRAMES:]
             ],
         )
+        return place
 
     def _layer_that_raised(self, error: BaseException) -> Layer | None:
         layers = {id(x.module): x for model in self._job.models for x in model.layers.values()}

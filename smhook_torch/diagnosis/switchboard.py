@@ -1,6 +1,7 @@
 """Connects each part of the diagnosis only on the steps that need it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from smhook.adapter import OpenStep
 from smhook.capture.listener import Listener
@@ -65,8 +66,8 @@ class Switchboard(Observer):
         if stops:
             parts.group_stop.begin(step)
 
-    def detach(self) -> None:
-        self._parts.last_step.write()
+    def job_failed(self, error: BaseException, place: dict[str, Any]) -> None:
+        place |= self._parts.last_step.write(error)
 
     def _renew(self) -> None:
         self._connect(_NONE)

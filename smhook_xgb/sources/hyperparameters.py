@@ -18,11 +18,11 @@ class Hyperparameters(Source):
 
     def values(self) -> Mapping[str, Any]:
         given = self.given.hyperparameters
-        values = _in_use(self.ensemble.read_config()) if given is None else given
+        values = in_use(self.ensemble.read_config()) if given is None else given
         return {f"hyperparameters/{key}": _storable(value) for key, value in values.items()}
 
 
-def _in_use(config: dict[str, Any]) -> dict[str, Any]:
+def in_use(config: dict[str, Any]) -> dict[str, Any]:
     booster = config["gradient_booster"]
     texts = {
         **config["learner_train_param"],

@@ -54,6 +54,6 @@ def test_version_1(version_1):
 
 def test_version_1_verifies_and_can_be_continued(version_1):
     assert run_cli("verify", version_1).returncode == 0
-    with smhook.BaseHook(version_1) as hook, hook.step():
+    with smhook.BaseHook(version_1, resume=True) as hook, hook.step():
         hook.record_loss(14.0)
     assert smhook.create_trial(version_1).tensor("loss").series().values.tolist()[-2:] == [13, 14]

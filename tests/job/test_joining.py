@@ -75,7 +75,7 @@ def test_a_member_of_a_group_joins_no_attempt_older_than_itself(out_dir):
 def fit(out_dir, steps, rank=None, size=2, **arguments):
     if rank is not None:
         arguments |= {"rank": rank, "world_size": size}
-    hook = saving_all(out_dir, **arguments)
+    hook = saving_all(out_dir, **{"resume": True} | arguments)
     for _ in range(steps):
         record(hook, {"w": np.ones(3)})
     return hook
@@ -141,7 +141,7 @@ def test_overwrite_removes_all_of_smhooks_files_and_no_others(out_dir):
 def test_overwrite_is_ignored_when_a_launcher_restarts_the_job(out_dir, monkeypatch, counter):
     fit(out_dir, 3, overwrite=True).close()
     monkeypatch.setenv(counter, "1")
-    fit(out_dir, 2, overwrite=True).close()
+    fit(out_dir, 2, overwrite=True, resume=None).close()
     assert smhook.create_trial(out_dir).steps() == list(range(5))
 
 
@@ -173,7 +173,7 @@ def test_of_four_plain_processes_one_writes_and_the_others_warn_once(out_dir):
 def test_a_hook_carries_on_after_smdebug_and_spares_its_files(tmp_path, overwrite):
     run = copy_of("torch_full", tmp_path)
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    with saving_all(run, overwrite=overwrite) as hook:
+    with saving_all(run, overwrite=overwrite, resume=True) as hook:
         record(hook, {"w": np.ones(2)})
     assert {path: path.read_bytes() for path in before} == before
     trial = smhook.create_trial(run)

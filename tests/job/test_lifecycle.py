@@ -17,7 +17,7 @@ from tests.helpers import saving_all
 from tests.jobs import train
 
 def trained(steps=5):
-    hook = saving_all(sys.argv[1], flush_secs=600)
+    hook = saving_all(sys.argv[1], flush_secs=600, resume=True)
     train(hook, steps)
     return hook
 """

@@ -74,7 +74,11 @@ def _print_verdict(order: dict[str, Any]) -> None:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         environment = {key: value for key, value in os.environ.items() if key != _VARIABLE}
-        command = [sys.executable, "-m", "smhook.cli.verdict", order["reports"]]
+        command = [sys.executable, "-m", "smhook.cli.verdict", json.dumps(order)]
+        if hasattr(sys, "last_value") or "smhook.job.ending" in sys.modules:
+            from smhook.job.ending import ending_of, error_at_exit
+
+            command.append(json.dumps(vars(ending_of(error_at_exit()))))
         subprocess.run(
             command, env=environment, cwd=order["folder"], stdin=subprocess.DEVNULL, stdout=2
         )

@@ -9,7 +9,6 @@ from smhook.exceptions import DamagedData
 from smhook.format import dtypes
 from smhook.format.records import MALFORMED
 from smhook.model.info import NUMBER_KINDS, Spec, TensorInfo
-from smhook.model.mode import Position
 from smhook.model.step import Note
 from smhook.reader.journal import Ending, Header, Journal
 from smhook.reader.smdebug import layout, naming, records, steps
@@ -18,7 +17,6 @@ from smhook.reader.smdebug.journal import SmdebugJournal
 from smhook.reader.smdebug.layout import COLLECTIONS, EVENTS, INDEX, File, StepKey
 from smhook.reader.smdebug.records import Place
 from smhook.reader.smdebug.steps import SavedStep
-from smhook.reader.timeline import Timeline
 from smhook.storage import Store
 
 _STEPS_AT_ONCE = 256
@@ -31,13 +29,6 @@ _MANY_STEPS = 500
 def is_present(store: Store) -> bool:
     """Whether smdebug wrote here. A job that was killed early has not every folder."""
     return any(_list(store, folder) for folder in (COLLECTIONS, INDEX, EVENTS))
-
-
-def position(store: Store) -> Position:
-    """Just after the last step that every worker saved."""
-    source = SmdebugSource(store)
-    source.refresh()
-    return Timeline(source.journals, None).position
 
 
 def verify(store: Store) -> list[str]:

@@ -1,0 +1,42 @@
+"""Keeping credentials out of the text that a run stores."""
+
+import os
+import re
+
+_MOST_CHARACTERS = 1000
+_HIDDEN = "***"
+_SECRET_NAME = r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|key|cookie"
+_SECRET_VARIABLE = re.compile(rf"(?:^|_)(?!PWD$)(?:{_SECRET_NAME}|webhook)(?:_|$)", re.I)
+#: Each keeps its first group, and loses the rest of its match.
+_PATTERNS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(://)(?:[^\s/@:]*:[^\s]*|[^\s/?#]+)(?=@)",  # a URL's user and password
+        r"([?&;#][\w.%-]+=)[^\s&#'\")]+",  # a query's values, whatever their names
+        r"(://[^\s/]+/(?:services/(?=T)|(?:api/)?webhook\w*/|bot(?=\d+:)))[^\s'\"]+",
+        r"(?i)(\b(?:bearer|authorization['\"]?\s*[:=]\s*['\"]?\w+) +)[\w.~+/=-]{8,}",
+        # A bare "key" is too often a dictionary's.
+        rf"(?i)((?:(?!key)(?:{_SECRET_NAME})|(?:api|access|account|private|secret)[_-]?key)"
+        r"['\"]?\s*[:=]\s*)(?:'[^']*'|\"[^\"]*\"|[^\s,;&)]+)",
+        r"\b()(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox\w-|AKIA|ASIA)(?=[\w-]*[A-Z0-9])[\w-]{16,}",
+        r"\b()eyJ[\w-]+\.[\w-]+\.[\w-]*",
+    )
+]
+
+
+def redacted(text: object) -> str:
+    """The start of the text, without passwords, tokens or the values of secret variables."""
+    kept = str(text)[: 10 * _MOST_CHARACTERS]
+    for name, value in list(os.environ.items()):
+        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+            kept = kept.replace(value, _HIDDEN)
+    for pattern in _PATTERNS:
+        kept = pattern.sub(rf"\1{_HIDDEN}", kept)
+    return kept if len(kept) <= _MOST_CHARACTERS else kept[: _MOST_CHARACTERS - 3] + "..."
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        return redacted(f"{type(error).__name__}: {error}".removesuffix(": "))
+    except Exception:  # its __str__ is the user's code
+        return type(error).__name__

@@ -22,22 +22,24 @@ class LocalStore(Store):
             raise StorageError(f"{self.url_of(path)} leads out of the run.")
         return real
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def sizes(self, folder: str, prefix: str = "") -> dict[str, int]:
         found: dict[str, int] = {}
-        pending = [(self.locate(folder), f"{folder}/" if folder else "")]
+        pending = [(self.locate(folder), f"{folder}/" if folder else "", prefix)]
         while pending:
-            place, prefix = pending.pop()
+            place, above, wanted = pending.pop()
             # A writer may remove files at any moment.
             with (
                 contextlib.suppress(FileNotFoundError, NotADirectoryError),
                 os.scandir(place) as it,
             ):
                 for entry in it:
+                    if not entry.name.startswith(wanted):
+                        continue
                     if entry.is_dir(follow_symlinks=False):
-                        pending.append((entry.path, f"{prefix}{entry.name}/"))
+                        pending.append((entry.path, f"{above}{entry.name}/", ""))
                     elif entry.is_file():
                         with contextlib.suppress(FileNotFoundError):
-                            found[prefix + entry.name] = entry.stat().st_size
+                            found[above + entry.name] = entry.stat().st_size
         return found
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:

@@ -51,13 +51,14 @@ class RemoteStore(Store):
         store._answer_secs, store._tries = answer_secs, tries
         return store
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def sizes(self, folder: str, prefix: str = "") -> dict[str, int]:
+        start = f"{folder}/{prefix}" if folder else prefix
         with self._blaming(self.url, "listed"):
-            (found,) = self._each(self._list, [folder], lambda _: 3_000_000)
+            (found,) = self._each(self._list, [start], lambda _: 3_000_000)
         return {
             name.removeprefix(self._root): int(file["size"])
             for name, file in found.items()
-            if name.startswith(self._root) and not name.endswith("/")
+            if name.startswith(self._root + start) and not name.endswith("/")
         }
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
@@ -88,7 +89,7 @@ class RemoteStore(Store):
         quick = self.limited(_SET_UP_SECS, tries=3)
         # Listed first, because some servers create a missing bucket at the first write.
         with self._blaming(self.url, "opened"):
-            quick._each(quick._list, [probe])
+            quick._each(quick._list, [f"{probe}/"])
         with self._blaming(self.url, "written"):
             quick._each(lambda key: quick._write(key, b""), [self._key(probe)])
         with contextlib.suppress(StorageError):  # recording needs no right to delete
@@ -108,9 +109,10 @@ class RemoteStore(Store):
 
         return loop.run(connect(), self._deadline())
 
-    async def _list(self, folder: str) -> Any:
+    async def _list(self, start: str) -> Any:
+        """At least the files whose paths begin with `start`."""
         try:
-            return await self._call("find", self._key(folder), detail=True)
+            return await self._call("find", self._key(posixpath.dirname(start)), detail=True)
         except FileNotFoundError:
             return {}
 

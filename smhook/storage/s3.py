@@ -77,11 +77,10 @@ class S3Store(RemoteStore):
         loop.run(client.set_session(), self._deadline())
         return client, root
 
-    async def _list(self, folder: str) -> Any:
+    async def _list(self, start: str) -> Any:
         # With a prefix, s3fs does not go on to look for a file of the folder's name.
-        prefix = f"{folder}/" if folder else ""
         try:
-            return await self._call("find", self._root, prefix=prefix, detail=True)
+            return await self._call("find", self._root, prefix=start, detail=True)
         except FileNotFoundError:
             bucket = self._root.partition("/")[0]
             raise FileNotFoundError(f"the bucket {bucket} does not exist") from None

@@ -18,8 +18,11 @@ class Store(ABC):
         return f"{self.url}/{path}"
 
     @abstractmethod
-    def sizes(self, folder: str) -> dict[str, int]:
-        """Path and size of every file under `folder`, at any depth, as they are now."""
+    def sizes(self, folder: str, prefix: str = "") -> dict[str, int]:
+        """Path and size of every file under `folder`, at any depth, as they are now.
+
+        Only the entries of `folder` whose names start with `prefix` are looked at.
+        """
 
     @abstractmethod
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:

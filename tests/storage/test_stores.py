@@ -27,6 +27,13 @@ def test_files_are_listed_read_and_deleted(store):
         store.read("a/one")
 
 
+def test_a_prefix_chooses_among_a_folders_own_entries(store):
+    for path in ("a/1-x/one", "a/1-y", "a/2-x/1-deep", "ab/1-z"):
+        store.put(path, b"0")
+    assert store.sizes("a", prefix="1-") == {"a/1-x/one": 1, "a/1-y": 1}
+    assert (store.sizes("a", "3"), store.sizes("", "ab")) == ({}, {"ab/1-z": 1})
+
+
 def test_put_new_leaves_an_existing_file(store):
     assert [store.put_new("x", data) for data in (b"first", b"second")] == [True, False]
     assert (store.read("x"), store.sizes("")) == (b"first", {"x": 5})

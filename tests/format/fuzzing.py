@@ -5,7 +5,9 @@ Checksums would stop nearly every mutation at the door, so most targets frame th
 
 import contextlib
 import functools
+import re
 import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -14,12 +16,18 @@ from smhook.exceptions import SMHookError
 from smhook.format import events, frames, paths
 from smhook.model.info import Kind, Shard
 from smhook.reader.run import Run
+from smhook.reader.smdebug.records import CONSTANT_CHECKSUM
 from smhook.reader.trial import Trial
 from smhook.reader.verification import verify
 from smhook.storage import Store, open_store
 from tests.helpers import record, saving_all
 
-RAW, RECORD, INDEX, TENSOR = range(4)
+RAW, RECORD, INDEX, TENSOR, SMDEBUG_FILE, SMDEBUG_RECORD = range(6)
+PARSERS = {
+    "record": (RAW, RECORD, TENSOR),
+    "index": (INDEX,),
+    "smdebug": (SMDEBUG_FILE, SMDEBUG_RECORD),
+}
 
 
 class MemoryStore(Store):
@@ -28,8 +36,9 @@ class MemoryStore(Store):
     def __init__(self, files):
         self.files = files
 
-    def sizes(self, folder):
-        return {path: len(x) for path, x in self.files.items() if path.startswith(f"{folder}/")}
+    def sizes(self, folder, prefix=""):
+        start = f"{folder}/{prefix}"
+        return {path: len(x) for path, x in self.files.items() if path.startswith(start)}
 
     def read(self, path, start=0, end=None):
         if path not in self.files:
@@ -74,9 +83,40 @@ def _parts():
     return list(dict.fromkeys(found)), [bytes(part) for part in frames.payloads(files[index])]
 
 
+@functools.cache
+def _smdebug_runs():
+    """The first step of a run of whole tensors and of one of reductions, in order of path."""
+    runs = []
+    for name in ("mxnet", "torch_reductions"):
+        store = open_store(Path(__file__).parent.parent / "smdebug_runs" / name / "run")
+        first = sorted(x for x in store.sizes("") if not re.search("[1-9][0-9]*_worker", x))
+        runs.append({path: store.read(path) for path in first})
+    return runs
+
+
+@functools.cache
+def _smdebug_parts(target):
+    """What a target can replace: a run, one of its files, and a stretch of that."""
+    parts = []
+    for run in _smdebug_runs():
+        for path, data in run.items():
+            if target == SMDEBUG_FILE:
+                parts.append((run, path, 0, len(data)))
+            elif path.endswith(".tfevents"):
+                found = list(frames.scan(data, CONSTANT_CHECKSUM))
+                parts += [(run, path, a + frames.HEAD, b - 4) for a, b, _ in found[:3] + found[-3:]]
+    return parts
+
+
 def seeds():
     (files, steps, _, tensors), (stream, index) = sample(), _parts()
     return [
+        *[
+            bytes([target, place | unindexed]) + run[path][start:end]
+            for target in PARSERS["smdebug"]
+            for place, (run, path, start, end) in enumerate(_smdebug_parts(target))
+            for unindexed in (0, 128)
+        ],
         bytes([RAW, 0]) + files[steps][-700:],
         *[bytes([RECORD, place]) + content for place, (_, _, content) in enumerate(stream)],
         *[bytes([INDEX, place]) + part for place, part in enumerate(index)],
@@ -88,7 +128,10 @@ def check(data):
     """The first byte chooses a target, and the second a part of it. The rest replaces that part."""
     (files, steps, index_path, _), (stream, index) = sample(), map(list, _parts())
     files, (target, place), body = dict(files), data[:2].ljust(2, b"\0"), data[2:]
-    target %= 4
+    target %= 6
+    if target in PARSERS["smdebug"]:
+        _read_everything(MemoryStore(_changed_smdebug_run(target, place, body)))
+        return
     if target == TENSOR:
         with contextlib.suppress(ValueError):
             events.decode_tensor([events.parse(body)[1].tensor])
@@ -104,6 +147,16 @@ def check(data):
         index[place % len(index)] = body
         files[index_path] = b"".join(map(frames.frame, index))
     _read_everything(MemoryStore(files))
+
+
+def _changed_smdebug_run(target, place, body):
+    """The top bit of `place` takes the index away, so that the event file is scanned."""
+    parts = _smdebug_parts(target)
+    run, path, start, end = parts[place % 128 % len(parts)]
+    files = {x: data for x, data in run.items() if place < 128 or not x.startswith("index/")}
+    if target == SMDEBUG_RECORD:
+        start, body = start - frames.HEAD, frames.frame(body)[:-4]
+    return files | {path: run[path][:start] + body + run[path][end:]}
 
 
 def _read_everything(store):

@@ -15,4 +15,4 @@ def test_what_fuzzing_found_raises_only_smhooks_own_errors(finding):
 def test_the_seeds_reach_every_target():
     for seed in fuzzing.seeds():
         fuzzing.check(seed)
-    assert {seed[0] for seed in fuzzing.seeds()} == {0, 1, 2, 3}
+    assert {seed[0] for seed in fuzzing.seeds()} == set(range(6))

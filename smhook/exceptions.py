@@ -17,6 +17,10 @@ class StorageError(SMHookError, OSError):
     """A place that cannot be read or written."""
 
 
+class StoreBusy(StorageError):
+    """Until the deadline, the store only asked to be tried later, as S3 does when it throttles."""
+
+
 class RunNotFound(StorageError, FileNotFoundError):
     """The path holds no run."""
 

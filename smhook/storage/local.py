@@ -1,13 +1,18 @@
 """A folder on a local or mounted disk."""
 
 import contextlib
+import errno
 import os
 import secrets
-import tempfile
 from collections.abc import Iterable, Iterator
 
 from smhook.exceptions import StorageError
 from smhook.storage.store import Store
+
+_MOUNT_ADVICE = (
+    " Files there cannot be appended to or renamed, as on a mounted bucket."
+    " Give the bucket's own URL, such as s3://BUCKET/FOLDER, or a folder on a disk."
+)
 
 
 class LocalStore(Store):
@@ -88,13 +93,35 @@ class LocalStore(Store):
                 if path.count("/") > 1:  # the top folders stay: another rank may be writing there
                     os.rmdir(os.path.dirname(place))
 
-    def check_writable(self) -> None:
+    def check_writable(self, must_delete: bool = False) -> None:
         nearest = self.url
         while not os.path.lexists(nearest):
             nearest = os.path.dirname(nearest)
+        probe, advice = os.path.join(nearest, f".smhook-probe-{secrets.token_hex(8)}"), ""
         try:
-            with tempfile.TemporaryFile(dir=nearest):
-                pass
+            # What a writer does, and what a bucket that is mounted as a folder refuses.
+            with open(f"{probe}.tmp", "xb", buffering=0) as file:
+                advice = _MOUNT_ADVICE
+                file.write(b"1")
+                sync(file.fileno())
+                file.write(b"2")
+            os.replace(f"{probe}.tmp", probe)
         except OSError as error:
             cause = error.strerror if os.path.isdir(nearest) else "it is not a folder"
-            raise StorageError(f"{self.url} cannot be written: {nearest}: {cause}.") from None
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                advice = ""
+            message = f"{self.url} cannot be written: {nearest}: {cause}.{advice}"
+            raise StorageError(message) from None
+        finally:
+            for place in (probe, f"{probe}.tmp"):
+                with contextlib.suppress(OSError):
+                    os.remove(place)
+
+
+def sync(descriptor: int) -> None:
+    """fsync, where the file system has it."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise

@@ -16,18 +16,28 @@ import fsspec
 from fsspec.callbacks import Callback
 
 from smhook._messages import nearest
-from smhook.exceptions import StorageError
+from smhook.exceptions import StorageError, StoreBusy
 from smhook.storage import loop
 from smhook.storage.store import Span, Store
 
 T = TypeVar("T")
 R = TypeVar("R")
+S = TypeVar("S", bound="RemoteStore")
 
 MOST_AT_ONCE = 32
 #: A transfer is given time for its bytes at this rate, beyond the time for an answer.
 _SLOWEST_BYTES_PER_SEC = 50_000
 _UPLOAD_SILENCE_SECS = 300.0
 _SET_UP_SECS = 8.0
+_LONGEST_PAUSE_SECS = 2.0
+
+
+class Busy(OSError):
+    """The store asks to be tried later."""
+
+
+def is_busy_status(status: object) -> bool:
+    return isinstance(status, int) and (status in (408, 429) or (status >= 500 and status != 501))
 
 
 class RemoteStore(Store):
@@ -37,7 +47,7 @@ class RemoteStore(Store):
         self.location = url
         # Messages, and so runs, must not show a password.
         self.url = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url).rstrip("/")
-        self._answer_secs, self._tries = 20.0, 5
+        self._answer_secs, self._tries, self._busy_secs = 20.0, 5, 20.0
         scheme = url.partition("://")[0].partition("::")[0]
         if scheme not in (known := {*fsspec.available_protocols(), *fsspec.registry}):
             hint = nearest(scheme, known)
@@ -46,18 +56,19 @@ class RemoteStore(Store):
             self._pid, (self._fs, root) = os.getpid(), self._connect()
         self._root = root.rstrip("/") + "/"
 
-    def limited(self, answer_secs: float, tries: int) -> "RemoteStore":
+    def limited(self: S, answer_secs: float, tries: int, busy_secs: float | None = None) -> S:
         store = copy.copy(self)
         store._answer_secs, store._tries = answer_secs, tries
+        store._busy_secs = answer_secs if busy_secs is None else busy_secs
         return store
 
     def sizes(self, folder: str, prefix: str = "") -> dict[str, int]:
         start = f"{folder}/{prefix}" if folder else prefix
         with self._blaming(self.url, "listed"):
-            (found,) = self._each(self._list, [start], lambda _: 3_000_000)
+            found = self._list(start)
         return {
-            name.removeprefix(self._root): int(file["size"])
-            for name, file in found.items()
+            name.removeprefix(self._root): size
+            for name, size in found.items()
             if name.startswith(self._root + start) and not name.endswith("/")
         }
 
@@ -76,24 +87,31 @@ class RemoteStore(Store):
         progress = _Progress(progressed)
         size = os.path.getsize(source)
         silence = min(self._answer_secs + size / _SLOWEST_BYTES_PER_SEC, _UPLOAD_SILENCE_SECS)
+
+        async def send() -> None:
+            await self._make_parent(key := self._key(path))
+            await self._call("put_file", source, key, callback=progress)
+
         with self._blaming(self.url_of(path), "written"):
-            upload = self._retrying(lambda: self._upload(self._key(path), source, progress), None)
-            loop.run(upload, lambda: progress.at + silence * self._tries)
+            loop.run(self._retrying(send, None), lambda: progress.at + silence * self._tries)
 
     def delete(self, paths: Iterable[str]) -> None:
         with self._blaming(self.url, "deleted from"):
             self._each(self._remove, [self._key(path) for path in paths])
 
-    def check_writable(self) -> None:
+    def check_writable(self, must_delete: bool = False) -> None:
         probe = f".smhook-probe-{secrets.token_hex(8)}"
         quick = self.limited(_SET_UP_SECS, tries=3)
         # Listed first, because some servers create a missing bucket at the first write.
         with self._blaming(self.url, "opened"):
-            quick._each(quick._list, [f"{probe}/"])
+            quick._list(probe)
         with self._blaming(self.url, "written"):
             quick._each(lambda key: quick._write(key, b""), [self._key(probe)])
-        with contextlib.suppress(StorageError):  # recording needs no right to delete
+        try:
             quick.delete([probe])
+        except StorageError as error:
+            if must_delete:  # recording alone needs no right to delete
+                raise type(error)(f"{error} So overwrite and max_bytes cannot work.") from error
 
     # What differs between stores
 
@@ -109,12 +127,17 @@ class RemoteStore(Store):
 
         return loop.run(connect(), self._deadline())
 
-    async def _list(self, start: str) -> Any:
-        """At least the files whose paths begin with `start`."""
+    def _list(self, start: str) -> dict[str, int]:
+        """Key and size of at least the files whose paths begin with `start`."""
         try:
-            return await self._call("find", self._key(posixpath.dirname(start)), detail=True)
+            (found,) = self._each(
+                lambda folder: self._call("find", folder, detail=True),
+                [self._key(posixpath.dirname(start))],
+                lambda _: 3_000_000,
+            )
         except FileNotFoundError:
             return {}
+        return {name: int(file["size"]) for name, file in found.items()}
 
     async def _read(self, span: Span) -> bytes | None:
         path, start, end = span
@@ -132,10 +155,6 @@ class RemoteStore(Store):
         await self._make_parent(key)
         await self._call("pipe_file", key, data)
 
-    async def _upload(self, key: str, source: str, progress: Callback) -> None:
-        await self._make_parent(key)
-        await self._call("put_file", source, key, callback=progress)
-
     async def _remove(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             await self._call("rm_file", key)
@@ -144,6 +163,10 @@ class RemoteStore(Store):
         # The asynchronous ones are object stores, where this could create a bucket.
         if not self._fs.async_impl:
             await self._call("makedirs", posixpath.dirname(key), exist_ok=True)
+
+    def _is_busy(self, error: Exception) -> bool:
+        """Whether the store answered, and asked to be tried later."""
+        return any(is_busy_status(getattr(error, x, 0)) for x in ("status", "status_code", "code"))
 
     def _may_pass(self, error: Exception) -> bool:
         """Whether trying again can help."""
@@ -166,6 +189,7 @@ class RemoteStore(Store):
         request: Callable[[T], Awaitable[R]],
         items: Sequence[T],
         bytes_of: Callable[[T], int] = lambda _: 0,
+        at_once: int = MOST_AT_ONCE,
     ) -> list[R]:
         """One request for each item, many at a time. The first to fail for good ends them all."""
         if self._pid != os.getpid():  # a forked child cannot use its parent's connections
@@ -180,7 +204,7 @@ class RemoteStore(Store):
 
         async def work_together() -> None:
             # A blocking client may not be safe for threads.
-            most = MOST_AT_ONCE if self._fs.async_impl else 1
+            most = at_once if self._fs.async_impl else 1
             tasks = [asyncio.ensure_future(work()) for _ in range(min(most, len(items)))]
             try:
                 await asyncio.gather(*tasks)
@@ -193,16 +217,29 @@ class RemoteStore(Store):
         return [results[place] for place in range(len(items))]
 
     async def _retrying(self, request: Callable[[], Awaitable[R]], secs: float | None) -> R:
-        began, failures = time.monotonic(), 0
+        """Throttling is tried again until a deadline, and other failures a few times."""
+        began, failures, pause = time.monotonic(), 0, 0.1
+        busy_until: float | None = None
         while True:
             try:
                 return await asyncio.wait_for(request(), secs)
             except Exception as error:
-                failures += 1
-                is_late = time.monotonic() - began >= self._answer_secs
-                if failures >= self._tries or is_late or not self._may_pass(error):
+                now = time.monotonic()
+                if isinstance(error, Busy) or self._is_busy(error):
+                    busy_until = busy_until or now + self._busy_secs
+                    is_over = now >= busy_until
+                elif self._may_pass(error):
+                    failures += 1
+                    is_over = failures >= self._tries or now - began >= self._answer_secs
+                else:
                     raise
-            await asyncio.sleep(secrets.SystemRandom().uniform(0.05, 0.15) * 2**failures)
+                if is_over and busy_until:
+                    raise Busy(str(error) or "it is busy") from error
+                if is_over:
+                    raise
+            pause = min(2 * pause, _LONGEST_PAUSE_SECS)
+            wait = pause * secrets.SystemRandom().uniform(0.25, 1.0)
+            await asyncio.sleep(min(wait, busy_until - now) if busy_until else wait)
 
     def _deadline(self) -> Callable[[], float]:
         deadline = time.monotonic() + 2 * self._answer_secs
@@ -218,7 +255,8 @@ class RemoteStore(Store):
             is_silent = isinstance(error, TimeoutError | asyncio.TimeoutError)
             cause = "it does not answer" if is_silent else str(error) or type(error).__name__
             cause = " ".join(cause.replace(self.location, self.url).split()).rstrip(".")
-            raise StorageError(f"{url} cannot be {action}: {cause}.") from error
+            kind = StoreBusy if isinstance(error, Busy) else StorageError
+            raise kind(f"{url} cannot be {action}: {cause}.") from error
 
 
 class _Progress(Callback):  # type: ignore[misc]

@@ -66,14 +66,17 @@ class Store(ABC):
         with open(source, "rb") as file:
             self.put(path, file.read())
 
-    def limited(self, answer_secs: float, tries: int) -> "Store":
-        """The same store, giving each request this long and this many tries."""
+    def limited(self, answer_secs: float, tries: int, busy_secs: float | None = None) -> "Store":
+        """The same store, giving each request this long and this many tries.
+
+        Throttling uses up no tries. It raises StoreBusy after `busy_secs`, or else `answer_secs`.
+        """
         return self
 
     @abstractmethod
     def delete(self, paths: Iterable[str]) -> None:
-        """Remove files; those already gone are no error."""
+        """Remove files and free their space; those already gone are no error."""
 
     @abstractmethod
-    def check_writable(self) -> None:
-        """Raise StorageError if writing cannot work. Nothing is left behind."""
+    def check_writable(self, must_delete: bool = False) -> None:
+        """Raise StorageError if writing cannot work, or with `must_delete`, freeing space."""

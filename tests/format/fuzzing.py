@@ -52,7 +52,7 @@ class MemoryStore(Store):
         for path in paths:
             self.files.pop(path, None)
 
-    def check_writable(self):
+    def check_writable(self, must_delete=False):
         pass
 
 

@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 
+from smhook.config.settings import Settings
 from smhook.job import lifecycle
 from tests.s3 import server
 from tests.s3.proxy import Proxy
@@ -49,6 +50,11 @@ def s3_proxy(_shared_proxy, s3_run, monkeypatch):
     proxy.requests, proxy.most_at_once = [], 0
     yield proxy
     proxy.fault, proxy.delay = None, 0.0
+
+
+@pytest.fixture
+def quick_stall(monkeypatch):
+    monkeypatch.setattr(Settings, "stall_secs", 1.0)
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -6,7 +6,25 @@ import http.server
 import threading
 from typing import NamedTuple
 
-_UNAVAILABLE = b"<Error><Code>ServiceUnavailable</Code><Message>Out of order</Message></Error>"
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+def refusal(status, code):
+    return Answer(status, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode())
+
+
+SLOW_DOWN = refusal(503, "SlowDown")
+#: What AWS documents as passing trouble, and what a network adds.
+PASSING = (
+    SLOW_DOWN,
+    refusal(500, "InternalError"),
+    refusal(400, "RequestTimeout"),
+    "reset",
+    "lose",
+)
 
 
 class Request(NamedTuple):
@@ -15,6 +33,7 @@ class Request(NamedTuple):
     range: str | None
     sent: int
     received: int
+    is_conditional: bool
 
     @property
     def is_listing(self):
@@ -22,10 +41,10 @@ class Request(NamedTuple):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """Set `fault` to one of FAULTS, or to a function from method and path to one, or to None.
+    """Set `fault` to one of FAULTS, an Answer, None, or a function from method and path to one.
 
     "error" answers 503. "reset" drops the connection. "hang" says nothing until the fault is
-    changed. "lose" passes the request on and drops the answer.
+    changed. "lose" passes the request on and drops the answer; "cut" drops its second half.
     """
 
     FAULTS = ("error", "reset", "hang", "lose")
@@ -53,6 +72,12 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.stopped.set()
         self.shutdown()
         self.server_close()
+
+    def fail(self, faults, when=lambda method, path: True):
+        """Give these faults, in turn, to the requests that `when` picks. Returns those to come."""
+        waiting = list(faults)
+        self.fault = lambda *request: waiting.pop(0) if when(*request) and waiting else None
+        return waiting
 
     def handle_error(self, request, client_address):
         """Clients are killed on purpose."""
@@ -82,15 +107,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         while fault == "hang" and proxy.fault is setting and not proxy.stopped.wait(0.05):
             pass
         if fault == "error":
-            self._answer(503, [("Content-Length", len(_UNAVAILABLE))], _UNAVAILABLE)
+            fault = refusal(503, "ServiceUnavailable")
+        if isinstance(fault, Answer):
+            self._answer(fault.status, [("Content-Length", len(fault.body))], fault.body)
         elif fault in ("reset", "hang") or len(body) < length:
             self.close_connection = True
         else:
-            answer = self._ask_upstream(body)
-            if fault == "lose":
-                self.close_connection = True
-            else:
-                self._answer(*answer)
+            status, headers, data = self._ask_upstream(body)
+            if fault != "lose":
+                self._answer(status, headers, data[: len(data) // 2] if fault == "cut" else data)
+            self.close_connection |= fault in ("lose", "cut")
 
     def _ask_upstream(self, body):
         proxy = self.server
@@ -102,7 +128,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             response = upstream.getresponse()
             data = response.read()
         wanted = self.headers.get("Range")
-        proxy.requests.append(Request(self.command, self.path, wanted, len(body), len(data)))
+        request = (self.command, self.path, wanted, len(body), len(data))
+        proxy.requests.append(Request(*request, "If-None-Match" in self.headers))
         kept = [x for x in response.getheaders() if x[0] not in ("Transfer-Encoding", "Connection")]
         if response.getheader("Content-Length") is None:
             kept.append(("Content-Length", len(data)))

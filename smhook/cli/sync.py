@@ -1,6 +1,7 @@
 """`smhook sync`."""
 
 import os
+import tempfile
 from typing import Annotated, Any
 
 import typer
@@ -28,29 +29,26 @@ def command(
 
     Example: smhook sync /tmp/smhook-spool-k2x9w1ab
     """
-    results, failures = [], []
-    for spool in _spools(folder):
-        try:
-            results.append(_sync(spool))
-        except OSError as error:
-            failures.append(f"{error} The rest stays in {spool.path}.")
+    results = [_sync(spool) for spool in _spools(folder)]
     if as_json:
         output.print_json({"spools": results})
     else:
         for result in results:
-            sent = f"sent {human_bytes(result['bytes'])} to {result['destination']}"
-            output.say(f"{result['spool']}: {'in use by a job' if result['in_use'] else sent}.")
-        if not (results or failures):
+            output.say(_describe(result))
+        if not results:
             output.say("Nothing is waiting to be sent.")
-    if failures:
+    if failures := [f"{x['error']} The rest stays in {x['spool']}." for x in results if x["error"]]:
         raise StorageError(" ".join(failures))
 
 
 def _spools(place: str | None) -> list[Spool]:
-    if place is None or os.path.isdir(place):
-        return Spool.find(place)
-    found = [x for x in Spool.find(None) if x.location.rstrip("/") == place.rstrip("/")]
-    if not found:
+    if place is not None and os.path.isdir(place):
+        # The temporary folder itself is no spool, whatever someone has put there.
+        is_shared = os.path.samefile(place, tempfile.gettempdir())
+        spool = Spool(os.path.abspath(place))
+        return [spool] if spool.exists and not is_shared else Spool.find(place)
+    found = [spool for spool in Spool.find(None) if place is None or spool.is_for(place)]
+    if place is not None and not found:
         raise StorageError(
             f"There is no spool at or for {place}: give the folder that the job named."
         )
@@ -58,17 +56,39 @@ def _spools(place: str | None) -> list[Spool]:
 
 
 def _sync(spool: Spool) -> dict[str, Any]:
-    store = open_store(spool.location)
-    unsent: dict[str, int] = {}
+    sent: list[int] = []
+    destination = holder = failure = None
     try:
-        if is_free := spool.claim():
-            unsent = spool.unsent()
-            if unsent:
+        if not spool.location:
+            raise StorageError(f"{spool.path} names no destination.")
+        store = open_store(spool.location)
+        destination, holder = store.url, spool.claim()
+        if holder is None:
+            if count := len(spool.unsent()):
                 store.check_writable()
-            for path in output.with_progress(unsent, "Uploading"):
-                spool.send(path, store)
-            spool.remove()
+            for size in output.with_progress(spool.send_all(store), "Uploading", count):
+                sent.append(size)  # one by one, as the next may fail
+    except OSError as error:
+        failure = str(error)
     finally:
         spool.release()
-    sent = {"files": len(unsent), "bytes": sum(unsent.values())}
-    return {"spool": spool.path, "destination": store.url, "in_use": not is_free, **sent}
+    left = spool.unsent()
+    return {
+        "spool": spool.path,
+        "destination": destination,
+        "in_use": holder is not None,
+        "files": len(sent),
+        "bytes": sum(sent),
+        "files_left": len(left),
+        "bytes_left": sum(left.values()),
+        "error": failure,
+    }
+
+
+def _describe(result: dict[str, Any]) -> str:
+    said = f"sent {human_bytes(result['bytes'])} to {result['destination'] or 'nowhere'}"
+    if result["in_use"]:
+        said = "in use by another process"
+    if result["files_left"]:
+        said += f"; {human_bytes(result['bytes_left'])} is left"
+    return f"{result['spool']}: {said}."

@@ -71,15 +71,20 @@ class BackgroundWriter:
         # A step may come in parts. These are the last that was dropped or lost its whole tensors,
         # as the callers' side and the thread's side each know them.
         self._refused_step = self._lightened_step = self._broken_step = self._stripped_step = -1
-        self._is_closing = self._is_closed = self._is_cut_short = False
+        self._synced_at = time.monotonic()
+        self._reported_losses = {""}
+        # The thread has begun its last work, it has done that, and `close` has returned.
+        self._is_closed = self._has_stopped = self._is_done = False
+        self._is_cut_short = False
         self._thread = threading.Thread(target=self._run, name="smhook-writer", daemon=True)
         self._thread.start()
 
     @property
     def losses(self) -> str:
         """What did not reach the store or the spool, in words; empty if nothing."""
-        cut = "the last steps could not be written" if self._is_cut_short else ""
-        return " and ".join(filter(None, (str(self._gaps), cut)))
+        is_cut = self._is_cut_short or self._has_late_steps
+        cut = "the last steps could not be written" if is_cut else ""
+        return " and ".join(filter(None, (str(self._gaps), cut, self._destinations[0].loss)))
 
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
         number = step.global_step
@@ -124,33 +129,50 @@ class BackgroundWriter:
             self._put_small(_ITEM_BYTES, self._encoder.add_json, records.PROGRESS, progress)
 
     def flush(self, timeout: float | None) -> bool:
-        """Whether everything submitted so far is in the store."""
+        """Whether everything submitted so far is in the store, and synced if that is a disk."""
         left = _countdown(timeout)
-        if not self._run_and_wait(self._write_records, timeout):
+        if not self._run_and_wait(self._write_and_sync, timeout):
             return False
         are_sent = [destination.flush(left()) for destination in self._destinations]
-        return are_sent[0] and not self._gaps.any
+        self._report_losses()
+        return are_sent[0] and not (self._gaps.any or self._has_late_steps)
 
     def close(self, ending: dict[str, Any], timeout: float | None) -> None:
+        """If it is interrupted, `flush` stays truthful, and another call finishes the work."""
+
         def finish() -> None:
             self._is_closed = True
             self._encoder.add_json(records.END, ending | {"wall_time": time.time()})
             try:
                 self._write_records(last=True)
             finally:
+                self._sync(checks_all=True)
                 for destination in self._destinations:
                     destination.close()
 
-        if self._is_closing:
+        if self._is_done:
             return
-        self._is_closing, left = True, _countdown(timeout)
+        left = _countdown(timeout)
         self._run_and_wait(self._write_records, timeout)  # first, as it may give rise to notes
         self._is_cut_short = not self._run_and_wait(finish, left())
         are_sent = [destination.finish(left()) for destination in self._destinations]
+        self._is_done = True
+        self._report_losses()
         if self._settings.strict and not all(are_sent):
             self._report("sending the run", StorageError("Some of it is still in the spool."))
 
     # The callers' side
+
+    @property
+    def _has_late_steps(self) -> bool:
+        """Whether steps came after the ending, as they can once `close` has been interrupted."""
+        writes = (self._write_part, self._write_timed)
+        return self._has_stopped and any(item.work in writes for item in list(self._queue))
+
+    def _report_losses(self) -> None:
+        for loss in {each.loss for each in self._destinations} - self._reported_losses:
+            self._reported_losses.add(loss)
+            self._report("keeping what was written", StorageError(loss))
 
     def _is_stalled(self) -> bool:
         last = max(self._progress_at, *(each.progress_at for each in self._destinations))
@@ -202,11 +224,14 @@ class BackgroundWriter:
 
         self._put(_Item(1, run, ()))
         self._wake.set()
-        if timeout is not None:
-            return done.wait(min(max(timeout, _HANDOVER_SECS), threading.TIMEOUT_MAX))
-        while not done.wait(0.1):
-            if self._is_stalled():
-                return False
+        left = _countdown(None if timeout is None else max(timeout, _HANDOVER_SECS))
+        # A thread that has stopped wrote and synced everything first.
+        while not self._has_stopped:
+            secs = left()
+            if done.wait(0.1 if secs is None else min(secs, 0.1)):
+                break
+            if self._is_stalled() if secs is None else secs <= 0.1:
+                return self._has_stopped
         return True
 
     # The thread's side
@@ -224,7 +249,24 @@ class BackgroundWriter:
                     with self._changed:
                         self._queued_bytes -= unwritten
                         self._changed.notify_all()
-                    unwritten, written_at = 0, self._progress_at
+                    self._sync_on_time()
+                    unwritten, written_at = 0, time.monotonic()
+            self._sync_on_time()
+        self._has_stopped = True
+
+    def _sync_on_time(self) -> None:
+        if time.monotonic() - self._synced_at >= self._settings.flush_secs / 4:
+            self._do(_Item(0, self._sync, (False,)))
+
+    def _sync(self, checks_all: bool) -> None:
+        for destination in self._destinations:
+            destination.sync(checks_all)
+        self._synced_at = time.monotonic()
+        self._report_losses()
+
+    def _write_and_sync(self) -> None:
+        self._write_records()
+        self._sync(checks_all=True)
 
     def _do(self, item: _Item) -> int:
         try:
@@ -252,7 +294,12 @@ class BackgroundWriter:
                 written()
 
     def _write_timed(self, timed: TimedSteps) -> None:
-        self._encoder.add_timed(timed)
+        try:
+            self._encoder.add_timed(timed)
+        except Exception as error:
+            for global_step, *_ in timed.rows:
+                self._gaps.add("steps", global_step, error)
+            raise
         for step in timed.steps() if self._exports else ():
             self._export(step)
 

@@ -9,6 +9,7 @@ from smhook.format import paths
 from smhook.format.frames import Buffer
 from smhook.storage import LocalStore
 from smhook.writer.cap import SizeCap
+from smhook.writer.ledger import Ledger
 from smhook.writer.segments import SegmentWriter
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ T = TypeVar("T")
 #: A failure this long after the last one is new trouble, even for a stream that was idle since.
 _FORGOTTEN_SECS = 60.0
 _LONGEST_RETRY_SECS = 10.0
+_SLOW_DISK_BYTES_PER_SEC = 4 << 20
 
 
 class Stream(NamedTuple):
@@ -31,7 +33,7 @@ class Stream(NamedTuple):
 
 
 class Destination:
-    """A local folder. What is appended or put is in the store when the call returns.
+    """A local folder. What is appended or put can be read at once, and lasts after `sync`.
 
     A write that fails is tried again for `retry_secs`, 10 at most. After that each gets one try,
     until the trouble is over. One thread writes; any may call `flush` and `finish`.
@@ -42,7 +44,10 @@ class Destination:
     ) -> None:
         #: When it last moved bytes, or was in a wait that has its own bound.
         self.progress_at = time.monotonic()
+        #: Why something that was written is not in the store, for good; empty if all is.
+        self.loss = ""
         self._folder = folder
+        self._ledger = Ledger(folder)
         self._retry_secs = min(retry_secs, _LONGEST_RETRY_SECS)
         self._cap = cap
         self._writers: list[SegmentWriter] = []
@@ -62,9 +67,20 @@ class Destination:
     def put(self, path: str, data: bytes) -> None:
         self._persist(None, lambda: self._write_file(path, data))
 
+    def sync(self, checks_all: bool) -> None:
+        """Make what is new outlast the machine, and look whether it, or all, is still there."""
+        try:
+            self._ledger.sync(checks_all, self._expect_wait)
+        except FileNotFoundError as error:
+            self._lose(f"{error.filename} was removed")
+        except OSError as error:  # a second fsync would succeed without the data
+            self._lose(str(error))
+        finally:
+            self.progress_at = min(self.progress_at, time.monotonic())
+
     def flush(self, timeout: float | None) -> bool:
-        """Whether all that was written is in the store. None waits while there is progress."""
-        return True
+        """Whether all that was synced is in the store. None waits while there is progress."""
+        return not self.loss
 
     def close(self) -> None:
         """Called by the writing thread after its last write."""
@@ -72,16 +88,18 @@ class Destination:
             segments.close_segment()
 
     def finish(self, timeout: float | None) -> bool:
-        """As `flush`, for the last time."""
+        """As `flush`, for the last time; False if something is left to be sent later."""
         return True
 
     def _write(self, segments: SegmentWriter, buffers: Sequence[Buffer], limit: int) -> int:
         offset = segments.write(buffers, limit)
+        self._ledger.appended(segments.path, segments.segment_size)
         self._keep_within_cap(segments.path, segments.segment_size)
         return offset
 
     def _write_file(self, path: str, data: bytes) -> None:
         self._folder.put(path, data)
+        self._ledger.put(path, len(data))
         self._keep_within_cap(path, len(data))
 
     def _keep_within_cap(self, path: str, size: int) -> None:
@@ -90,6 +108,8 @@ class Destination:
         self._cap.count(path, size)
         with contextlib.suppress(OSError):  # the write itself is done, and must not be repeated
             evicted = self._cap.enforce()
+            for gone in evicted:
+                self._ledger.removed(gone)
             for segments in self._writers:
                 if segments.path in evicted:
                     segments.close_segment()
@@ -112,6 +132,13 @@ class Destination:
             else:
                 self._failing.discard(target)
                 return result
+
+    def _lose(self, cause: str) -> None:
+        self.loss = self.loss or cause
+
+    def _expect_wait(self, size: int) -> None:
+        """fsync shows no progress, so it is given time for its bytes."""
+        self.progress_at = time.monotonic() + size / _SLOW_DISK_BYTES_PER_SEC
 
     def _progressed(self) -> None:
         self.progress_at = time.monotonic()

@@ -24,8 +24,11 @@ class Merger:
     A request that fails, or that arrives late, can therefore leave only a redundant copy.
     """
 
-    def __init__(self, store: Store, count: Callable[[str, int], None]) -> None:
+    def __init__(
+        self, store: Store, count: Callable[[str, int], None], notice: Callable[[str, str], None]
+    ) -> None:
         self._store = store
+        self._notice = notice
         self._count = count
         self._pieces: list[_Piece] = []
 
@@ -64,7 +67,9 @@ class Merger:
         self._count(path, len(data))
         try:
             self._store.delete([piece.path for piece in pieces])
-        except OSError:
+        except OSError as error:
+            if isinstance(error.__cause__, PermissionError):
+                self._notice("merging", f"{error} Steps are recorded, but merging frees no space.")
             return True
         for piece in pieces:
             self._count(piece.path, 0)

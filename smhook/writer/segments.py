@@ -43,6 +43,8 @@ class SegmentWriter:
         file = self._file or self._open_segment()
         written = 0
         try:
+            # Writing beyond the end of a file that was cut short would hide that behind zeros.
+            file.seek(0, os.SEEK_END)
             for run in _joined(buffers):
                 rest = memoryview(run)
                 while rest:

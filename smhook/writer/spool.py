@@ -4,12 +4,14 @@ import contextlib
 import glob
 import json
 import os
+import posixpath
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from smhook.cluster.claim import Claim
+from smhook.cluster.process import is_alive, this_process
 from smhook.exceptions import StorageError
 from smhook.format import paths
 from smhook.storage import LocalStore, Store
@@ -17,17 +19,19 @@ from smhook.storage import LocalStore, Store
 _PREFIX = "smhook-spool-"
 _MANIFEST = "spool.json"
 _FILES = "files"
+#: Names the process that fills the spool, until it lets go.
+_OWNER = "owner.json"
+#: Locked by whoever sends a spool that was left.
+_SENDER = "sender"
 
 
 class Spool:
     def __init__(self, path: str) -> None:
         self.path = path
         self.files = LocalStore(os.path.join(path, _FILES))
-        try:
-            self.location = str(json.loads(LocalStore(path).read(_MANIFEST))["destination"])
-        except (ValueError, KeyError, TypeError):
-            raise StorageError(f"{path}/{_MANIFEST} names no destination.") from None
-        self._claim: Claim | None = None
+        #: Where it goes; empty if the manifest is gone or damaged.
+        self.location = str(self._read(_MANIFEST).get("destination", ""))
+        self._claims: list[Claim] = []
 
     @classmethod
     def create(cls, parent: str | None, location: str) -> "Spool":
@@ -35,42 +39,68 @@ class Spool:
             os.makedirs(parent, exist_ok=True)
         path = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
         claim = Claim(path)  # before the manifest, so that `smhook sync` never finds it free
-        LocalStore(path).put(_MANIFEST, json.dumps({"destination": location}).encode())
+        for name, content in ((_OWNER, this_process()), (_MANIFEST, {"destination": location})):
+            LocalStore(path).put(name, json.dumps(content).encode())
         spool = cls(path)
-        spool._claim = claim
+        spool._claims.append(claim)
         return spool
 
     @classmethod
     def find(cls, folder: str | None) -> list["Spool"]:
-        """The spool at `folder`, or this user's spools in it."""
+        """This user's spools in `folder`."""
         folder = os.path.abspath(folder or tempfile.gettempdir())
-        if os.path.isfile(os.path.join(folder, _MANIFEST)):
-            return [cls(folder)]
-        found = sorted(glob.glob(os.path.join(glob.escape(folder), f"{_PREFIX}*", _MANIFEST)))
-        # Anyone can make a folder in the temporary one, and so name a place to write to.
-        own = [x for x in found if not hasattr(os, "getuid") or os.stat(x).st_uid == os.getuid()]
-        return [cls(os.path.dirname(manifest)) for manifest in own]
+        found = []
+        for path in sorted(glob.glob(os.path.join(glob.escape(folder), f"{_PREFIX}*"))):
+            with contextlib.suppress(OSError):  # its job may remove it at any moment
+                # Anyone can make a folder in the temporary one, and so name a place to write to.
+                is_own = not hasattr(os, "getuid") or os.lstat(path).st_uid == os.getuid()
+                if is_own and (spool := cls(path)).exists:
+                    found.append(spool)
+        return found
+
+    @property
+    def exists(self) -> bool:
+        return os.path.isfile(os.path.join(self.path, _MANIFEST))
 
     @property
     def sync_command(self) -> str:
         return f"smhook sync {shlex.quote(self.path)}"
 
-    def claim(self) -> bool:
-        """False while a job is using it."""
-        self._claim = Claim(self.path)
-        return self._claim.is_first
+    def is_for(self, location: str) -> bool:
+        return self.location.rstrip("/") == location.rstrip("/")
+
+    def claim(self) -> str | None:
+        """Take it in order to send it, until `release`; or say who has it, "job" or "sender"."""
+        # Asked before any lock is touched: a process's own locks do not keep it out.
+        if is_alive(self._read(_OWNER)):
+            return "job"
+        for holder, folder in (("sender", os.path.join(self.path, _SENDER)), ("job", self.path)):
+            try:
+                self._claims.append(Claim(folder))
+            except OSError:
+                if self.exists:
+                    raise
+                return None  # it was sent and removed just now
+            if not self._claims[-1].is_first:
+                return holder
+        return None
 
     def release(self) -> None:
-        claim, self._claim = self._claim, None
-        if claim is not None:
-            claim.release()
+        while self._claims:
+            self._claims.pop().release()
+
+    def leave(self) -> None:
+        """As its job, give it up for another to send."""
+        self.release()
+        with contextlib.suppress(OSError):
+            os.remove(os.path.join(self.path, _OWNER))
 
     def unsent(self) -> dict[str, int]:
         sizes = self.files.sizes("")
         return {path: sizes[path] for path in in_sending_order(sizes) if not paths.is_draft(path)}
 
-    def send(self, path: str, store: Store, progressed: Callable[[], None] = lambda: None) -> None:
-        """Move one file to the store."""
+    def send(self, path: str, store: Store, progressed: Callable[[], None] = lambda: None) -> int:
+        """Move one file to the store, and return its size."""
         place = self.files.locate(path)
         sent = os.stat(place)
         if path == paths.RUN_FILE or paths.parse_attempt_file(path):
@@ -80,10 +110,38 @@ class Spool:
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(sent, os.stat(place)):  # else it was put again meanwhile
                 os.remove(place)
+        return sent.st_size
+
+    def send_all(self, store: Store) -> Iterator[int]:
+        """Move a claimed spool to the store, giving the size of each file that has gone."""
+        unsent = self.unsent()
+        self._check_run_is_there(unsent, store)
+        for path in unsent:
+            yield self.send(path, store)
+        self.remove()
 
     def remove(self) -> None:
+        with contextlib.suppress(OSError):  # first, so that whoever claims it next finds it gone
+            os.remove(os.path.join(self.path, _MANIFEST))
         self.release()
         shutil.rmtree(self.path, ignore_errors=True)
+
+    def _check_run_is_there(self, unsent: Iterable[str], store: Store) -> None:
+        """The end of a stream is unreadable alone, and would be damage in a new run."""
+        for path in unsent:
+            if (name := paths.parse_segment(path)) and name.stream == paths.STEPS:
+                is_continuation = name.start > 0 or name.is_index
+                if is_continuation and not store.sizes(posixpath.dirname(path)):
+                    raise StorageError(
+                        f"{store.url} no longer has the attempt that this spool continues. "
+                        "If it was deleted or overwritten on purpose, remove the spool."
+                    )
+                return
+
+    def _read(self, name: str) -> dict[str, object]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(LocalStore(self.path).read(name)))
+        return {}
 
 
 def in_sending_order(files: Iterable[str]) -> list[str]:

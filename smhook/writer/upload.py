@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import posixpath
 import secrets
 import shutil
 import threading
@@ -31,6 +32,7 @@ _RESERVE_BYTES = 64 << 20
 _LONGEST_PAUSE_SECS = 2.0
 _MOST_UNREPORTED_BYTES = 32 << 20
 _SLOW_LINK_BYTES_PER_SEC = 500_000
+_CHECK_SECS = 60.0
 
 
 def spool_bound() -> int | None:
@@ -60,7 +62,10 @@ class SpooledDestination(Destination):
     ) -> None:
         self._spool = Spool.create(settings.spool_dir, store.location)
         super().__init__(self._spool.files, settings.flush_secs, cap)
-        self._store = store.limited(answer_secs=20.0, tries=1)
+        # The sending thread tries again for ever, and must come back to say why it has to.
+        busy_secs = min(settings.flush_secs / 4, _LONGEST_PAUSE_SECS)
+        self._store = store.limited(20.0, tries=1, busy_secs=busy_secs)
+        self._merging_store = store.limited(20.0, tries=3, busy_secs=_LONGEST_PAUSE_SECS)
         self._settings = settings
         self._notice = notice
         free = shutil.disk_usage(self._spool.path).free
@@ -72,10 +77,13 @@ class SpooledDestination(Destination):
         self._open = _Batch()
         self._sealed: deque[_Batch] = deque()
         # Totals so far. The flushes are counted to tell a fresh failure from an old one.
-        self._spooled = self._sent = self._wanted = 0
+        self._spooled = self._sent = self._checked = self._wanted = 0
         self._flushes = self._failed_flushes = 0
-        self._sent_at = time.monotonic()
+        self._sent_at = self._checked_at = time.monotonic()
         self._in_flight = 0
+        self._sent_whole: set[str] = set()
+        #: The step stream's folder, and how far it has been sent.
+        self._steps: tuple[str, int] | None = None
         self._error: Exception | None = None
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="smhook-uploader", daemon=True)
@@ -91,36 +99,44 @@ class SpooledDestination(Destination):
         super().put(path, data)
 
     def flush(self, timeout: float | None) -> bool:
-        began = time.monotonic()
+        began = sending_at = time.monotonic()
         with self._changed:
+            if self._spooled == self._sent and self._error is None:
+                self._sent_at = began
             self._wanted = wanted = self._spooled
             self._flushes = flush = self._flushes + 1
             self._changed.notify_all()
-            while self._sent < wanted:
-                waited = time.monotonic() - began
+            while self._checked < wanted:
+                if self._is_closed:
+                    return False
+                now = time.monotonic()
+                waited, sending_at = now - began, now if self._sent < wanted else sending_at
                 if timeout is None:
                     had_its_try = self._failed_flushes >= flush or waited >= self._stall_secs
-                    if had_its_try and self._is_stalled():
+                    # Later steps that go through are no progress for a check that keeps failing.
+                    is_stuck = self._is_stalled() or now - sending_at >= self._stall_secs
+                    if had_its_try and is_stuck:
                         return False
                 elif waited >= timeout:
                     return False
                 self._changed.wait(0.1 if timeout is None else min(0.1, timeout - waited))
-        return True
+        return not self.loss
 
     def close(self) -> None:
         with self._writing:
             super().close()
 
     def finish(self, timeout: float | None) -> bool:
-        is_sent = self.flush(timeout)
+        self.flush(timeout)
         with self._changed:
+            is_sent = self._sent == self._spooled
             self._is_closed = True
             self._changed.notify_all()
         if is_sent:
             self._thread.join(5.0 if timeout is None else 0.0)  # for its last merges
             self._spool.remove()
             return True
-        self._spool.release()
+        self._spool.leave()
         log.warning(
             "smhook: %s for %s could not be sent (%s). It stays on this machine. "
             "To finish the upload, run: %s",
@@ -202,6 +218,7 @@ class SpooledDestination(Destination):
             flushes = self._flushes
             try:
                 self._send(self._sealed[0])
+                self._check_stored()
             except Exception as error:
                 self._failed(error, flushes)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECS, self._settings.flush_secs / 4)
@@ -217,7 +234,7 @@ class SpooledDestination(Destination):
     def _wait_for_work(self) -> bool:
         """Until there is a sealed batch; False once closed."""
         with self._changed:
-            while not (self._is_closed or self._sealed or self._sent < self._wanted):
+            while not (self._is_closed or self._sealed or self._checked < self._wanted):
                 left = self._open.began + self._settings.flush_secs / 4 - time.monotonic()
                 if left <= 0:
                     break
@@ -232,24 +249,48 @@ class SpooledDestination(Destination):
             size, stream = batch.files[path]
             if self._is_closed:
                 return
-            # A file that was put twice has already gone with its newer content.
             if os.path.exists(self._folder.locate(path)):
-                is_small = stream is not None and size < LARGE_BYTES
-                data = self._folder.read(path, 0, size) if is_small else None
-                self._in_flight = size
-                self._spool.send(path, self._store, self._sent_some)
-                self._sent_some()
-                self._count(path, size)
-                if stream is not None:
-                    self._mergers.setdefault(stream, Merger(self._store, self._count)).add(
-                        path, data
-                    )
+                self._send_file(path, size, stream)
+            elif path not in self._sent_whole:  # else it was put twice, and its newer content went
+                self._lose(f"{self._folder.url_of(path)} was removed before it was sent")
             del batch.files[path]
         if self._cap is not None:
             with contextlib.suppress(OSError):
                 self._cap.enforce()
         with self._changed:
             self._sent += self._sealed.popleft().size
+            self._changed.notify_all()
+
+    def _send_file(self, path: str, size: int, stream: SegmentWriter | None) -> None:
+        is_small = stream is not None and size < LARGE_BYTES
+        data = self._folder.read(path, 0, size) if is_small else None
+        self._in_flight = size
+        sent = self._spool.send(path, self._store, self._sent_some)
+        self._sent_some()
+        self._count(path, size)
+        name = paths.parse_segment(path)
+        is_segment = name is not None and not name.is_index
+        if is_segment and sent < size:
+            self._lose(f"{self._folder.url_of(path)} was cut short before it was sent")
+        if stream is not None:
+            if name is not None:
+                self._steps = posixpath.dirname(path), name.start + size
+            merger = Merger(self._merging_store, self._count, self._notice)
+            self._mergers.setdefault(stream, merger).add(path, data)
+        elif not is_segment:
+            self._sent_whole.add(path)
+
+    def _check_stored(self) -> None:
+        """Steps are named by earlier records, so a hole in their stream costs later ones too."""
+        is_asked = self._checked < self._wanted
+        if self._is_closed or not (is_asked or time.monotonic() - self._checked_at >= _CHECK_SECS):
+            return
+        if self._steps is not None and not self.loss:
+            folder, end = self._steps
+            if _unbroken_bytes(self._store.sizes(folder)) < end:
+                self._lose(f"files were removed from {self._store.url_of(folder)}")
+        with self._changed:
+            self._checked, self._checked_at, self._error = self._sent, time.monotonic(), None
             self._changed.notify_all()
 
     def _count(self, path: str, size: int) -> None:
@@ -266,3 +307,12 @@ class SpooledDestination(Destination):
                 f"failed:sending to {self._store.url}",
                 f"{error} Steps are kept in {self._spool.path} and sent once it works again.",
             )
+
+
+def _unbroken_bytes(sizes: dict[str, int]) -> int:
+    """How far the segments of one stream reach from its start without a hole."""
+    reached = 0
+    for path in sorted(sizes):
+        if (name := paths.parse_segment(path)) and not name.is_index and name.start <= reached:
+            reached = max(reached, name.start + sizes[path])
+    return reached

@@ -8,18 +8,12 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, RunNotFound, StorageError
 from smhook.storage import open_store
 from tests.helpers import notices, record, run_cli, saving_all
 from tests.jobs import assert_holds, expected, finish, run_job, start_job, starts, train, wait_until
 from tests.s3.proxy import Proxy
 from tests.s3.server import READ_ONLY_KEY
-
-
-@pytest.fixture
-def quick_stall(monkeypatch):
-    monkeypatch.setattr(Settings, "stall_secs", 1.0)
 
 
 def taken(proxy):
@@ -206,6 +200,7 @@ def test_what_is_unsent_at_exit_waits_for_sync(s3_run, s3_proxy, quick_stall, sp
     command = shlex.split(caplog.text.rpartition("run: ")[2])
     assert command[:2] == ["smhook", "sync"]
     failed = run_cli(*command[1:])
+    assert "sent 0 B" in failed.stdout and "is left" in failed.stdout
     assert (failed.returncode, failed.stderr.count("\n")) == (2, 1) and s3_run in failed.stderr
     s3_proxy.fault = None
     assert smhook.create_trial(s3_run).steps() == [0, 1]

@@ -1,8 +1,9 @@
-"""Kills at random moments, an outage of S3, and opening a run of many workers.
+"""Kills at random moments, a flaky S3, an outage of S3, and opening a run of many workers.
 
-    python benchmarks/durability.py            200 kills, a 30 s outage, 512 workers
-    python benchmarks/durability.py --short    8 kills, a 3 s outage, 32 workers, no timing check
+    python benchmarks/durability.py            200 kills, 40 flaky launches, 30 s out, 512 workers
+    python benchmarks/durability.py --short    8 kills, 2 flaky launches, 3 s out, 32 workers
 
+`--short` checks no timing.
 It starts SeaweedFS on loopback as the tests do. The exit status is 1 if a claim fails.
 """
 
@@ -30,11 +31,13 @@ from smhook.storage import open_store
 from tests.helpers import saving_all
 from tests.jobs import expected, train
 from tests.s3 import server
-from tests.s3.proxy import Proxy
+from tests.s3.proxy import PASSING, Proxy
 
 SIZE = 4000  # 32 kB a step
 KILLS_PER_RUN = 10
 TIMING_SLACK = 1.2
+FLAKY_SHARE = 0.1
+FLAKY_STEPS = 20
 
 
 def job(run, rank, world_size, launch, flushed):
@@ -43,7 +46,9 @@ def job(run, rank, world_size, launch, flushed):
     os.environ.update(
         RANK=str(rank), WORLD_SIZE=str(world_size), TORCHELASTIC_RESTART_COUNT=str(launch)
     )
-    hook = saving_all(run, save_all_workers=True, flush_secs=0.1, queue_bytes=100_000, rules=[])
+    hook = saving_all(
+        run, save_all_workers=True, flush_secs=0.1, queue_bytes=100_000, rules=[], resume=True
+    )
     while True:
         train(hook, random.randint(1, 4), launch, SIZE)
         if random.random() < 0.7 and hook.flush():
@@ -117,6 +122,42 @@ def kills(count, s3, folder, seed):
     return flushed > 0 and not (lost or wrong)
 
 
+def flaky(launches, s3, seed):
+    """Two ranks restart again and again. Set-up, joining, merging and reading all meet faults."""
+    run, chance, faults = s3.new_run(), random.Random(seed), []
+    large = np.random.default_rng(seed).integers(0, 255, 20 << 20, np.uint8)  # sent in parts
+
+    def fault(method, path):
+        faults.append(chance.choice(PASSING) if chance.random() < FLAKY_SHARE else None)
+        return faults[-1]
+
+    refused = 0
+    with Proxy(s3.port) as proxy:
+        os.environ.update(s3.environment(proxy.endpoint))
+        proxy.fault = fault
+        for launch, rank in itertools.product(range(launches), range(2)):
+            place = {"rank": rank, "world_size": 2, "save_all_workers": True}
+            with saving_all(run, rules=[], resume=True, **place) as hook:
+                for _ in range(FLAKY_STEPS):
+                    train(hook, 1, launch, SIZE)
+                    refused += not hook.flush()
+                if rank == 0 and launch % 10 == 0:
+                    hook.recorder.attach("large", large.tobytes())
+        steps = {step: step // FLAKY_STEPS for step in range(launches * FLAKY_STEPS)}
+        lost, wrong = count_faults(run, 2, steps)
+        trial = smhook.create_trial(run)
+        for launch in range(0, launches, 10):
+            wrong += trial.read_attachment("large", "worker_0", launch) != large.tobytes()
+    os.environ.update(s3.environment())
+    failed = len(faults) - faults.count(None)
+    print(
+        f"{launches} launches of 2 ranks with {failed} of {len(faults)} requests throttled or "
+        f"failed (seed {seed}): {len(steps)} steps, {lost} lost, {wrong} wrong, "
+        f"{refused} flushes said False"
+    )
+    return failed > 0 and not (lost or wrong or refused)
+
+
 def outage(seconds, s3):
     run, longest = s3.new_run(), 0.0
     with Proxy(s3.port) as proxy:
@@ -186,9 +227,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--short", action="store_true")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--only", choices=("kills", "outage", "workers"))
+    parser.add_argument("--only", choices=("kills", "flaky", "outage", "workers"))
     options = parser.parse_args()
-    count, seconds, workers = (8, 3, 32) if options.short else (200, 30, 512)
+    count, launches, seconds, workers = (8, 2, 3, 32) if options.short else (200, 40, 30, 512)
     logging.getLogger("smhook").setLevel(logging.ERROR)
     with server.running() as s3, tempfile.TemporaryDirectory() as folder:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -196,6 +237,7 @@ def main():
         os.environ.update(s3.environment(), TMPDIR=folder)  # killed jobs leave their spools
         parts = {
             "kills": lambda: kills(count, s3, folder, options.seed),
+            "flaky": lambda: flaky(launches, s3, options.seed),
             "outage": lambda: outage(seconds, s3),
             "workers": lambda: many_workers(workers, s3, folder, not options.short),
         }

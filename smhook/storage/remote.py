@@ -101,7 +101,7 @@ class RemoteStore(Store):
 
     def check_writable(self, must_delete: bool = False) -> None:
         probe = f".smhook-probe-{secrets.token_hex(8)}"
-        quick = self.limited(_SET_UP_SECS, tries=3)
+        quick = self.limited(_SET_UP_SECS, tries=4)
         # Listed first, because some servers create a missing bucket at the first write.
         with self._blaming(self.url, "opened"):
             quick._list(probe)

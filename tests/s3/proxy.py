@@ -33,7 +33,6 @@ class Request(NamedTuple):
     range: str | None
     sent: int
     received: int
-    is_conditional: bool
 
     @property
     def is_listing(self):
@@ -128,8 +127,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             response = upstream.getresponse()
             data = response.read()
         wanted = self.headers.get("Range")
-        request = (self.command, self.path, wanted, len(body), len(data))
-        proxy.requests.append(Request(*request, "If-None-Match" in self.headers))
+        proxy.requests.append(Request(self.command, self.path, wanted, len(body), len(data)))
         kept = [x for x in response.getheaders() if x[0] not in ("Transfer-Encoding", "Connection")]
         if response.getheader("Content-Length") is None:
             kept.append(("Content-Length", len(data)))

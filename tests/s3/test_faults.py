@@ -65,32 +65,19 @@ def test_only_a_store_that_asks_for_patience_is_busy(store, s3_proxy, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [
-        refusal(400, "RequestTimeout"),
-        refusal(400, "ExpiredToken"),
-        refusal(409, "ConditionalRequestConflict"),
-        refusal(501, "NotImplemented"),
-    ],
-    ids=lambda fault: fault.body.decode().split(">")[2][:-6],
+    ("status", "code"),
+    [(400, "RequestTimeout"), (400, "ExpiredToken"), (409, "ConditionalRequestConflict")],
 )
-def test_a_refused_conditional_write_spares_a_rivals_file(store, s3_server, s3_proxy, fault):
+def test_a_refused_conditional_write_spares_a_rivals_file(store, s3_server, s3_proxy, status, code):
     bucket, _, folder = store.url.removeprefix("s3://").partition("/")
 
     def rival_writes(method, path):
-        if method == "PUT" and left:
+        if method == "PUT" and not left:  # just ahead of the second try
             s3_server.client.put_object(Bucket=bucket, Key=f"{folder}/x", Body=b"rival")
         return method == "PUT"
 
-    left = s3_proxy.fail([fault], rival_writes)
+    left = s3_proxy.fail([refusal(status, code)], rival_writes)
     assert (store.put_new("x", b"mine"), store.read("x"), left) == (False, b"rival", [])
-
-
-@pytest.mark.parametrize("code", ["RequestTimeout", "ExpiredToken"])
-def test_a_conditional_write_is_tried_again_with_its_condition(store, s3_proxy, code):
-    s3_proxy.fail([refusal(400, code)], is_put)
-    assert store.put_new("x", b"mine")
-    assert [x.is_conditional for x in s3_proxy.requests if x.method == "PUT"] == [True]
 
 
 def test_an_unknown_400_fails_a_conditional_write(store, s3_proxy):

@@ -62,6 +62,8 @@ class Layout(NamedTuple):
             raise ValueError("it has not one spec for each scalar")
         if any(set(spec.shape) - {1} for spec in layout.scalar_specs):
             raise ValueError("it gives a scalar more than one element")
+        if any(spec.dtype == dtypes.STRING for spec in layout.scalar_specs):
+            raise ValueError("it calls a number a string")
         return layout
 
 

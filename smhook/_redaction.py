@@ -36,7 +36,11 @@ def redacted(text: object) -> str:
 
 
 def error_text(error: BaseException) -> str:
+    """The error on one line, redacted."""
     try:
-        return redacted(f"{type(error).__name__}: {error}".removesuffix(": "))
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
     except Exception:  # its __str__ is the user's code
         return type(error).__name__
+    # TensorFlow puts a whole stack ahead of the cause.
+    lines = (line.strip() for line in text.splitlines())
+    return redacted(" ".join(line for line in lines if line and not line.startswith('File "')))

@@ -1,6 +1,7 @@
 """`get_hook`, which every framework's package offers."""
 
 import os
+from collections.abc import Sequence
 from typing import TypeVar
 
 from smhook.config import switches
@@ -21,7 +22,8 @@ def current_hook(
 
     None if there is neither: a script can then run with and without being debugged.
     """
-    for hook in reversed(_switched_off if switches.switched_off() else lifecycle.open_hooks()):
+    hooks: Sequence[object] = _switched_off if switches.switched_off() else lifecycle.open_hooks()
+    for hook in reversed(hooks):
         if isinstance(hook, hook_class):
             return hook
     is_configured = json_config_path or find_config_file({}) or os.environ.get("SMHOOK_OUT_DIR")

@@ -34,6 +34,8 @@ from smhook_tf.trainee import KerasTrainee
 T = TypeVar("T")
 Logs = Mapping[str, Any] | None
 
+_LAYER_IN_A_MESSAGE = re.compile(r"""[Ll]ayer ["'](\S+?)["']|at node (?!gradient)\S*?/(\w+)/\w+ """)
+
 
 class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     """Give it to `fit`, `evaluate` or `predict` as a callback. docs/keras.md has the rest."""
@@ -81,8 +83,9 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
         """Keras takes its own frames out of a traceback, and names the layer in the message."""
         owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
-        names = [x.name for x in owners if isinstance(x, keras.Layer)]
-        names += re.findall(r"""layer ["'](\S+?)["']""", str(error), re.I)[:1]
+        names = [x.name for x in owners if isinstance(x, keras.Layer) and not hasattr(x, "layers")]
+        if named := _LAYER_IN_A_MESSAGE.search(str(error)):
+            names.append(named[1] or named[2])
         is_forward = names or ".call()" in str(error)
         return {"phase": "forward", "layer": names[-1] if names else None} if is_forward else {}
 

@@ -32,6 +32,7 @@ from smhook.writer.cap import SizeCap
 from smhook.writer.destination import Destination
 from smhook.writer.dry_run import DryRun
 from smhook.writer.encoder import Encoder
+from smhook.writer.leftovers import send_leftovers
 from smhook.writer.tensorboard import TensorBoardExport
 from smhook.writer.upload import SpooledDestination, spool_bound
 
@@ -307,19 +308,23 @@ class Attempt:
 
 
 def _check_store(store: Store, settings: Settings, is_run: bool) -> None:
-    store.check_writable()
+    is_remote = not isinstance(store, LocalStore)
+    if is_remote:
+        _check_spool(settings.spool_dir or tempfile.gettempdir())
+    store.check_writable(must_delete=is_run and (settings.overwrite or bool(settings.max_bytes)))
     if is_run:
         with contextlib.suppress(FileNotFoundError):
             run_file.check(store.read(paths.RUN_FILE, 0, 1 << 20), store.url_of(paths.RUN_FILE))
-    if isinstance(store, LocalStore):
-        return
+        send_leftovers(store, settings)
+        if is_remote:
+            joining.forecast(store, settings)
+
+
+def _check_spool(spool_dir: str) -> None:
     spool_bound()
-    spool_dir = settings.spool_dir or tempfile.gettempdir()
     try:
         if not os.path.isabs(spool_dir):
             raise StorageError(f"{spool_dir} is not a local folder.")
         LocalStore(spool_dir).check_writable()
     except StorageError as error:
         raise ConfigError(f"spool_dir: {error}") from None
-    if is_run:
-        joining.forecast(store, settings)

@@ -12,20 +12,20 @@ from smhook._messages import log
 from smhook.job import ending
 
 if TYPE_CHECKING:
-    from smhook.hook import BaseHook
+    from smhook.job.session import Session
 
-_open_hooks: list["BaseHook"] = []
+_open_hooks: list["Session"] = []
 #: Each is told what ended the process, once the open hooks are closed.
 exit_watchers: list[Callable[[BaseException], None]] = []
 _exit_handler_pid = 0
 
 
-def open_hooks() -> list["BaseHook"]:
+def open_hooks() -> list["Session"]:
     """The hooks that are neither closed nor off, oldest first."""
     return list(_open_hooks)
 
 
-def register(hook: "BaseHook") -> None:
+def register(hook: "Session") -> None:
     global _exit_handler_pid
     _open_hooks.append(hook)
     if _exit_handler_pid != os.getpid():
@@ -36,15 +36,15 @@ def register(hook: "BaseHook") -> None:
             multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
 
 
-def register_before(hook: "BaseHook", later: "BaseHook") -> None:
+def register_before(hook: "Session", later: "Session") -> None:
     _open_hooks.insert([x is later for x in _open_hooks].index(True), hook)
 
 
-def unregister(hook: "BaseHook") -> None:
+def unregister(hook: "Session") -> None:
     _open_hooks[:] = [other for other in _open_hooks if other is not hook]
 
 
-def close_earlier_hooks(hook: "BaseHook") -> None:
+def close_earlier_hooks(hook: "Session") -> None:
     """Close the hooks made before this one on its folder, as when a notebook cell runs twice."""
     for other in open_hooks():
         if other is hook:

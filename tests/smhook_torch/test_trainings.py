@@ -136,7 +136,7 @@ def test_a_model_that_joins_the_loop_is_part_of_its_training(out_dir):
 def test_a_reloaded_copy_is_evaluated_within_its_training(out_dir):
     with hooked(out_dir, model := net()) as hook:
         train(model, sgd(model), 30)
-        hook.register_module(best := copy.deepcopy(model).eval())
+        hook.register_module(best := copy.deepcopy(model.eval()))
         with torch.no_grad():
             best(torch.randn(3, 4))
     assert steps_of(out_dir) == [(1, 30)]
@@ -195,9 +195,7 @@ def test_the_trainings_of_an_unchanged_script(tmp_path):
             train(model, optimizer, 1)
     """
     done = run(tmp_path, script)
-    assert "error: exploding_tensor in 0 at TRAIN step 5 of training 2" in done.stderr or (
-        "error: exploding_tensor at TRAIN step 5 of training 2" in done.stderr
-    )
+    assert "error: exploding_tensor at TRAIN step 5 of training 2" in done.stderr
     assert "failed" not in done.stderr
     assert steps_of(tmp_path / "run") == [(1, 25), (1, 25), (1, 8), (1, 8), (1, 60)]
     assert 50 in smhook.create_trial(tmp_path / "run").tensor("Sequential_2_0.weight").steps()

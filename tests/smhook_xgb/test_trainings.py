@@ -43,3 +43,25 @@ def test_a_continued_booster_stays_in_its_training(out_dir):
     trial = smhook.create_trial(out_dir)
     assert [each.attempts for each in trial.trainings()] == [[0], [1, 2]]
     assert trial.steps() == list(range(7))
+
+
+def test_fits_that_run_at_once_on_threads_are_all_recorded(tmp_path):
+    threads = """
+import concurrent.futures, threading
+
+class Together(xgboost.callback.TrainingCallback):
+    barrier = threading.Barrier(2)
+
+    def after_iteration(self, model, epoch, evals_log):
+        self.barrier.wait(60)
+
+def fit(depth):
+    data = xgboost.DMatrix(x, y)
+    xgboost.train({"max_depth": depth}, data, 9, evals=[(data, "train")], callbacks=[Together()])
+
+list(concurrent.futures.ThreadPoolExecutor(2).map(fit, (2, 3)))
+"""
+    (tmp_path / "sweep.py").write_text(SWEEP + threads)
+    run_cli("run", "--out-dir", "run", "sweep.py", cwd=tmp_path)
+    rows = json.loads(run_cli("inspect", "--json", tmp_path / "run").stdout)["trainings"]
+    assert [(row["steps"], row["status"]) for row in rows[2:]] == [(9, "finished")] * 2

@@ -1,5 +1,4 @@
 import re
-import threading
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ from xgboost.callback import CallbackContainer
 import smhook
 from smhook_xgb import Hook
 from smhook_xgb.auto import adapter
-from tests.helpers import notices, run_cli, run_python
+from tests.helpers import run_cli, run_python
 from tests.smhook_xgb.data import BINARY, cancer, train
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "xgboost_breast_cancer.py"
@@ -43,15 +42,11 @@ def test_train_cv_and_estimators_are_each_an_attempt(out_dir, attached):
     assert model.callbacks is None
 
 
-def test_a_fit_with_its_own_hook_or_on_another_thread_is_left_alone(out_dir, tmp_path, attached):
+def test_a_fit_with_its_own_hook_is_left_alone(out_dir, tmp_path, attached):
     train(BINARY, cancer(), 3, Hook(tmp_path / "own"))
-    train(BINARY, cancer(), 1)
-    other = threading.Thread(target=train, args=(BINARY, cancer(), 5))
-    other.start(), other.join()
     train(BINARY, cancer(), 2)
     trial = smhook.create_trial(out_dir)
-    assert (len(trial.attempts()), trial.steps()) == (2, [0, 1])
-    assert any("second thread" in message for message in notices(trial))
+    assert (len(trial.attempts()), trial.steps()) == (1, [0, 1])
 
 
 def test_smhook_run(out_dir, tmp_path):

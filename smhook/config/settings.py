@@ -48,6 +48,8 @@ class Settings:
     #: None means the default. The rules and the profiler check their own settings.
     rules: Any = None
     on_finding: str | Callable[[Any], object] = "warn"
+    #: Whether one of `rules` asks to stop training. The rules set this, not the user.
+    has_stopping_rule: bool = False
     incidents: str = "summary"
     profile: Any = None
     #: Collections as a configuration file sets them, that file, and all that it says.
@@ -71,7 +73,7 @@ class Settings:
     @property
     def may_stop(self) -> bool:
         """Whether a finding can end training: a callable may raise StopTraining too."""
-        return self.on_finding != "warn"
+        return self.on_finding != "warn" or self.has_stopping_rule
 
     @property
     def stall_secs(self) -> float:

@@ -9,11 +9,14 @@ import numpy as np
 from smhook._messages import log
 from smhook.model.info import Kind
 from smhook.model.step import Step
+from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
 from smhook.rules.causes import Causes
 from smhook.rules.context import Context, has_only_timings
 from smhook.rules.finding import SEVERITIES, Finding, Findings, Skipped
+from smhook.rules.recent import RecentTrial
 from smhook.rules.registry import Choice
 from smhook.rules.rule import Rule
+from smhook.rules.watched import Watch
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial
@@ -29,29 +32,30 @@ class Engine:
         on_failure: Callable[[str, Exception], None] | None = None,
     ) -> None:
         self.attempt: int | None = None
+        #: The first error or warning of a rule that asks to stop training, leading or not.
+        self.stopping: Finding | None = None
         self._choices = choices
         self._trial = trial
         self._on_failure = on_failure
         self._context = Context()
-        self._has_steps = False
         self._rules: list[Rule] = []
         self._on_every_step: list[Rule] = []
         self._leading: list[Finding] = []
-        self._fed: set[str] = set()
+        self._watches: dict[str, Watch] = {}
+        self._stoppers: set[str] = set()
+        self._judged: set[str] = set()
         self._failures: dict[str, str] = {}
-        self._needs: dict[str, str] = {}
+        self._reasons: dict[str, str] = {}
 
     def begin(self, attempt: int) -> list[Finding]:
         """Conclude the attempt before, and start the rules afresh."""
         concluded = self.conclude()
-        self.attempt, self._context, self._has_steps = attempt, Context(), False
+        self.attempt, self._context, self._watches = attempt, Context(), {}
         for choice in self._choices:
             try:
-                rule = choice.make(self._trial)
-                rule.base_trial, rule.attempt, rule.context = self._trial, attempt, self._context
-                rule.has_data = False
-                rule.start()
-                self._rules.append(rule)
+                self._rules.append(self._start(choice, attempt))
+            except MalformedAction:
+                raise
             except Exception as error:
                 self._fail(choice.name, error)
         self._on_every_step = [rule for rule in self._rules if rule.every_step]
@@ -62,7 +66,6 @@ class Engine:
         """Show the rules a step of the chief's."""
         if has_only_timings(step):
             return self._show_timings(step, self._rules)
-        self._has_steps = True
         self._context.advance(step)
         is_looking = self._context.is_looking
         if not (is_looking or step.blocks or step.tensors):
@@ -99,9 +102,14 @@ class Engine:
         with np.errstate(all="ignore"):
             found = self._run(self._rules, "conclude")
         for rule in self._rules:
-            self._needs[rule.name] = rule.needs
-            if rule.has_data or (self._has_steps and not rule.needs):
-                self._fed.add(rule.name)
+            watch = self._watches.get(rule.name)
+            if rule.skip_reason:
+                self._reasons[rule.name] = rule.skip_reason
+            elif rule.has_data or (watch is not None and watch.has_values):
+                self._judged.add(rule.name)
+            else:
+                lack = f"it needs {rule.needs}" if rule.needs else "it got no values from any step"
+                self._reasons.setdefault(rule.name, f"no data: {lack}")
         self._rules, self._on_every_step = [], []
         return found
 
@@ -119,20 +127,38 @@ class Engine:
         for name in (choice.name for choice in self._choices):
             if name in self._failures:
                 skipped.append(Skipped(name, self._failures[name]))
-            elif name in self._fed - fired:
+            elif name in self._judged - fired:
                 passed.append(name)
             elif name not in fired:
-                needs = self._needs.get(name) or "a saved step"
-                skipped.append(Skipped(name, f"no data: it needs {needs}"))
+                skipped.append(Skipped(name, self._reasons.get(name, "no data: it saw no step")))
         ordered = sorted(
             causes.values(), key=lambda each: (SEVERITIES.index(each.severity), each.global_step)
         )
         return Findings(ordered, passed, skipped)
 
+    def _start(self, choice: Choice, attempt: int) -> Rule:
+        trial, context = self._trial, self._context
+        # A rule that does not say when it has data is watched for the values that it reads.
+        kind = choice.rule if isinstance(choice.rule, type) else type(choice.rule)
+        reads_trial = kind.observe is Rule.observe or kind.invoke_at_step is not Rule.invoke_at_step
+        if reads_trial or not choice.rule.needs:
+            watch = self._watches[choice.name] = Watch()
+            trial = watch.over(RecentTrial() if reads_trial and trial is None else trial)
+            context = watch.over(context)
+        rule = choice.make(None if self._trial is None else trial)
+        rule.base_trial, rule.attempt, rule.context = trial, attempt, context
+        rule.has_data, rule.skip_reason = False, None
+        if STOP in actions_of(rule):
+            self._stoppers.add(rule.name)
+        if self._trial is not None and rule.name not in self._reasons.keys() | self._judged:
+            for refusal in refusals(rule, inside_the_job=False):
+                log.warning("smhook: %s", refusal)
+        rule.start()
+        return rule
+
     def _show_timings(self, step: Step, rules: Sequence[Rule]) -> list[Finding]:
         """The other rules see the same steps, and so give the same verdicts, as unprofiled."""
         readers = [rule for rule in rules if Kind.TIMING in rule.reads]
-        self._fed.update(rule.name for rule in readers if not rule.needs)
         with np.errstate(all="ignore"):
             return self._run(readers, "observe", step)
 
@@ -140,7 +166,8 @@ class Engine:
         found: list[Finding] = []
         for rule in rules:
             try:
-                verdict = getattr(rule, method)(*arguments)
+                given = arguments if rule.needs else self._watched(rule, arguments)
+                verdict = getattr(rule, method)(*given)
                 if verdict is not None:
                     found += _findings_in(verdict)
             except Exception as error:
@@ -149,9 +176,17 @@ class Engine:
                 self._fail(rule.name, error)
         if not found:
             return found
+        stopping = (x for x in found if x.rule in self._stoppers and x.severity != "info")
+        self.stopping = self.stopping or next(stopping, None)
         leading = self._causes.add(found)
         self._leading += leading
         return leading
+
+    def _watched(self, rule: Rule, arguments: tuple[object, ...]) -> tuple[object, ...]:
+        watch = self._watches.get(rule.name)
+        if watch is None or type(rule).observe is Rule.observe:  # it reads the trial instead
+            return arguments
+        return tuple(watch.step(x) if isinstance(x, Step) else x for x in arguments)
 
     def _fail(self, name: str, error: Exception) -> None:
         log.debug("smhook: the rule %s failed", name, exc_info=error)

@@ -3,9 +3,9 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from smhook._messages import log
-from smhook.capture.catalog import HEALTH
 from smhook.capture.listener import Listener
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
@@ -14,10 +14,12 @@ from smhook.exceptions import StopTraining
 from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
+from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
 from smhook.rules.builtin import RULES
 from smhook.rules.engine import Engine
 from smhook.rules.finding import Finding
-from smhook.rules.registry import choose
+from smhook.rules.registry import Choice, choose
+from smhook.rules.rule import Rule
 
 #: Steps that hold only finite numbers are judged together. A training step empties the
 #: processor's caches, so that judging one alone costs several times as much.
@@ -31,10 +33,10 @@ class LiveRules(Listener):
         self._recorder = recorder
         self._setting = recorder.settings.rules
         self._choices = choose(self._setting)
+        self._acting = _with_actions(self._choices)
         self._engine: Engine | None = None
-        self._has_listed_unfed = False
         self._waiting: list[Step] = []
-        self._decide_whether_steps_may_wait()
+        self._prepare_to_act()
 
     def attempt_began(self) -> None:
         self._engine = None
@@ -43,7 +45,9 @@ class LiveRules(Listener):
         if self._choices:
             self._engine = Engine(self._choices, on_failure=self._rule_failed)
             self._engine.begin(self._recorder.attempt)
-            self._list_unfed()
+        for rule in self._acting:
+            for refusal in refusals(rule, inside_the_job=True):
+                self._recorder.notice(refusal, refusal)
 
     def step_ended(self, step: Step) -> None:
         if self._engine is None:
@@ -57,9 +61,10 @@ class LiveRules(Listener):
     def settings_changed(self, settings: Settings) -> None:
         is_new = settings.rules != self._setting
         choices = choose(settings.rules) if is_new else self._choices
+        acting = _with_actions(choices) if is_new else self._acting
         self._catch_up()
-        self._choices, self._setting = choices, settings.rules
-        self._decide_whether_steps_may_wait()
+        self._choices, self._setting, self._acting = choices, settings.rules, acting
+        self._prepare_to_act()
         if is_new and self._recorder.started:
             self.attempt_began()
 
@@ -69,10 +74,13 @@ class LiveRules(Listener):
         if engine is not None:
             self._act(engine.conclude(), may_stop=False)
 
-    def _decide_whether_steps_may_wait(self) -> None:
-        """Only if nothing acts on a finding: it is the same one, logged some steps later."""
+    def _prepare_to_act(self) -> None:
+        recorder, stops = self._recorder, any(STOP in actions_of(x) for x in self._acting)
+        if stops != recorder.settings.has_stopping_rule:
+            recorder.settings = replace(recorder.settings, has_stopping_rule=stops)
+        # Steps wait only if nothing acts on a finding: it is the same one, logged some steps later.
         are_ours = all(choice.rule in RULES for choice in self._choices)
-        self._may_wait = are_ours and not self._recorder.settings.may_stop
+        self._may_wait = are_ours and not recorder.settings.may_stop
 
     def _catch_up(self) -> None:
         steps, self._waiting = self._waiting, []
@@ -83,6 +91,9 @@ class LiveRules(Listener):
             for step in steps:
                 if findings := observe(step):
                     self._act(findings, may_stop=True)
+                if engine.stopping is not None:
+                    reason, engine.stopping = str(engine.stopping), None
+                    self._recorder.stop_reason = self._recorder.stop_reason or reason
 
     def _act(self, findings: Sequence[Finding], may_stop: bool) -> None:
         recorder = self._recorder
@@ -106,18 +117,16 @@ class LiveRules(Listener):
     def _rule_failed(self, name: str, error: Exception) -> None:
         self._recorder.failed_in_background(f"the rule {name}", error)
 
-    def _list_unfed(self) -> None:
-        recorder = self._recorder
-        selected, catalog = recorder.selection.names(), recorder.catalog
-        if HEALTH in selected or self._has_listed_unfed or recorder.scope is not Scope.ALL:
-            return
-        self._has_listed_unfed = True
-        saved = {kind for name in selected for kind in catalog.possible_kinds(name)}
-        possible = {x for name, kinds in catalog.kinds_of.items() if name != "all" for x in kinds}
-        rules = [x.rule for x in self._choices if x.rule.concerns in (None, *possible)]
-        unfed = [x.name for x in rules if saved.isdisjoint(x.reads) and possible & set(x.reads)]
-        if unfed:
-            log.info(
-                'smhook: without "health" in include_collections, these rules go unfed: %s.',
-                ", ".join(unfed),
-            )
+
+def _with_actions(choices: Sequence[Choice]) -> list[Rule]:
+    """A constructor may set `action_str`, and adapters must know of a stop before training."""
+    rules = []
+    for choice in choices:
+        try:
+            if choice.rule not in RULES and actions_of(rule := choice.make(None)):
+                rules.append(rule)
+        except MalformedAction:
+            raise
+        except Exception:  # the engine reports it, when it makes the rule in its turn
+            log.debug("smhook: the rule %s could not be made", choice.name, exc_info=True)
+    return rules

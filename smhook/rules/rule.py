@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from smhook._messages import log
 from smhook.exceptions import ConfigError, RuleEvaluationConditionMet
 from smhook.model.info import Kind
 from smhook.model.step import Step
+from smhook.rules.actions import actions_of, refusals
 from smhook.rules.finding import SEVERITIES, Finding, Severity
 from smhook.rules.recent import RecentTrial
 from smhook.rules.rule_invoker import NOT_SAVED, RequiredTensors
@@ -29,24 +30,26 @@ class Rule:
 
     #: The class's name in snake case, unless the class sets it.
     name: ClassVar[str] = "rule"
-    #: What data the rule needs. If this is set, the rule is skipped unless it sets `has_data`.
+    #: What data the rule needs. If this is set, the rule is skipped unless it sets `has_data`;
+    #: if not, unless it reads a value that exists.
     needs: ClassVar[str] = ""
     #: False to see only steps with probes' notes, and of those with tensors or statistics
     #: the first 10 and then one in 25, however often they are saved. It is read after `start`.
     every_step = True
     #: True to see each worker's steps, and not only the chief's.
     all_workers: ClassVar[bool] = False
-    #: The kinds of tensor of which a selection must have one for the rule to be fed.
     #: With Kind.TIMING, it also sees the steps that hold nothing but the profiler's data.
     reads: ClassVar[tuple[Kind, ...]] = ()
-    #: A kind that a framework has only if the rule concerns it: weights, or the tables of trees.
-    concerns: ClassVar[Kind | None] = None
     #: False for a rule that runs only when it is named.
     by_default: ClassVar[bool] = True
     #: The rules whose findings go beneath this one's, unless they were made earlier. "*" is all.
     explains: ClassVar[tuple[str, ...]] = ()
 
     has_data = False
+    #: Why the rule can give no verdict, if it cannot. It counts as it is when the attempt ends.
+    skip_reason: str | None = None
+    #: smdebug's actions, as JSON text. "stoptraining" stops a job that runs the rule.
+    action_str: str | None = None
     #: The run, beside the job and afterwards. None inside the job.
     base_trial: "Trial | None" = None
     attempt = 0
@@ -59,7 +62,9 @@ class Rule:
         action_str: str = "",
         other_trials: "Sequence[Trial] | None" = None,
     ) -> None:
-        """smdebug's arguments, which only `invoke_rule` needs. `action_str` is ignored."""
+        """smdebug's arguments. Only `invoke_rule` needs `base_trial`."""
+        self.action_str = action_str or self.action_str
+        actions_of(self)
         self.base_trial = base_trial
         self.other_trials = other_trials
 
@@ -68,23 +73,18 @@ class Rule:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__)
             cls.name = cls.name.lower()
-        if "invoke_at_step" in vars(cls) and not cls.needs:
-            cls.needs = "the tensors that it reads"
 
     def start(self) -> None:
         """An attempt begins: set up the state."""
 
     def observe(self, step: Step) -> Verdict:
         """Look at a step. Return or yield findings; keep nothing that grows with the run."""
-        if self.base_trial is None:
-            self.base_trial = cast("Trial", RecentTrial())
         if isinstance(self.base_trial, RecentTrial):
             self.base_trial.add(step)
         try:
             has_fired = self._fires_at(step.global_step)
         except NOT_SAVED:
             return None
-        self.has_data = True
         return (
             self.finding(step, f"The condition of {self.rule_name} is met.") if has_fired else None
         )
@@ -128,6 +128,10 @@ class Rule:
     def req_tensors(self) -> RequiredTensors:
         return RequiredTensors(self)
 
+    @functools.cached_property
+    def _unsaid_refusals(self) -> Iterator[str]:
+        return iter(refusals(self, inside_the_job=False))
+
     @property
     def trials(self) -> "list[Trial]":
         if self.base_trial is None:
@@ -145,6 +149,8 @@ class Rule:
         """Wait for a global step, and raise RuleEvaluationConditionMet if the rule fires at it."""
         self.trials[0].wait_for_steps([step])
         if self._fires_at(step):
+            for refusal in self._unsaid_refusals:
+                log.warning("smhook: %s", refusal)
             raise RuleEvaluationConditionMet(f"{self.rule_name} fired at step {step}.")
 
     def _fires_at(self, step: int) -> bool:

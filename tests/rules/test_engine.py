@@ -1,4 +1,3 @@
-import logging
 import math
 import re
 import threading
@@ -195,14 +194,6 @@ def test_a_callback_may_stop_training_and_cannot_break_it(tmp_path):
     for callback, reason in ((stop, "enough"), (lambda finding: 1 / 0, None)):
         run = Run(tmp_path / str(reason), on_finding=callback).losses([math.nan, 1])
         assert run.recorder.stop_reason == reason
-
-
-def test_a_selection_without_health_says_once_which_rules_go_unfed(out_dir, caplog):
-    with caplog.at_level(logging.INFO, "smhook"):
-        Run(out_dir, **saving("gradients")).train(3).finish()
-    (message,) = [each for each in caplog.messages if "unfed" in each]
-    assert "dead_relu" in message
-    assert "vanishing_gradient" not in message
 
 
 def test_following_reports_while_the_job_runs_and_ends_with_it(out_dir):

@@ -9,7 +9,7 @@ from mxnet.ndarray import NDArray
 
 from smhook.adapter import OpenStep
 from smhook.model.statistics import Array
-from smhook.probes import ACTIVATIONS, LayerMode, Probes, sample_rows, sample_units
+from smhook.probes import ACTIVATIONS, LayerMode, Loaders, Probes, sample_rows, sample_units
 from smhook_mx.arrays import classic, leaves, unrecorded
 from smhook_mx.backend import to_numpy
 from smhook_mx.models import Layer, Models
@@ -26,13 +26,16 @@ class Health:
         self._probes = probes
         self._activations: list[tuple[Layer, str, Array, int]] = []
         self._last_model: Layer | None = None
+        self._loaders = Loaders(
+            gluon.data.DataLoader, lambda x: (x._batch_sampler._batch_size, len(x._dataset))
+        )
         self.begin()
 
     def begin(self) -> None:
         self._activations.clear()
         self._layer_modes: dict[Layer, LayerMode] = {}
         self._has_batch = False
-        self._has_backward = False
+        self._backwards = 0
 
     def wants_output_of(self, step: OpenStep, layer: Layer) -> bool:
         return layer.activation in ACTIVATIONS and Probes.due(step)
@@ -60,11 +63,12 @@ class Health:
                 )
                 self._layer_modes[layer] = LayerMode(*mode, frozen=not autograd.is_recording())
         self._probes.layer_modes(step, self._layer_modes.values())
-        inputs = [classic(x) for x in leaves(arguments) if x.stype == "default" and x.ndim]
+        inputs = [x for x in leaves(arguments) if x.stype == "default" and x.ndim]
         if inputs and not self._has_batch and autograd.is_recording():
             self._has_batch = True
+            rows, count = inputs[0].shape[0], self._loaders.counter_for(inputs[0])
             with unrecorded():
-                self._probes.batch(step, inputs, rows=inputs[0].shape[0])
+                self._probes.batch(step, [classic(x) for x in inputs], rows, count=count)
 
     def after_loss(self, step: OpenStep, loss: gluon.loss.Loss, arguments: Sequence[Any]) -> None:
         if not isinstance(loss, _SOFTMAX_LOSS | _SIGMOID_LOSS) or len(arguments) < 2:
@@ -83,9 +87,10 @@ class Health:
         self._probes.logits(step, type(loss).__name__, squashed_by, place)
 
     def before_backward(self, step: OpenStep, has_updated: bool) -> None:
-        if self._has_backward:
+        self._backwards += 1
+        if self._backwards > 1:
+            self._look_for_rivals(step)
             return
-        self._has_backward = True
         parameters = self._models.parameters.values()
         adding = (x for x in parameters if x.gluon_parameter.grad_req == "add" and x.gradients)
         # A Trainer marks the gradients that it has used as no longer fresh.
@@ -94,7 +99,16 @@ class Health:
             are_stale = has_updated and any(gradient.norm().asscalar() for gradient in used)
         self._probes.stale_gradients(step, are_stale)
 
+    def _look_for_rivals(self, step: OpenStep) -> None:
+        """Between or after several passes: a loss has reached some Trainers and not the others."""
+        parameters = self._models.parameters.values()
+        waiting = {x.trainer for x in parameters if x.has_fresh_gradient} - {None}
+        if 0 < len(waiting) < len(self._models.trainers()):
+            self._probes.rivals(step)
+
     def after_step(self, step: OpenStep, reached: set[str]) -> None:
+        if self._backwards > 1:
+            self._look_for_rivals(step)
         parameters = [x for x in self._models.parameters.values() if not x.is_buffer]
         trainable = [x for x in parameters if x.is_trainable]
         by_hand = not self._models.trainers()

@@ -20,7 +20,14 @@ class Health:
     def __init__(self, probes: Probes, names: Names) -> None:
         self._probes = probes
         self._names = names
-        self.rivals = probes.rivals
+        #: The losses that gradients were taken of, and the global step that took them.
+        self._losses: tuple[int, list[bytes]] = (-1, [])
+
+    def rivals(self, step: OpenStep) -> None:
+        """Several optimizers were applied, which is no rivalry if they served the same loss."""
+        at, losses = self._losses
+        if not (at == step.global_step and len(losses) > 1 and len(set(losses)) == 1):
+            self._probes.rivals(step)
 
     def batch(self, step: OpenStep, inputs: Sequence[Any], batches: int | None) -> None:
         arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and x.shape.rank]
@@ -31,6 +38,10 @@ class Health:
         self, step: OpenStep, named: Sequence[tuple[Entry | None, Sighting]], with_batch: bool
     ) -> None:
         """Feed the probes from one pass."""
+        if self._losses[0] != step.global_step:
+            self._losses = (step.global_step, [])
+        losses = (x.value for _, x in named if x.role is Role.LOSS and _is_numeric(x.value))
+        self._losses[1].extend(to_numpy(each).tobytes() for each in losses)
         outputs = [(entry, x) for entry, x in named if entry and x.role is Role.OUTPUT]
         self._activations(step, outputs)
         self._layer_modes(step, [each for _, each in outputs])

@@ -12,7 +12,17 @@ from benchmarks.zoo import data
 from benchmarks.zoo import torch_models as models
 from benchmarks.zoo.case import fault, healthy
 from benchmarks.zoo.torch_models import Apply, mlp
-from benchmarks.zoo.torch_training import characters, digits, fine_tune, gan, supervised, two_ranks
+from benchmarks.zoo.torch_training import (
+    characters,
+    density,
+    digits,
+    fine_tune,
+    from_a_loader,
+    gan,
+    in_two_parts,
+    supervised,
+    two_ranks,
+)
 
 
 def adam(rate, **options):
@@ -49,10 +59,6 @@ def set_rate(rate):
 
 def with_adapters(net):
     net.fc1, net.fc2 = models.LowRank(net.fc1), models.LowRank(net.fc2)
-
-
-def repeat_the_first_batch(job):
-    job.x, job.y = (x.clone() for x in vars(job.optimizer).setdefault("first", (job.x, job.y)))
 
 
 def threes_and_eights_mixed(split):
@@ -117,9 +123,14 @@ HEALTHY = [
     ok("transformer", model=models.Transformer, schedule=warm_up, **text),
     ok("lstm", model=models.Recurrent, **text),
     ok("sparse_embedding", model=models.Bag, **text | {"optimizer": sgd(1.0)}),
+    healthy("loader", from_a_loader),
+    healthy("full_batch_from_a_loader", from_a_loader, examples=128, batch=128),
+    healthy("density", density),
+    healthy("encoder_and_head", in_two_parts),
     healthy("gan", gan),
     healthy("gan_in_one_module", gan, critic_steps=3, as_one_module=True),
     healthy("pretrained", fine_tune),
+    healthy("pretrained_for_longer", fine_tune, steps=80),
     healthy("two_ranks", two_ranks),
 ]
 
@@ -254,7 +265,7 @@ FAULTS = [
     ),
     bad("stays_in_eval", "wrong_mode in bn1", model=regularised, forgets="train"),
     bad("never_in_eval", "wrong_mode in drop1", model=partial(mlp, dropout=0.3), forgets="eval"),
-    bad("same_batch", "repeated_batch", tamper=repeat_the_first_batch),
+    fault("same_batch", "repeated_batch", from_a_loader, restarts=True),
     bad("corrupt_batch", "loss_spike", tamper=at(90, lambda job: job.x.normal_(0, 20))),
     bad("rate_jumps", "loss_spike", optimizer=adam(3e-3), tamper=at(80, set_rate(0.5))),
     bad(
@@ -279,6 +290,15 @@ FAULTS = [
         steps=60,
         scaler={"growth_interval": 1, "growth_factor": 16.0},
     ),
+    bad(
+        "wrong_sign",
+        "loss_not_decreasing",
+        loss=lambda *x: -F.cross_entropy(*x),
+        steps=40,
+        optimizer=adam(0.01),
+    ),
+    fault("two_parts_shuffled", "loss_not_decreasing", in_two_parts, shuffles=True),
+    fault("pretrained_at_chance", "loss_not_decreasing", fine_tune, steps=80, shuffles=True),
     fault("pretrained_in_eval", "wrong_mode", fine_tune, forgets_train=True),
     fault("ranks_drift", "replica_divergence in fc1", two_ranks, bypasses_wrapper=True),
 ]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import smhook_torch
 from benchmarks.zoo import data as datasets
@@ -137,7 +138,60 @@ def gan(out_dir: str, seed: int, critic_steps: int = 1, as_one_module: bool = Fa
                 for_maker.step()
 
 
-def fine_tune(out_dir: str, seed: int, forgets_train: bool = False, rate: float = 5e-5) -> None:
+def from_a_loader(
+    out_dir: str, seed: int, examples: int | None = None, batch: int = 32, restarts: bool = False
+) -> None:
+    """With `restarts`, the loop makes the loader's iterator anew on every step."""
+    torch.manual_seed(seed)
+    net = mlp()
+    data = TensorDataset(*(torch.from_numpy(each[:examples]) for each in digits(seed)[:2]))
+    loader, optimizer = DataLoader(data, batch), usual_optimizer(net.parameters(), seed)
+    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
+    with smhook_torch.Hook(out_dir, rules=False) as hook:
+        hook.register_module(net)
+        for _ in range(120):
+            x, y = next(iter(loader) if restarts else epochs)
+            optimizer.zero_grad()
+            cross_entropy(net(x), y).backward()
+            optimizer.step()
+
+
+def in_two_parts(out_dir: str, seed: int, shuffles: bool = False) -> None:
+    """An encoder and a head, with an optimizer each and one loss."""
+    torch.manual_seed(seed)
+    encoder, head = mlp(64, 32), nn.Linear(32, 10)
+    x, y = map(torch.from_numpy, digits(seed)[:2])
+    optimizers = [usual_optimizer(each.parameters(), seed) for each in (encoder, head)]
+    with smhook_torch.Hook(out_dir, rules=False) as hook:
+        hook.register_module(encoder)
+        hook.register_module(head)
+        for rows in itertools.islice(datasets.batches(len(x), 32, seed), 150):
+            labels = torch.randint(10, rows.shape) if shuffles else y[rows]
+            cross_entropy(head(encoder(x[rows])), labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def density(out_dir: str, seed: int) -> None:
+    """A Gaussian's mean and log deviation for 16 sharp targets: the loss ends far below 0."""
+    torch.manual_seed(seed)
+    net, mixing = mlp(4, 32), 0.1 * torch.randn(4, 16)
+    optimizer = optim.Adam(net.parameters(), 5e-4)
+    with smhook_torch.Hook(out_dir, rules=False) as hook:
+        hook.register_module(net)
+        for _ in range(400):
+            x = torch.randn(64, 4)
+            mean, log_std = net(x).chunk(2, dim=1)
+            error = x @ mixing + 0.1 * torch.randn(64, 16) - mean
+            optimizer.zero_grad()
+            (log_std + 0.5 * (error / log_std.exp()) ** 2).sum(dim=1).mean().backward()
+            optimizer.step()
+
+
+def fine_tune(
+    out_dir: str, seed: int, forgets_train: bool = False, steps: int = 30, shuffles: bool = False
+) -> None:
     """Downloads sentence-transformers/all-MiniLM-L6-v2 (90 MB, Apache 2.0)."""
     import transformers
 
@@ -148,11 +202,12 @@ def fine_tune(out_dir: str, seed: int, forgets_train: bool = False, rate: float 
     model.bert.embeddings.requires_grad_(False)
     model.train(not forgets_train)
     lines, labels = datasets.lines()
-    optimizer = optim.AdamW(model.parameters(), rate)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 8, 30)
+    labels = np.random.default_rng(seed).integers(2, size=len(lines)) if shuffles else labels
+    optimizer = optim.AdamW(model.parameters(), 5e-5)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 8, steps)
     with smhook_torch.Hook(out_dir, rules=False) as hook:
         hook.register_module(model)
-        for rows in itertools.islice(datasets.batches(len(lines), 8, seed), 30):
+        for rows in itertools.islice(datasets.batches(len(lines), 8, seed), steps):
             options = {"padding": True, "truncation": True, "max_length": 16}
             inputs = tokenizer([lines[row] for row in rows], return_tensors="pt", **options)
             model(**inputs, labels=torch.from_numpy(labels[rows])).loss.backward()

@@ -1,5 +1,6 @@
 """What `health` derives for the rules beyond statistics. docs/health.md is the adapter's guide."""
 
+from smhook.probes.loaders import Loaders
 from smhook.probes.names import ACTIVATIONS, Origin
 from smhook.probes.probes import LayerMode, Probes
 from smhook.probes.samples import sample_batch, sample_rows, sample_units
@@ -7,6 +8,7 @@ from smhook.probes.samples import sample_batch, sample_rows, sample_units
 __all__ = [
     "ACTIVATIONS",
     "LayerMode",
+    "Loaders",
     "Origin",
     "Probes",
     "sample_batch",

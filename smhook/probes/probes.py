@@ -19,6 +19,7 @@ from smhook.probes.units import RESPONSIVE, UnitWindow, responsive_share
 
 _DEAD_BELOW = 0.01
 _MOST_CHANGES = 32
+_REPEATS = 3
 
 
 class LayerMode(NamedTuple):
@@ -50,6 +51,8 @@ class Probes(Listener):
         self._said: dict[object, tuple[int, object]] = {}
         self._reached: set[str] = set()
         self._optimized: set[str] = set()
+        self._checksum, self._repeats = -1, 0
+        self._batches: dict[int, float | None] = {}
 
     @staticmethod
     def due(step: OpenStep) -> bool:
@@ -78,12 +81,18 @@ class Probes(Listener):
         self._on_host(step, [sample_units(output, unit_axis)], measure)
 
     def batch(
-        self, step: OpenStep, inputs: Sequence[Any], rows: int, batches: float | None = None
+        self,
+        step: OpenStep,
+        inputs: Sequence[Any],
+        rows: int,
+        batches: float | None = None,
+        count: Callable[[int], float | None] | None = None,
     ) -> None:
         """The model's inputs on a training step, of the first micro-batch if there are several.
 
         `rows` is the batch size. `batches` is how many batches of this size the data is known
-        to hold: 1 means that this is all of it.
+        to hold: 1 means that this is all of it. If that is slow to find out, `count(rows)` is
+        asked instead: once, and only if a batch comes again and again.
         """
         if step.mode is not Mode.TRAIN or not inputs:
             return
@@ -96,8 +105,13 @@ class Probes(Listener):
             if any(sample.size and sample.min() != sample.max() for sample in samples):
                 self._store(step, names.FINGERPRINT, checksum)
                 self._store(step, names.BATCH_ROWS, rows)
-                if batches is not None:
-                    self._store(step, names.BATCHES, batches)
+                self._repeats = self._repeats + 1 if checksum == self._checksum else 0
+                self._checksum = checksum
+                is_stuck = self._repeats >= _REPEATS and batches is None
+                if is_stuck and count is not None and rows not in self._batches:
+                    self._batches[rows] = count(rows)
+                if (known := self._batches.get(rows) if is_stuck else batches) is not None:
+                    self._store(step, names.BATCHES, known)
 
         self._on_host(step, [sample_batch(each) for each in inputs[:4]], fingerprint)
 
@@ -148,7 +162,7 @@ class Probes(Listener):
         self._store(step, names.STALE_GRADIENTS, are_stale)
 
     def rivals(self, step: OpenStep) -> None:
-        """The step made several updates, each for a loss of its own, as a GAN's does."""
+        """One model's loss ran through another, which is trained on a loss of its own."""
         self._store(step, names.RIVALS, 1)
 
     def layer_modes(self, step: OpenStep, layers: Iterable[LayerMode]) -> None:

@@ -17,6 +17,7 @@ _MOST_LAYOUTS = 64
 _FIRST_LOOKS, _LOOK_INTERVAL = 10, 25
 _EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
 _TRAINING = (Mode.TRAIN, Mode.GLOBAL)
+RIVALRY = "models are trained against each other, as in a GAN, so no loss need fall"
 
 
 def is_training(step: Step) -> bool:
@@ -78,7 +79,7 @@ class Context:
         self.batch_rows = math.inf
         #: The cross-entropy of guessing, if the model's output could be scores for classes.
         self.chance = math.nan
-        #: Whether several models or losses are trained, as in a GAN.
+        #: Whether models are trained against each other, as in a GAN.
         self.is_a_game = False
         #: Whether predictions are right more often than guesses; None if that is not known.
         self.beats_guessing: bool | None = None
@@ -88,16 +89,16 @@ class Context:
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
         self._outcomes = np.zeros(3)
-        self._trained = 0
+        self._trained = self._classes = 0
         self._latest_loss = math.nan
         self._output_variance = math.nan
         self._accuracy_is_high = False
         self._layouts: dict[object, Layout] = {}
-        self._table: tuple[Step, Table] | None = None
+        self._table: tuple[tuple[str, int], Table] | None = None
         self._earlier: dict[str, tuple[int, Table]] = {}
 
     def advance(self, step: Step) -> None:
-        self.is_looking = self._is_due(step)
+        self.is_looking, self._table = self._is_due(step), None
         own, validation = self.curves.choose(step)
         self.training_loss = self.validation_loss = None
         if step.mode is Mode.EVAL:
@@ -158,20 +159,27 @@ class Context:
         self.batch_rows = step.scalars.get(names.BATCH_ROWS) or self.batch_rows
         table = self.table(step)
         layout = table.layout
-        if not self.is_a_game and self._trained < 256:
-            models = {layout.infos[row].model for row in layout.of(Kind.GRADIENT)} - {None}
-            self.is_a_game = len(models) > 1 or names.RIVALS in step.scalars
+        self.is_a_game |= names.RIVALS in step.scalars
         change, size = table.change[layout.matrices], table.l2[layout.matrices]
         if (change >= 0).any():
             self.pace = float(np.sqrt(np.nansum(change**2) / np.nansum(size**2)))
-        for row in layout.of(Kind.PREDICTION):
-            if len(shape := layout.spec(row).shape) in (1, 2, 3) and table.size[row] > 1:
+        outputs = layout.of(Kind.PREDICTION)
+        for row in outputs:
+            # Of an encoder and a head, only the later makes predictions.
+            is_last = layout.infos[row].model == layout.infos[outputs[-1]].model
+            if (
+                is_last
+                and len(shape := layout.spec(row).shape) in (1, 2, 3)
+                and table.size[row] > 1
+            ):
                 self.chance = math.log(max(shape[-1], 2) if len(shape) > 1 else 2)
                 self._output_variance = float(table.std[row]) ** 2
                 break
+        if self._classes:  # the loss knows better than the shape of an output
+            self.chance = math.log(self._classes)
 
     def _count_outcomes(self, step: Step, counts: Array) -> None:
-        total, labels = counts.sum(), counts.sum(axis=1)
+        total, labels, self._classes = counts.sum(), counts.sum(axis=1), len(counts)
         wrong = total - counts.trace()
         self._accuracy_is_high = bool(wrong + 2 * (wrong + 1) ** 0.5 < 0.6 * (total - labels.max()))
         # How many these same predictions would get right if they ignored their inputs.
@@ -209,7 +217,8 @@ class Context:
         return self.looks_trained or (fell and not 0.8 < self.level / self.chance < 1.2)
 
     def table(self, step: Step) -> Table:
-        if self._table is None or self._table[0] is not step:
+        place = (step.worker, step.global_step)  # a user's rule may have a copy of the step
+        if self._table is None or self._table[0] != place:
             whole = whole_names(step)
             key = (step.worker, whole, *(block.names for block in step.blocks))
             layout = self._layouts.get(key)
@@ -219,7 +228,7 @@ class Context:
                 measured = [name for block in step.blocks for name in block.names]
                 layout = self._layouts[key] = Layout(step, [*measured, *whole])
             layout.read_specs(step)
-            self._table = (step, Table(step, layout, whole))
+            self._table = (place, Table(step, layout, whole))
             if is_training(step) and len(layout.of(Kind.WEIGHT, Kind.BIAS)):
                 self._infer_changes(step, self._table[1])
         return self._table[1]

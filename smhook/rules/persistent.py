@@ -1,5 +1,6 @@
 """Rules about a state that must last before it counts."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,8 +19,11 @@ LONG_ENOUGH = 50  # steps
 class Streak:
     name: str
     began: Step
+    #: The telling number and the learning rate when it began, which is the finding's step.
     first_value: float
-    value: float
+    rate: float
+    #: The number at the latest look.
+    value: float = math.nan
     looks: int = 0
     steps: int = 0
     is_reported: bool = False
@@ -60,12 +64,12 @@ class PersistentRule(Rule, ABC):
         needed = self.looks_needed()
         self.has_data = self._looks_so_far >= min(_FEWEST_LOOKS, needed)
         place, earlier, self.streaks = place_of(step), self.streaks, {}
+        rate = self.context.learning_rate
         for name, value in suspects.items():
-            streak = self.streaks[name] = earlier.get(name) or Streak(name, place, value, value)
+            streak = self.streaks[name] = earlier.get(name) or Streak(name, place, value, rate)
             streak.looks, streak.value = streak.looks + 1, value
             streak.steps = step.mode_step - streak.began.mode_step
-            is_long = streak.steps >= LONG_ENOUGH
-            if streak.looks >= needed or (is_long and streak.looks >= _FEWEST_LOOKS):
+            if streak.looks >= needed or self._is_long(streak):
                 yield from self._report(streak)
 
     def conclude(self) -> Iterator[Finding]:
@@ -74,6 +78,15 @@ class PersistentRule(Rule, ABC):
             is_throughout = streak.looks == self._looks_so_far >= _FEWEST_LOOKS
             if is_throughout or streak.looks >= self.looks_needed():
                 yield from self._report(streak)
+            elif self.has_data and not self._is_long(streak):
+                self.skip_reason = (
+                    f"no data: {streak.name} looks wrong from step {streak.began.mode_step} on, "
+                    "and too few saved steps follow to be sure"
+                )
+
+    @staticmethod
+    def _is_long(streak: Streak) -> bool:
+        return streak.steps >= LONG_ENOUGH and streak.looks >= _FEWEST_LOOKS
 
     def _report(self, streak: Streak) -> Iterator[Finding]:
         finding = None if streak.is_reported else self.describe(streak)

@@ -1,15 +1,18 @@
 """Shows the probes how the loop treats the model: batches, modes, gradients and optimizers."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from smhook.adapter import OpenStep
 from smhook.model.mode import Mode
-from smhook.probes import LayerMode, Probes
+from smhook.probes import LayerMode, Loaders, Probes
+from smhook_torch.diagnosis.graph import nodes_behind
 from smhook_torch.diagnosis.nested import tensors_in, values_of
 from smhook_torch.models import Layer, Model, Variable
 from smhook_torch.observer import Call, Job, Observer
@@ -25,12 +28,15 @@ class Loop(Observer):
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
         self._learners: set[Model] = set()
         self._first_versions: dict[Variable, int] = {}
+        self._loaders = Loaders(DataLoader, lambda x: (x.batch_sampler.batch_size, len(x.dataset)))
         self._reset()
 
     def _reset(self) -> None:
         self._is_used = False
         self._has_batch = False
-        self._was_updated = False
+        #: For each backward pass, the parameters that it reaches and the optimizers stepped before.
+        self._passes: list[tuple[set[int], set[Optimizer]]] = []
+        self._updated: set[Optimizer] = set()
         #: Each layer's modes in this step, apart for calls with and without autograd.
         self._modes: dict[bool, dict[Layer, LayerMode]] = {True: {}, False: {}}
         #: Whether each optimizer's gradients were clear before some backward pass; None for all.
@@ -53,10 +59,11 @@ class Loop(Observer):
                 self._show_batch(step, call)
 
     def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        if (step := self._due_step()) is None:
+        if self._due_step() is None:
             return
-        if self._was_updated:
-            self._probes.rivals(step)
+        # With one optimizer there is no rival, and the graph need not be walked.
+        if len(self._job.optimizers) > 1 or self._updated:
+            self._passes.append((self._reached_from(roots), set(self._updated)))
         for optimizer in self._optimizers():
             if not self._were_clear.get(optimizer):
                 self._were_clear[optimizer] = _are_clear(self._parameters_of(optimizer))
@@ -71,7 +78,7 @@ class Loop(Observer):
                 self._with_gradient = None
             self._note_gradients()
             self._judge_staleness(optimizer)
-            self._was_updated = True
+            self._updated.add(optimizer)
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         if optimizer is None and self._due_step() is not None:
@@ -83,6 +90,8 @@ class Loop(Observer):
         is_training = step.mode is Mode.TRAIN
         if modes := self._modes[True] or ({} if is_training else self._modes[False]):
             self._probes.layer_modes(step, modes.values())
+        if len(self._updated) > 1 and self._has_rivals():
+            self._probes.rivals(step)
         if self._staleness:
             self._probes.stale_gradients(step, any(self._staleness))
         if is_training and self._with_gradient is not None:
@@ -110,7 +119,7 @@ class Loop(Observer):
 
     def _show_batch(self, step: OpenStep, call: Call) -> None:
         inputs = [
-            each.detach()
+            each
             for each in tensors_in((call.args, call.kwargs)).values()
             if type(each) in PLAIN and each.layout is torch.strided and not each.is_nested
             if each.dim() and each.numel()
@@ -118,7 +127,34 @@ class Loop(Observer):
         if inputs:
             self._has_batch = True
             batches = inputs[0].untyped_storage().nbytes() / inputs[0].nbytes
-            self._probes.batch(step, inputs, len(inputs[0]), batches if batches >= 2 else None)
+            known, count = batches if batches >= 2 else None, self._loaders.counter_for(inputs[0])
+            self._probes.batch(step, [x.detach() for x in inputs], len(inputs[0]), known, count)
+
+    def _reached_from(self, roots: Sequence[Tensor]) -> set[int]:
+        """An optimizer whose parameters are all frozen counts: a GAN may rest each half so."""
+        reached = {id(x.variable) for x in nodes_behind(roots) if hasattr(x, "variable")}
+        for parameters in map(self._parameters_of, self._job.optimizers):
+            if not any(each.requires_grad for each in parameters):
+                reached.update(map(id, parameters))
+        return reached
+
+    def _has_rivals(self) -> bool:
+        """Whether a loss ran through a model that learns from another loss instead.
+
+        Two optimizers on one loss do not, nor do models that each keep to their own.
+        """
+        held = {each: set(map(id, self._parameters_of(each))) for each in self._updated}
+        holders = Counter(each for ids in held.values() for each in ids)
+        own = {x: {each for each in ids if holders[each] == 1} for x, ids in held.items()}
+        earlier: list[set[Optimizer]] = []
+        for parameters, updated in self._passes:
+            # Sharding and reentrant checkpoints hide parameters, so any may be there.
+            reached = {x for x in own if own[x] & parameters} or set(own)
+            is_late = reached & updated and reached - updated
+            if is_late or any(reached < other or other < reached for other in earlier):
+                return True
+            earlier.append(reached)
+        return False
 
     def _judge_staleness(self, optimizer: Optimizer | None) -> None:
         if (were_clear := self._were_clear.pop(optimizer, None)) is not None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from smhook.adapter import OpenStep
 from smhook.probes import Probes
@@ -40,6 +41,9 @@ class Losses(Observer):
         self._activations = activations
         #: The nodes of compiled models whose outputs are rows of probabilities.
         self._compiled_softmaxes: set[int] = set()
+        self._updated_at = -1
+        #: Whether a backward pass has ever followed an update within a step.
+        self._takes_turns = False
 
     def forward_ended(self, call: Call, output: Any) -> None:
         step = self._job.recorder.step
@@ -59,8 +63,13 @@ class Losses(Observer):
         self._compiled_softmaxes.clear()
         compared = [x for x in nodes if x.name() in ("NllLossBackward0", *_BINARY)]
         # Several heads have classes of their own, and a GAN's labels are no data.
-        if len(compared) == 1 and len(self._job.optimizers) <= 1:
+        self._takes_turns |= self._updated_at == step.global_step
+        if len(compared) == 1 and not (self._takes_turns and len(self._job.optimizers) > 1):
             self._count_classes(step, compared[0])
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if (step := self._job.recorder.step) is not None:
+            self._updated_at = step.global_step
 
     def _judge_logits(self, step: OpenStep, nodes: list[Any]) -> None:
         squashed: dict[str, Any] = {}
@@ -92,12 +101,9 @@ class Losses(Observer):
             return
         if node.name() not in _BINARY:
             self._count(step, labels, scores, node._saved_ignore_index)
-        elif scores.shape[1:] in ((), (1,)) and not self._has_rival_models():
+        elif scores.shape[1:] in ((), (1,)):
             is_logit = "WithLogits" in node.name()
             self._count(step, labels, scores.sigmoid() if is_logit else scores, -1)
-
-    def _has_rival_models(self) -> bool:
-        return sum(not model.root.is_loss for model in self._job.models) > 1
 
     def _count(self, step: OpenStep, labels: Tensor, scores: Tensor, ignored: int) -> None:
         if type(labels) in PLAIN and type(scores) in PLAIN:

@@ -84,7 +84,7 @@ class Found(NamedTuple):
 
 def saving(*collections, every=1):
     save_config = smhook.SaveConfig(save_interval=every)
-    return {"include_collections": collections, "save_config": save_config}
+    return {"include_collections": collections, "save_config": save_config, "health": False}
 
 
 def falling(steps, noise=0.05, seed=0):

@@ -178,3 +178,47 @@ def test_a_result_prints_as_a_few_lines(out_dir):
     first, last = str(Run(out_dir).losses([1.0, math.nan]).finish()).splitlines()
     assert first.startswith("error: exploding_tensor at TRAIN step 1: loss holds NaN")
     assert re.fullmatch(r"\d+ rules passed, \d+ skipped\.", last)
+
+
+@pytest.mark.parametrize("steps", [12, 30, 100, 600])
+@pytest.mark.parametrize("course", [np.linspace, np.geomspace])
+def test_a_loss_that_begins_below_zero_and_never_slows(out_dir, course, steps):
+    run = Run(out_dir)
+    for loss in course(-2.3, -205, steps) * noise(steps):
+        run.put(run.begin(loss), "Net_output_0", Kind.PREDICTION, run.normal(-loss, (8, 10)))
+    (finding,) = run.finish().findings
+    assert "without bound" in finding.message
+
+
+@pytest.mark.parametrize(("first", "last"), [(40, -205), (-2.3, -205), (-0.01, -0.95), (-1, -9)])
+@pytest.mark.parametrize("steps", [30, 100, 600])
+def test_a_likelihood_that_goes_below_zero_and_converges(out_dir, first, last, steps):
+    losses = last + (first - last) * np.exp(-np.arange(steps) / 30)
+    result = Run(out_dir).losses(losses * noise(steps, 0.01)).finish()
+    assert result.findings == []
+    assert steps < 600 or "loss_not_decreasing" in result.passed
+
+
+@pytest.mark.parametrize(
+    ("losses", "fires"),
+    [
+        (np.full(100, 0.693), True),
+        (0.693 + 0.06 * np.exp(-np.arange(100) / 4), True),  # the head only loses its bias
+        (np.linspace(0.71, 0.68, 100), False),
+        (np.linspace(0.69, 0.3, 100), False),
+    ],
+)
+def test_a_fine_tune_that_stays_at_chance(out_dir, losses, fires):
+    run = Run(out_dir)
+    for loss in losses * noise(100):
+        run.network(step := run.begin(loss), updates=5e-5)
+        run.put(step, "Net_output_0", Kind.PREDICTION, scores := run.normal(0.1, (16, 2)))
+        if run.probes.due(step):
+            run.probes.classes(step, np.arange(16) % 2, scores)
+    assert run.found() == [("loss_not_decreasing", None, 99)] * fires
+
+
+def test_a_spike_gives_the_loss_of_its_own_step_and_dates_the_peak(out_dir):
+    (finding,) = Run(out_dir).losses([*falling(200), 9, 20, 1]).finish().findings
+    assert finding.step == 200
+    assert "to 9;" in finding.message and "reached 20 at step 201" in finding.message

@@ -104,7 +104,7 @@ def test_wrong_mode(out_dir, mode, norm, dropout, frozen, expected):
     [
         (lambda n: n, 32, None, None),
         (lambda n: n % 5, 32, None, None),  # short epochs, not shuffled
-        (lambda n: 0, 32, None, "warning"),
+        (lambda n: 0, 32, None, "info"),  # it may be all of the data
         (lambda n: 0, 300, 10, "warning"),
         (lambda n: 0, 32, 1, None),
         (lambda n: 0, 1797, None, "info"),

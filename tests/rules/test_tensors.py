@@ -263,3 +263,29 @@ def test_similar_across_runs(tmp_path, selection):
     assert check(tmp_path / "b", rules).passed == ["similar_across_runs"]
     (finding,) = check(tmp_path / "c", rules).findings
     assert (finding.tensor, finding.step) == ("gradient/Net_fc2.weight", 3)
+
+
+@pytest.mark.parametrize(("updates", "verb"), [(1.0, "Lower"), (1e-8, "Raise")])
+def test_advice_quotes_the_rate_of_the_findings_step(out_dir, updates, verb):
+    run = Run(out_dir, rules="weight_update_ratio")
+    for number in range(220):
+        step = run.begin(2.3, learning_rate=0.5 * 0.99**number)
+        run.network(step, updates=updates if number >= 7 or updates < 1 else 1e-3)
+    (finding,) = run.finish().findings
+    assert finding.step == (7 if verb == "Lower" else 0)
+    assert f"{verb} the learning rate from {0.5 * 0.99**finding.step:.2g}" in finding.advice
+
+
+def test_large_updates_whose_harm_is_not_yet_known_do_not_pass(out_dir):
+    result = Run(out_dir, rules="weight_update_ratio").train(6, updates=1.0).finish()
+    assert (result.findings, result.passed) == ([], [])
+
+
+def test_a_lasting_fault_is_told_in_the_numbers_of_its_first_step(out_dir):
+    run = Run(out_dir, rules="vanishing_gradient")
+    for number in range(60):
+        sizes = (1e-9 / (number + 1), 1e-9, 0.02 * (number + 1))
+        run.network(run.begin(2.3), gradients=tuple(np.full((16, 16), x) for x in sizes))
+    (finding,) = run.finish().findings
+    assert finding.step == 0
+    assert "is 1e-09, against 0.02 in" in finding.message

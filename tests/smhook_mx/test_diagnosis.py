@@ -194,6 +194,37 @@ def test_the_same_batch_has_the_same_fingerprint_and_classes_are_counted(out_dir
     assert by_label.tolist() == np.bincount(batch(0)[1].asnumpy().astype(int), minlength=3).tolist()
 
 
+@pytest.mark.parametrize(("examples", "fires"), [(ROWS, False), (10 * ROWS, True)])
+def test_a_loader_that_is_restarted_on_every_step(out_dir, examples, fires):
+    net = nets.mlp()
+    loader = gluon.data.DataLoader(gluon.data.ArrayDataset(*batch(0, rows=examples)), ROWS)
+    with watching(out_dir, net):
+        trainer = nets.sgd(net)
+        for _ in range(12):
+            nets.backward(net, *next(iter(loader)))
+            trainer.step(ROWS)
+    found = smhook.check(out_dir, "repeated_batch").findings
+    assert [finding.severity for finding in found] == ["warning"] * fires
+
+
+@pytest.mark.parametrize("turns", ["critic, maker", "maker, critic", "both"])
+def test_only_losses_of_their_own_make_two_networks_rivals(out_dir, turns):
+    maker, critic = nets.sequence(lambda: nn.Dense(4), prefix="maker_"), nets.mlp("critic_")
+    trainers = {"maker": nets.sgd(maker), "critic": nets.sgd(critic)}
+    with watching(out_dir, maker) as hook:
+        hook.register_block(critic)
+        for number in range(12):
+            for turn in turns.split(", "):
+                with autograd.record():
+                    fake = maker(batch(number)[0])
+                    loss = critic(fake.detach() if turn == "critic" else fake).square()
+                loss.backward()
+                for name in trainers if turn == "both" else [turn]:
+                    trainers[name].step(100 * ROWS)
+    (skipped,) = smhook.check(out_dir, "loss_not_decreasing").skipped
+    assert ("GAN" in skipped.reason) == (turns != "both")
+
+
 def test_the_profiler_gives_each_delay_to_its_phase(out_dir):
     class Slow(autograd.Function):
         def forward(self, x):

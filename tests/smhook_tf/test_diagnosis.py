@@ -175,3 +175,42 @@ def test_missing_values_that_the_model_fills_in_are_not_blamed_for_a_backward_na
     hook, model = KerasHook(out_dir, strict=True), compiled(keras.Sequential(stack, name="net"))
     model.fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=[hook])
     assert incident_of(hook)[:3] == (UNSAVED, "backward", "fc1")
+
+
+class Pair(keras.Model):
+    """Two networks with an optimizer each, trained on one loss or against each other."""
+
+    def __init__(self, are_rivals):
+        super().__init__()
+        self.are_rivals = are_rivals
+        self.maker = keras.Sequential([keras.Input((5,)), layers.Dense(5)], name="maker")
+        self.critic = keras.Sequential([keras.Input((5,)), layers.Dense(1)], name="critic")
+        self.optimizers = [keras.optimizers.SGD(0.01) for _ in range(2)]
+        self.built = True
+
+    def train_step(self, x, wrap=lambda tape: tape):
+        with wrap(tf.GradientTape(persistent=True)) as tape:
+            score = self.critic(self.maker(x))
+            loss = other = tf.reduce_mean(tf.nn.softplus(score))
+            if self.are_rivals:
+                other = tf.reduce_mean(tf.nn.softplus(-score) + tf.nn.softplus(self.critic(x)))
+        parts = zip((self.maker, self.critic), (loss, other), self.optimizers, strict=True)
+        for model, target, optimizer in parts:
+            optimizer.apply(tape.gradient(target, model.weights), model.weights)
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize("are_rivals", [True, False])
+@pytest.mark.parametrize("style", ["fit", "loop"])
+def test_only_losses_of_their_own_make_two_networks_rivals(out_dir, style, are_rivals):
+    pair, hook = Pair(are_rivals), KerasHook(out_dir, strict=True)
+    batches = dataset(12).map(lambda x, y: x)
+    if style == "fit":
+        pair.compile()
+        pair.fit(batches, callbacks=[hook], verbose=0)
+    else:
+        pair.optimizers = [hook.wrap_optimizer(each) for each in pair.optimizers]
+        for x in batches:
+            pair.train_step(x, hook.wrap_tape)
+    (skipped,) = smhook.check(read(hook), "loss_not_decreasing").skipped
+    assert ("GAN" in skipped.reason) == are_rivals

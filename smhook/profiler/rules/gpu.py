@@ -42,6 +42,8 @@ class _GpuRule(Rule):
     reads = (Kind.TIMING,)
     all_workers = True
     least_gpus: ClassVar[int] = 1
+    #: The field of Usage that it needs beside the GPU's own, and that not every system gives.
+    load: ClassVar[str] = "gpu"
 
     window: Count = 500
     #: The samples that a verdict needs.
@@ -82,7 +84,8 @@ class _GpuRule(Rule):
                 gpus.append(usage)
         if len(gpus) < self.least_gpus:
             return ()
-        self.has_data = True
+        self.has_data |= any(np.isfinite(getattr(usage, self.load)).any() for usage in gpus)
+        self.skip_reason = None if self.has_data else f"no data: the samples have no {self.load}"
         return list(self.judge(sorted(gpus, key=lambda usage: usage.gpu.mean())))
 
     def judge(self, gpus: list[Usage]) -> Iterable[Finding]:
@@ -115,6 +118,7 @@ class CPUBottleneck(_GpuRule):
     """The CPU is busy while a GPU idles, in more than `threshold` percent of the samples."""
 
     explains = ("low_gpu_utilization",)
+    load = "cpu"
 
     threshold: Percent = 50
     gpu_threshold: Percent = 10
@@ -137,6 +141,7 @@ class IOBottleneck(_GpuRule):
     """The CPU waits for I/O while a GPU idles, in more than `threshold` percent of the samples."""
 
     explains = ("low_gpu_utilization", "batch_size")
+    load = "iowait"
 
     threshold: Percent = 50
     gpu_threshold: Percent = 10
@@ -206,6 +211,8 @@ class LoadBalancing(_GpuRule):
 @dataclass
 class BatchSize(_GpuRule):
     """The CPU, the GPUs and their memory all have room to spare."""
+
+    load = "cpu"
 
     cpu_threshold_p95: Percent = 70
     gpu_threshold_p95: Percent = 70

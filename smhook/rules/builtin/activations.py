@@ -46,8 +46,6 @@ def _unit_axes(array: Array) -> tuple[int, ...]:
 
 
 class _ActivationRule(PersistentRule):
-    reads = (Kind.PROBE, Kind.OUTPUT)
-    concerns = Kind.WEIGHT
     explains = _EFFECTS
 
     def _report_on(
@@ -112,8 +110,8 @@ class DeadRelu(_ActivationRule):
             return None
         return self._report_on(
             streak,
-            f"{streak.value:.0%} of its units are active for under {self.threshold_inactivity:g}% "
-            "of the inputs, and pass no gradient.",
+            f"{streak.first_value:.0%} of its units are active for under "
+            f"{self.threshold_inactivity:g}% of the inputs, and pass no gradient.",
             "Lower the learning rate, check the biases and initialisation of the layer before "
             "it, or use LeakyReLU or GELU.",
             "info" if is_pruned and self.context.has_learnt else "warning",
@@ -199,8 +197,8 @@ class SaturatedActivation(_ActivationRule):
     def describe(self, streak: Streak) -> Finding:
         return self._report_on(
             streak,
-            f"{streak.value:.0%} of its values lie where the function is flat, and pass almost "
-            "no gradient.",
+            f"{streak.first_value:.0%} of its values lie where the function is flat, and pass "
+            "almost no gradient.",
             "Standardise the inputs, start the layer before it with smaller weights, add a "
             "normalisation layer, or lower the learning rate.",
         )

@@ -1,5 +1,6 @@
 """A classifier's labels and mistakes."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -82,7 +83,6 @@ class ClassImbalance(Rule):
     predictions_regex: Pattern | None = None
 
     needs = "a classifier's labels: 100 or more, of at most 32 classes"
-    reads = (Kind.PROBE, Kind.LABEL)
     every_step = False
     explains = ("confusion",)
 
@@ -161,7 +161,6 @@ class Confusion(Rule):
     max_off_diag: Share | None = None
 
     needs = "a classifier's labels and predictions: 100 or more in the later half of the run"
-    reads = (Kind.PROBE, Kind.LABEL)
     every_step = False
 
     def start(self) -> None:
@@ -192,11 +191,18 @@ class Confusion(Rule):
         matrix = counts.later_half()
         if counts.last is None or matrix.sum() < _FEWEST_SAMPLES:
             return
-        self.has_data = True
         totals = matrix.sum(axis=1)
-        for actual in sorted(
-            np.flatnonzero(totals).tolist(), key=lambda k: matrix[k, k] / totals[k]
-        ):
+        is_literal = self.min_diag is not None or self.max_off_diag is not None
+        classes = np.flatnonzero(totals).tolist()
+        pairs = itertools.combinations(classes, 2)
+        self.has_data |= is_literal or any(_knows_the_rest(matrix, *pair) for pair in pairs)
+        if self.has_data:
+            self.skip_reason = None
+        elif len(classes) < 3:
+            self.skip_reason = "with under three classes, no pair can stand out"
+        else:
+            self.skip_reason = "the model does not tell most classes apart yet"
+        for actual in sorted(classes, key=lambda k: matrix[k, k] / totals[k]):
             row, total = matrix[actual], totals[actual]
             mistaken = int(np.where(np.arange(len(row)) == actual, -1, row).argmax())
             if self._is_confused(matrix, actual, mistaken):
@@ -215,11 +221,15 @@ class Confusion(Rule):
             limit = 1.0 if self.max_off_diag is None else self.max_off_diag
             return bool(right < (self.min_diag or 0) * total or wrong > limit * total)
         others = [k for k in np.flatnonzero(totals) if k not in (actual, mistaken)]
-        if not others:
+        if not _knows_the_rest(matrix, actual, mistaken):
             return False
-        knows_the_rest = matrix[others, others].sum() > 0.85 * totals[others].sum()
         is_common = total > 0.5 * np.median(totals[others])
         is_mixed_up = _bounds(right, total)[1] < 0.65 and _bounds(wrong, total)[0] > 0.3
         either_way = (wrong + matrix[mistaken, actual], total + totals[mistaken])
         is_mixed_up |= wrong > 0.25 * total and _bounds(*either_way)[0] > 0.25
-        return bool(knows_the_rest and is_common and is_mixed_up)
+        return bool(is_common and is_mixed_up)
+
+
+def _knows_the_rest(matrix: Array, *pair: int) -> bool:
+    others = [k for k in range(len(matrix)) if k not in pair]
+    return bool(matrix[others, others].sum() > 0.85 * matrix[others].sum())

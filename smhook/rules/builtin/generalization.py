@@ -5,19 +5,18 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.step import Step
-from smhook.rules.context import place_of
+from smhook.rules.context import RIVALRY, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Pattern
 from smhook.rules.rule import Rule
 
+_OFF_SCALE = "the validation loss is not on the scale of the training loss"
+
 
 class _ValidationRule(Rule, ABC):
     """Takes each unbroken run of evaluation steps as one validation, with their mean loss."""
-
-    reads = (Kind.LOSS, Kind.METRIC)
 
     def start(self) -> None:
         self.best = math.inf
@@ -75,12 +74,12 @@ class Overfit(_ValidationRule):
     patience: Count = 3
     ratio_threshold: Amount | None = None
 
-    needs = "a training loss and three validations"
+    needs = "a training loss, and more validations than patience"
     explains = ("overtraining", "confusion")
 
     def start(self) -> None:
         super().start()
-        self._in_a_row = 0
+        self._in_a_row = self._compared = 0
 
     def losses(self, step: Step) -> tuple[float | None, float | None]:
         if self.tensor_regex is None:
@@ -92,9 +91,13 @@ class Overfit(_ValidationRule):
     def judge(self, step: Step, training: float, validation: float) -> Finding | None:
         if math.isnan(training) or self.trained_steps < self.start_step:
             return None
-        self.has_data = self.validations >= self.patience
+        # The first validation has no best to be worse than.
+        self._compared += self.validations > 1 or self.ratio_threshold is not None
+        self.has_data = self._compared >= self.patience
         gap = validation - training
         if self.ratio_threshold is None:
+            is_off_scale = min(self.best, validation) > 3 * self.context.untrained_loss
+            self.skip_reason = _OFF_SCALE if is_off_scale else None
             is_overfit = gap > abs(training) and self._is_harmful(gap, validation)
         else:
             is_overfit = gap > self.ratio_threshold * abs(training)
@@ -112,7 +115,7 @@ class Overfit(_ValidationRule):
     def _is_harmful(self, gap: float, validation: float) -> bool:
         """Any model can memorise a small data set. It matters if validation pays for it."""
         untrained, rise = self.context.untrained_loss, validation - self.best
-        if self.best > 3 * untrained:  # the two losses are on different scales
+        if self.best > 3 * untrained:
             return False
         if self.context.curves.are_metrics:  # boosted trees always fit their training data
             return gap > untrained / 3 and rise > 0.1 * untrained
@@ -138,6 +141,7 @@ class Overtraining(_ValidationRule):
 
     def judge(self, step: Step, training: float, validation: float) -> Finding | None:
         self.has_data = self.validations > self.patience_validation
+        self.skip_reason = RIVALRY if self.context.is_a_game else None
         if self.validations == 1:
             self._first = abs(validation)
         if validation < self.best:

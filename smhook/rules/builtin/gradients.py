@@ -36,9 +36,13 @@ class VanishingGradient(PersistentRule):
     threshold_ratio: Share = 2e-4
 
     needs = "gradients or their statistics on three training steps"
-    reads = (Kind.GRADIENT,)
     explains = ("weight_update_ratio", "unchanged_tensor", "all_zero", "loss_not_decreasing")
     looks = 10
+
+    def start(self) -> None:
+        super().start()
+        #: For each suspect, the largest gradient on the step at which it became one.
+        self._beside: dict[str, tuple[str, float]] = {}
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         table = self.context.table(step)
@@ -47,7 +51,6 @@ class VanishingGradient(PersistentRule):
         if not len(rows) or step.scalars.get(names.UPDATE_SKIPPED):
             return None
         sizes = table.typical[rows]
-        self._largest = (table.names[rows[sizes.argmax()]], float(sizes.max()))
         faint = (sizes < self.threshold) | (sizes < self.threshold_ratio * sizes.max())
         if self.threshold <= VanishingGradient.threshold:
             # One faint layer among strong ones is a gated or zero-initialised branch, and small
@@ -60,14 +63,16 @@ class VanishingGradient(PersistentRule):
         for name, size in found.items():
             if name in self.streaks and size > _RECOVERY * self.streaks[name].first_value:
                 del self.streaks[name]
+            if name not in self.streaks:
+                self._beside[name] = (table.names[rows[sizes.argmax()]], float(sizes.max()))
         return found
 
     def describe(self, streak: Streak) -> Finding:
-        name, largest = self._largest
-        beside = f", against {largest:.2g} in {name}" if largest > 10 * streak.value else ""
+        (name, largest), size = self._beside[streak.name], streak.first_value
+        beside = f", against {largest:.2g} in {name}" if largest > 10 * size else ""
         return self.finding(
             streak.began,
-            f"The mean magnitude of {streak.name} is {streak.value:.2g}{beside}.",
+            f"The mean magnitude of {streak.name} is {size:.2g}{beside}.",
             "Use ReLU in place of sigmoid or tanh, add residual connections or normalisation, "
             "or initialise with Kaiming's or Xavier's scale.",
             tensor=streak.name,

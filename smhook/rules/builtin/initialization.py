@@ -46,7 +46,6 @@ class PoorWeightInitialization(Rule):
     steps: Count = 10
 
     needs = "weights or their statistics at step 0"
-    reads = (Kind.WEIGHT,)
     every_step = False
     explains = (
         *("dead_relu", "saturated_activation", "vanishing_gradient", "weight_update_ratio"),
@@ -77,17 +76,25 @@ class PoorWeightInitialization(Rule):
         if self._zeroed:
             yield from self._stuck_at_zero(step, table)
         if step.mode_step >= self._due:
-            yield from self.conclude()
+            yield from self._waiting
+            self._waiting = []
 
     def conclude(self) -> list[Finding]:
-        found, self._waiting = self._waiting, []
-        return found
+        if self._zeroed:
+            self.skip_reason = (
+                f"no data: too few updates to tell whether {self._zeroed[0]} leaves 0"
+            )
+        return self._waiting
 
     def _judge(self, step: Step, table: Table) -> Iterator[Finding]:
         layers = list(_trained_layers(table))
         self.has_data = bool(layers)
         rows = table.layout.matrices
-        if not layers or (table.abs_max[rows] > _TRAINED_TAILS * table.rms[rows]).any():
+        if not layers:
+            return
+        if (table.abs_max[rows] > _TRAINED_TAILS * table.rms[rows]).any():
+            if not self.activation_inputs_regex and self.distribution_range is None:
+                self.skip_reason = "the first weights look pretrained"
             return
         constant = [layer for layer in layers if layer.std <= 1e-6 * abs(layer.mean)]
         if len(constant) == len(layers) > 1 or any(x.mean for x in constant if x != layers[-1]):

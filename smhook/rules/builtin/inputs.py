@@ -11,14 +11,13 @@ from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
 from smhook.rules.context import is_training, place_of
-from smhook.rules.finding import Finding, Severity
+from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
 
 _RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
 _SAME_LOOKS = 5
-_TYPICAL_BATCH = 128
 _MANY_BATCHES = 4  # with fewer, the batch may be the training split of an array
 
 
@@ -32,7 +31,6 @@ class CheckInputImages(Rule):
     channel: int = 1
 
     needs = "a model input that is a batch of images"
-    reads = (Kind.BATCH,)
     every_step = False
     explains = (
         *("saturated_activation", "dead_relu", "weight_update_ratio", "half_precision_range"),
@@ -150,8 +148,6 @@ class RepeatedBatch(Rule):
     """The same batch comes step after step, or on several ranks at once."""
 
     needs = "`health` on five training steps"
-    reads = (Kind.PROBE,)
-    concerns = Kind.WEIGHT
     every_step = False
     all_workers = True
     explains = ("overfit", "overtraining", "class_imbalance", "confusion")
@@ -163,6 +159,8 @@ class RepeatedBatch(Rule):
         self._began: Step | None = None
         self._looks = self._same = self._neighbours = self._repeats = self._shared = 0
         self._rows, self._batches = 0.0, math.nan
+        #: How many other batches of this size came before the latest.
+        self._others = 0
 
     def observe(self, step: Step) -> Finding | None:
         fingerprint = step.scalars.get(names.FINGERPRINT)
@@ -173,7 +171,7 @@ class RepeatedBatch(Rule):
             return self._compare_ranks(step, fingerprint)
         self._looks += 1
         self.has_data = self._looks >= _SAME_LOOKS
-        self._rows = step.scalars[names.BATCH_ROWS]
+        rows, self._rows = self._rows, step.scalars[names.BATCH_ROWS]
         self._batches = step.scalars.get(names.BATCHES, math.nan)
         if step.mode_step == 0:
             self._at_step_0 = fingerprint
@@ -182,7 +180,8 @@ class RepeatedBatch(Rule):
             self._same += 1
             self._neighbours += step.mode_step == previous + 1
             is_sure = self._batches >= _MANY_BATCHES or step.mode_step >= 50
-            return self.conclude() if is_sure else None
+            return self._judge_stretch() if is_sure else None
+        self._others = self._others + 1 if rows == self._rows else 0
         self._repeats += self._neighbours > 0
         began, times = self._began, self._neighbours + 1
         self._began, self._same, self._neighbours = place_of(step), 1, 0
@@ -195,25 +194,30 @@ class RepeatedBatch(Rule):
         return None
 
     def conclude(self) -> Finding | None:
+        if self._same > 1 and self._batches < 2:
+            self.skip_reason = "each batch is all of the data"
+        elif self._same >= _SAME_LOOKS:
+            self.skip_reason = "no data: too few saved steps to tell a repeat from short epochs"
+        return self._judge_stretch()
+
+    def _judge_stretch(self) -> Finding | None:
         began, (last, fingerprint) = self._began, self._latest
         if began is None or self._same < _SAME_LOOKS or self._batches < 2:
             return None
         # Unshuffled epochs can put the same batch on every saved step, and then on step 0 too.
         if not self._neighbours and self._at_step_0 in (None, fingerprint):
             return None
-        is_a_part = self._batches >= _MANY_BATCHES
+        # Training on all the data at once looks the same, so a warning takes proof of more data.
+        is_a_part = self._batches >= _MANY_BATCHES or self._others >= _MANY_BATCHES
         if not is_a_part and last - began.mode_step < 20:
             return None
-        # A batch of any other size is more likely to be all of the data.
-        is_minibatch = self._rows <= _TYPICAL_BATCH and self._rows % 8 == 0
-        severity: Severity = "warning" if is_a_part or is_minibatch else "info"
+        advice = "Make the loader's iterator once, outside the loop, and do not reseed inside it."
         return self.finding(
             began,
             f"The same batch of {self._rows:.0f} examples was fed on all {self._same} saved "
             f"steps from {began.mode_step} to {last}.",
-            "Make the loader's iterator once, outside the loop, and do not reseed inside it. "
-            "If the batch is all of the data, nothing is wrong.",
-            severity=severity,
+            advice if is_a_part else f"If that is all of the data, nothing is wrong. {advice}",
+            severity="warning" if is_a_part else "info",
         )
 
     def _compare_ranks(self, step: Step, fingerprint: float) -> Finding | None:

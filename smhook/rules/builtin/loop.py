@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.step import Step
 from smhook.probes import names
@@ -28,8 +27,6 @@ class ParameterNotUpdated(PersistentRule):
     """A trainable parameter is in no optimizer, or the loss does not depend on it."""
 
     needs = "`health` on three training steps of a neural network"
-    reads = (Kind.PROBE,)
-    concerns = Kind.WEIGHT
     explains = ("unchanged_tensor", "all_zero", "vanishing_gradient", *_SLOW_LEARNING)
     looks = 9
 
@@ -48,7 +45,7 @@ class ParameterNotUpdated(PersistentRule):
         return None if step.scalars.get(names.UPDATE_SKIPPED) else self._suspects
 
     def describe(self, streak: Streak) -> Finding:
-        name, others = streak.name, int(streak.value) - 1
+        name, others = streak.name, int(streak.first_value) - 1
         if name in self._outside:
             fault = "gets gradients, but no optimizer holds it"
             advice = "Make the optimizer after the model is complete, from all its parameters."
@@ -72,8 +69,6 @@ class MissingZeroGrad(PersistentRule):
     """Gradients that an update has used are added to, and used again."""
 
     needs = "`health` on three training steps of a loop that clears its own gradients"
-    reads = (Kind.PROBE,)
-    concerns = Kind.WEIGHT
     explains = (
         *("weight_update_ratio", "loss_spike", "dead_relu", "saturated_activation"),
         *("vanishing_gradient", "all_zero", "overfit", "overtraining", *_SLOW_LEARNING),
@@ -88,7 +83,8 @@ class MissingZeroGrad(PersistentRule):
         return {names.GRADIENT_NORM: norm} if are_stale else {}
 
     def describe(self, streak: Streak) -> Finding:
-        growth = f" Their norm went from {streak.first_value:.3g} to {streak.value:.3g}."
+        growth = f" Their norm went from {streak.first_value:.3g} to {streak.value:.3g} at step "
+        growth += f"{streak.began.mode_step + streak.steps}."
         return self.finding(
             streak.began,
             f"On {streak.looks} saved steps in a row, the backward pass added to gradients that "
@@ -102,8 +98,6 @@ class DoubleSoftmax(Rule):
     """A loss that takes logits is given probabilities."""
 
     needs = "`health` and a loss that takes logits, or that loss's whole input"
-    reads = (Kind.PROBE, Kind.INPUT)
-    concerns = Kind.WEIGHT
     every_step = False
     explains = ("vanishing_gradient", "saturated_activation", *_SLOW_LEARNING)
 
@@ -136,8 +130,6 @@ class WrongMode(Rule):
     patience: Count = 2
 
     needs = "`health`, and a model with dropout or batch norm"
-    reads = (Kind.PROBE,)
-    concerns = Kind.WEIGHT
     every_step = False
     explains = ("overfit", "overtraining", "loss_spike", *_SLOW_LEARNING)
 

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.step import Step
-from smhook.rules.context import place_of
+from smhook.rules.context import RIVALRY, place_of
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Names, Pattern
@@ -18,11 +17,15 @@ _FEWEST_POINTS = 10
 _FEWEST_STEPS = 50  # of minibatches; a booster's metric has no noise to wait out
 _CRAWLING, _BARELY_MOVED = 3e-5, 0.15  # of the weights' size: in a step, and in all
 _COULD_HIDE = 0.2  # with noise that could hide so large a fall, there is no verdict
+#: How many times its first size a loss that began below 0, or any loss, falls if it has no bound.
+_RUNAWAY, _ANY_RUNAWAY = 20, 1000
+_MOST_PARTS = 8.5
+_TRAINED = "the model is trained already, so its loss need not fall"
 
 
 @dataclass(kw_only=True, eq=False)
 class LossNotDecreasing(Rule):
-    """The loss is no lower than it began, or has settled at that of guessing."""
+    """The loss is no lower than it began, stays at that of guessing, or falls without bound."""
 
     collection_names: Names = ()
     tensor_regex: Pattern | None = None
@@ -33,7 +36,6 @@ class LossNotDecreasing(Rule):
     mode: Mode | None = None
 
     needs = "a training loss over 50 steps"
-    reads = (Kind.LOSS, Kind.METRIC)
     explains = ("confusion", "overtraining")
 
     def start(self) -> None:
@@ -42,6 +44,7 @@ class LossNotDecreasing(Rule):
         self._name: str | None = None
         self._last: Step | None = None
         self._due = 0
+        self._latest = math.nan
         self._is_plain = self.use_losses_collection and not (
             self.collection_names or self.tensor_regex or self.mode in (Mode.EVAL, Mode.PREDICT)
         )
@@ -53,7 +56,7 @@ class LossNotDecreasing(Rule):
         if self._first is None:
             self._first, self._due = place_of(step), step.mode_step + self.num_steps
         self._series.add(value)
-        self._last = step
+        self._last, self._latest = step, value
         if self.context.is_warming_up:
             self._due = max(self._due, step.mode_step + self.num_steps // 2)
         if step.mode_step < self._due:
@@ -63,12 +66,7 @@ class LossNotDecreasing(Rule):
 
     def conclude(self) -> Finding | None:
         first, last = self._first, self._last
-        if first is None or last is None or self.context.is_warming_up:
-            return None
-        fewest = _FEWEST_POINTS if self.context.curves.are_metrics else _FEWEST_STEPS
-        if last.mode_step - first.mode_step + 1 < min(fewest, self.num_steps):
-            return None
-        return self._judge(last, first)
+        return None if first is None or last is None else self._judge(last, first)
 
     def _chosen_value(self, step: Step) -> float | None:
         if step.mode is not (self.mode or Mode.TRAIN) and Mode.GLOBAL not in (self.mode, step.mode):
@@ -87,51 +85,94 @@ class LossNotDecreasing(Rule):
         context = self.context
         if self._series.count < min(_FEWEST_POINTS, self.num_steps + 1):
             return None
-        self.has_data = True
-        is_excused = context.is_a_game or context.looks_trained or context.beats_guessing
-        fault = None if self._is_plain and is_excused else self._fault(Course(self._series))
+        course, steps = Course(self._series), step.mode_step - first.mode_step + 1
+        fewest = _FEWEST_POINTS if context.curves.are_metrics else _FEWEST_STEPS
+        self.skip_reason = fault = None
+        if self._is_plain and context.is_a_game:
+            self.skip_reason = RIVALRY
+        elif self._runs_away(course):
+            fault = f"has gone from {course.starts[0].mean:.3g} to {self._latest:.3g} and falls "
+            fault += "without bound, as if its sign were wrong"
+        elif context.is_warming_up:
+            self.skip_reason = "the learning rate is still warming up"
+        elif steps >= min(fewest, self.num_steps):
+            self.has_data, fault = True, self._fault(course)
         if fault is None:
             return None
         name = self._name or context.training_name
         return self.finding(
             step,
-            f"After {step.mode_step - first.mode_step + 1} steps, {name} {fault}.",
-            "Check that labels match their inputs, try a learning rate ten times higher and "
+            f"After {steps} steps, {name} {fault}.",
+            "Check the sign of each term of the loss, and the order and range of its arguments."
+            if self._runs_away(course)
+            else "Check that labels match their inputs, try a learning rate ten times higher and "
             "lower, and try to fit one batch.",
             tensor=name,
         )
 
+    def _runs_away(self, course: Course) -> bool:
+        """A likelihood may go far below 0 too, but it starts above, or slows as it converges."""
+        late, before, early = course.late.mean, course.before.mean, course.starts[-1].mean
+        if late < min(1.5 * before, -_ANY_RUNAWAY * max(abs(course.starts[0].mean), 1)):
+            return True
+        keeps_pace = before - late > 0.75 * (early - late) / 3 > 0
+        # A classifier's loss has no business there at any pace.
+        return self._is_far_below_zero(course) and (
+            keeps_pace or self.context.beats_guessing is False
+        )
+
+    def _is_far_below_zero(self, course: Course) -> bool:
+        first = course.starts[0].mean
+        return first < 0 and course.late.mean < _RUNAWAY * min(first, -1)
+
     def _fault(self, course: Course) -> str | None:
+        """What is wrong. If that cannot be told, `skip_reason` says why."""
         context, series, late = self.context, self._series, course.late.mean
         first, early = course.starts[0], course.starts[-1]
         least = self.diff_percent / 100
-        # A model that moves at a sane pace, and has not got far yet, is merely slow.
-        is_young = _CRAWLING < context.pace < _BARELY_MOVED / series.count
-        is_young = is_young and series.count < self.num_steps and not course.has_risen
+        is_trained = self._is_plain and (context.looks_trained or context.beats_guessing)
         has_travelled = not context.pace * series.count < 2 * _BARELY_MOVED
-        if self._is_plain and has_travelled and self._is_guessing(course):
+        if self._is_plain and not is_trained and self._is_guessing(course, has_travelled):
             classes = f"{math.exp(context.chance):.0f} classes"
             return f"has settled at {late:.3g}, which is that of guessing among {classes}"
-        if late < min(1.5 * course.before.mean, -1e3 * max(abs(first.mean), 1)):
-            return f"is {late:.3g} and falls without bound, as if its sign were wrong"
+        if self._is_far_below_zero(course) and course.has_fallen_from(course.before, 0.05):
+            self.skip_reason = "the loss is far below 0 and still falling, so it may have no bound"
         if any(course.has_fallen_from(start, least) for start in course.starts):
             return None
         # Plain SGD is slow to leave its first plateau, but surely on its way.
         is_default = self._is_plain and self.diff_percent == LossNotDecreasing.diff_percent
         if is_default and not has_travelled and course.has_fallen_from(early, least / 4):
             return None
-        if context.resumed and self._is_plain:
-            return None
-        if late - first.mean > self.increase_threshold_percent / 100 * abs(late):
+        # A model that moves at a sane pace, and has not got far yet, is merely slow.
+        is_young = _CRAWLING < context.pace < _BARELY_MOVED / series.count
+        if is_trained:
+            self.skip_reason = _TRAINED
+        elif context.resumed and self._is_plain:
+            self.skip_reason = "training began before this attempt, and may have converged"
+        elif late - first.mean > self.increase_threshold_percent / 100 * abs(late):
             return f"has risen from {first.mean:.3g} to {late:.3g}"
-        if is_young or early.mean - late + course.error(early) > _COULD_HIDE * abs(late):
-            return None
-        return f"is {late:.4g}, where it began at {early.mean:.4g}"
+        elif is_young and series.count < self.num_steps and not course.has_risen:
+            self.skip_reason = "no data: the weights have moved too little for the loss to fall"
+        elif early.mean - late + course.error(early) > _COULD_HIDE * abs(late):
+            self.skip_reason = "no data: the loss is too noisy to tell whether it falls"
+        else:
+            return f"is {late:.4g}, where it began at {early.mean:.4g}"
+        return None
 
-    def _is_guessing(self, course: Course) -> bool:
-        # Wrong labels are slowly memorised, so the loss may creep down while accuracy stays.
+    def _is_guessing(self, course: Course, has_travelled: bool) -> bool:
         chance, is_inaccurate = self.context.chance, self.context.beats_guessing is False
+        late, early = course.late.mean, course.starts[-1]
+        # Wrong labels are slowly memorised, so the loss may creep down while accuracy stays.
         reach = min(0.03 * chance, 0.08 if is_inaccurate else 0.02)
-        is_near = -reach < course.late.mean / chance - 1 < 0.04 and course.noise < 0.1 * chance
-        is_falling = course.has_fallen_from(course.before, self.diff_percent / 100)
-        return is_near and (is_inaccurate or not is_falling)
+        if is_inaccurate and 1.5 < early.mean / chance < _MOST_PARTS:
+            parts = round(late / chance)  # micro-batches' losses may be added up
+            chance *= parts if parts == round(early.mean / chance) else 1
+        if not (-reach < late / chance - 1 < 0.04 and course.noise < 0.1 * chance):
+            return False
+        if has_travelled:
+            least = self.diff_percent / 100
+            return is_inaccurate or not course.has_fallen_from(course.before, least)
+        # A fine-tune never moves far. It differs from a slow start in that no fall goes on.
+        fall = early.mean - late
+        is_on_its_way = course.has_fallen_from(early, 0) and course.before.mean - late > fall / 6
+        return is_inaccurate and not is_on_its_way

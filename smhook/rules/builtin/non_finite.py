@@ -10,6 +10,7 @@ import numpy as np
 from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
+from smhook.rules.context import is_training
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Names, Pattern
 from smhook.rules.rule import Rule
@@ -83,12 +84,18 @@ class ExplodingTensor(Rule):
 
     def start(self) -> None:
         self._has_fired = False
+        #: The last step that could have shown a NaN, and how many before it could not.
+        self._last: Step | None = None
+        self._unseen = 0
         self._in_doubt: Finding | None = None
         self._is_narrowed = bool(self.collection_names or self.tensor_regex)
 
     def observe(self, step: Step) -> Finding | None:
         if self._has_fired:
             return None
+        has_loss = self.context.training_loss is not None or names.LOSS in step.scalars
+        if has_loss or step.blocks or step.tensors:
+            self._count_unseen(step)
         if self._in_doubt is not None and self.context.training_loss is not None:
             self._in_doubt = None  # the weights are sound, so a loss scaler skipped that update
         may_glance = self.has_data and not (self.context.is_looking or self._is_narrowed)
@@ -104,7 +111,21 @@ class ExplodingTensor(Rule):
         return finding
 
     def conclude(self) -> Finding | None:
+        last, trial = self._last, self.base_trial
+        # Signals come from `health`, which looks at every update, or every call that makes several.
+        if last is not None and not last.names(Kind.SIGNAL):
+            goes_on = trial and trial._timeline.state_is_final(last.mode_step + 1, last.mode)
+            if self.has_data and (self._unseen or goes_on):
+                self.skip_reason = "no data: some steps saved nothing in which a NaN would show"
         return None if self._has_fired else self._in_doubt
+
+    def _count_unseen(self, step: Step) -> None:
+        last = self._last
+        if last is not None and last.mode is step.mode:
+            if step.mode_step > last.mode_step:
+                self._last, self._unseen = step, self._unseen + step.mode_step - last.mode_step - 1
+        elif last is None or is_training(step):  # other steps count only in a job with no training
+            self._last, self._unseen = step, 0
 
     def _may_be_skipped(self, step: Step, finding: Finding) -> bool:
         """Without `health`, only the next loss tells whether a bad gradient was applied."""

@@ -32,8 +32,7 @@ class HalfPrecisionRange(Rule):
     threshold_skipped: Share = 0.25
     patience: Count = 10
 
-    needs = "float16 tensors or a loss scaler"
-    reads = (Kind.OUTPUT, Kind.GRADIENT)
+    needs = "float16 tensors on four saved steps, or a loss scaler on `patience` steps"
     explains = (
         *("vanishing_gradient", "all_zero", "unchanged_tensor", "weight_update_ratio"),
         "loss_not_decreasing",
@@ -41,7 +40,7 @@ class HalfPrecisionRange(Rule):
 
     def start(self) -> None:
         self._skips: deque[bool] = deque(maxlen=_WINDOW)
-        self._in_a_row = self._underflows = 0
+        self._in_a_row = self._underflows = self._looks = 0
         self._has_updated = False
         self._scale_at_first_skip = 0.0
 
@@ -51,12 +50,19 @@ class HalfPrecisionRange(Rule):
             return None
         found = list(self._watch_scaler(step)) if has_scaler else []
         if has_tensors and (table := self.context.table(step)).layout.is_half.any():
-            self.has_data = True
+            self._looks += 1
             found += [*self._near_overflow(step, table), *self._underflow(step, table)]
         return found
 
+    def conclude(self) -> None:
+        has_updates = len(self._skips) >= self.patience
+        self.has_data = self._looks >= _UNDERFLOW_LOOKS or has_updates
+        if self._in_a_row and not self._has_updated:
+            self.skip_reason = "the loss scaler was still looking for its range"
+        elif self._underflows:
+            self.skip_reason = "no data: gradients underflow on too few saved steps to be sure"
+
     def _watch_scaler(self, step: Step) -> Iterator[Finding]:
-        self.has_data = True
         is_skipped = bool(step.scalars[names.UPDATE_SKIPPED])
         scale = step.scalars.get(names.LOSS_SCALE, 0.0)
         self._has_updated |= not is_skipped

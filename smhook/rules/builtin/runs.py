@@ -33,8 +33,6 @@ class ReplicaDivergence(Rule):
     rtol: Amount = 1e-6
 
     needs = "several ranks: `health` under PyTorch, or the weights of each"
-    reads = (Kind.PROBE, Kind.WEIGHT)
-    concerns = Kind.WEIGHT
     every_step = False
     all_workers = True
 
@@ -55,7 +53,7 @@ class ReplicaDivergence(Rule):
             return
         _, worker, other = self._first
         theirs = np.array([other.layout.row.get(table.names[row], -1) for row in rows])
-        self.has_data = True
+        self.has_data |= any(table.layout.infos[row].shard is None for row in rows[theirs >= 0])
         gaps = np.fmax(
             np.abs(table.rms[rows] - other.rms[theirs]),
             np.abs(table.mean[rows] - other.mean[theirs]),

@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass
 
-from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
 from smhook.rules.context import RateJump, place_of
@@ -20,7 +19,6 @@ class LossSpike(Rule):
     min_steps: Count = 16
 
     needs = "a training loss over 16 steps"
-    reads = (Kind.LOSS, Kind.METRIC)
     explains = (
         *("weight_update_ratio", "dead_relu", "saturated_activation", "vanishing_gradient"),
         *("all_zero", "loss_not_decreasing", "overtraining", "confusion"),
@@ -37,8 +35,8 @@ class LossSpike(Rule):
         self._recent: deque[float] = deque()
         self._count = 0
         self._level = self._rise = self._jitter = self._left = self._norm = 0.0
-        self._spike: tuple[Step, float, float, str] | None = None
-        self._peak = 0.0
+        self._spike: tuple[Step, str] | None = None
+        self._peak = (0.0, 0)
         self._report_at = 0
 
     def observe(self, step: Step) -> Finding | None:
@@ -56,13 +54,14 @@ class LossSpike(Rule):
             self._jitter += 0.1 * (abs(self._left - before) - self._jitter)
             self._rise = max(rise, self._rise * self._FORGET, self._jitter)
         if self._spike is not None:
-            self._peak = max(self._peak, loss)
+            if loss > self._peak[0]:
+                self._peak = (loss, step.mode_step)
             return self.conclude() if self._count >= self._report_at else None
         if self._count >= self.min_steps:
             self.has_data = True
             if loss - self._level > self.threshold * self._rise and self._is_large(step, loss):
-                self._spike = (place_of(step), self._level, self._rise, self._circumstances(step))
-                self._peak, self._report_at = loss, self._count + self._LAG
+                self._spike = (place_of(step), self._describe(step, loss))
+                self._peak, self._report_at = (loss, step.mode_step), self._count + self._LAG
         self._norm = step.scalars.get(names.GRADIENT_NORM, 0.0)
         return None
 
@@ -70,8 +69,9 @@ class LossSpike(Rule):
         jump = self.context.rate_jump
         return jump if jump and step.mode_step - jump.step <= 4 * self._LAG else None
 
-    def _circumstances(self, step: Step) -> str:
-        text = ""
+    def _describe(self, step: Step, loss: float) -> str:
+        text = f"{self.context.training_name} jumped from about {self._level:.3g} to {loss:.3g}; "
+        text += f"before, it rose by at most {self._rise:.2g}."
         if (norm := step.scalars.get(names.GRADIENT_NORM)) is not None:
             text += f" The gradient norm went from {self._norm:.3g} to {norm:.3g}."
         if jump := self._rate_jump(step):
@@ -94,13 +94,11 @@ class LossSpike(Rule):
     def conclude(self) -> Finding | None:
         if self._spike is None:
             return None
-        (step, level, rise, change), self._spike = self._spike, None
-        name = self.context.training_name
+        (step, message), (peak, at), self._spike = self._spike, self._peak, None
         return self.finding(
             step,
-            f"{name} jumped from about {level:.3g} to {self._peak:.3g}; before, it rose by at "
-            f"most {rise:.2g}.{change}",
+            message + (f" It reached {peak:.3g} at step {at}." if at != step.mode_step else ""),
             "Look at this step's batch and learning rate. Clip the gradients, or resume from "
             "before it with a lower rate.",
-            tensor=name,
+            tensor=self.context.training_name,
         )

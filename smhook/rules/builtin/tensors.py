@@ -43,7 +43,6 @@ class AllZero(_Selecting, PersistentRule):
     threshold: Percent = 100.0
 
     needs = "tensors or their statistics on three training steps"
-    reads = (Kind.WEIGHT, Kind.GRADIENT, Kind.OUTPUT, Kind.BATCH)
     explains = (
         *("dead_relu", "vanishing_gradient", "unchanged_tensor", "weight_update_ratio"),
         *("repeated_batch", "loss_not_decreasing", "confusion"),
@@ -93,7 +92,7 @@ class AllZero(_Selecting, PersistentRule):
             Kind.GRADIENT: "Look after this layer for a factor of 0, a mask, rounding or a clamp, "
             "and for gradients that are cleared before the update.",
         }.get(streak.began.infos[streak.name].kind)
-        extent = "all zeros" if streak.value == 1 else f"{streak.value:.1%} zeros"
+        extent = "all zeros" if streak.first_value == 1 else f"{streak.first_value:.1%} zeros"
         return self.finding(
             streak.began,
             f"{streak.name} is {extent} on {streak.looks} saved steps in a row.",
@@ -112,7 +111,6 @@ class UnchangedTensor(_Selecting, PersistentRule):
     equal_nan: bool = False
 
     needs = "weights and gradients, or their statistics, on three training steps"
-    reads = (Kind.WEIGHT,)
     explains = ("weight_update_ratio", "loss_not_decreasing")
     looks = 11
 
@@ -120,6 +118,7 @@ class UnchangedTensor(_Selecting, PersistentRule):
         super().start()
         self._earlier: Table | None = None
         self._excused: set[str] = set()
+        self._has_moved = False
 
     def looks_needed(self) -> int:
         if self.num_steps is None and not self.is_narrowed:
@@ -144,7 +143,10 @@ class UnchangedTensor(_Selecting, PersistentRule):
         # Weights that moved and then came to rest have converged, or their schedule has ended.
         self._excused.update(table.where(rows, is_known & ~is_still, gradients))
         if is_still.all() and (self.context.resumed or self.context.is_warming_up):
+            if not self._has_moved:
+                self.skip_reason = "no weight has moved, as in warm-up or at a schedule's end"
             return {}
+        self._has_moved, self.skip_reason = self._has_moved or not is_still.all(), None
         return {name: value for name, value in found.items() if name not in self._excused}
 
     def _compare_chosen(self, table: Table) -> dict[str, float] | None:
@@ -164,8 +166,9 @@ class UnchangedTensor(_Selecting, PersistentRule):
         return found
 
     def describe(self, streak: Streak) -> Finding:
-        despite = f", though its gradient's norm is {streak.value:.2g}" if streak.value > 0 else ""
-        rate = " It is 0 now." if self.context.learning_rate == 0 else ""
+        norm = streak.first_value
+        despite = f", though its gradient's norm is {norm:.2g}" if norm > 0 else ""
+        rate = " It is 0 at this step." if streak.rate == 0 else ""
         return self.finding(
             streak.began,
             f"{streak.name} has not changed over {streak.looks} saved steps{despite}.",

@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import dataclass
 
-from smhook.model.info import Kind
 from smhook.model.step import Step
 from smhook.probes import names
 from smhook.rules.context import place_of
@@ -27,8 +26,6 @@ class FeatureImportanceOverweight(Rule):
     tensor_regex: Pattern | None = None
 
     needs = "the feature importances of boosted trees"
-    reads = (Kind.PROBE, Kind.TABLE)
-    concerns = Kind.TABLE
     every_step = False
     explains = ("tree_depth",)
 
@@ -56,7 +53,9 @@ class FeatureImportanceOverweight(Rule):
         step, shares, features = self._latest
         top = sorted(shares, key=lambda name: -shares[name])[: self.nfeatures]
         held = sum(shares[name] for name in top)
-        if held <= self.threshold or features < self.nfeatures + _FEWEST_FEATURES:
+        is_narrow = features < self.nfeatures + _FEWEST_FEATURES
+        self.skip_reason = "no data: of so few features, one may lead" if is_narrow else None
+        if held <= self.threshold or is_narrow:
             return None
         return self.finding(
             step,
@@ -73,8 +72,6 @@ class TreeDepth(Rule):
     depth: Count | None = None
 
     needs = "the depth of boosted trees"
-    reads = (Kind.PROBE, Kind.TABLE)
-    concerns = Kind.TABLE
     every_step = False
     explains = ("loss_not_decreasing", "overfit", "overtraining", "feature_importance_overweight")
 
@@ -107,6 +104,8 @@ class TreeDepth(Rule):
         else:
             is_stunted = deepest <= 1 and not 0 < limit <= 2 and not self.context.has_learnt
             is_shallow = deepest == 0 or (is_stunted and not self.context.resumed)
+            if self.context.resumed:
+                self.skip_reason = "the first trees were grown before this attempt"
         if is_shallow:
             allowed = f", where max_depth is {limit:.0f}" if limit else ""
             message = f"The first trees are at most {deepest:.0f} deep{allowed}."

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.info import Kind
 from smhook.model.statistics import Array
 from smhook.model.step import Step
 from smhook.probes import names
@@ -31,7 +30,6 @@ class WeightUpdateRatio(PersistentRule):
     epsilon: Amount = 1e-9
 
     needs = "`health`, or whole weights, on three training steps"
-    reads = (Kind.UPDATE, Kind.WEIGHT)
     explains = (
         *("dead_relu", "saturated_activation", "vanishing_gradient", "all_zero"),
         *("unchanged_tensor", "loss_spike", "loss_not_decreasing", "confusion"),
@@ -82,15 +80,18 @@ class WeightUpdateRatio(PersistentRule):
         has_blown_up = context.peak_loss > 3 * first
         is_harmless = does_well or (streak.looks < _LOOKS_FOR_HARM and not has_blown_up)
         is_tuned = self.large_threshold != WeightUpdateRatio.large_threshold
+        if self.is_over and is_harmless and not does_well:
+            self.skip_reason = "no data: too few saved steps to tell whether large updates do harm"
         # A runaway ends in exploding_tensor, which says it better.
         if is_running_away or (is_harmless and not math.isnan(first) and not is_tuned):
             return None
-        loss_went = f" The loss went from {first:.3g} up to {context.peak_loss:.3g}."
+        loss_went = f" By step {streak.began.mode_step + streak.steps} the loss had gone from "
+        loss_went += f"{first:.3g} up to {context.peak_loss:.3g}."
         return self.finding(
             streak.began,
-            f"One update of {streak.name} is {max(streak.first_value, streak.value):.2g} times "
+            f"One update of {streak.name} is {streak.first_value:.2g} times "
             f"the size of the weights; 0.001 to 0.1 is usual.{loss_went if has_blown_up else ''}",
-            f"Lower the learning rate{self._rate()}, warm it up, or clip the gradients.",
+            f"Lower the learning rate{_rate(streak)}, warm it up, or clip the gradients.",
             tensor=streak.name,
         )
 
@@ -105,7 +106,7 @@ class WeightUpdateRatio(PersistentRule):
             self._slow = None
         elif not context.is_warming_up:
             name = table.names[rows[ratios.argmax()]]
-            self._slow = self._slow or Streak(name, place_of(step), fastest, fastest)
+            self._slow = self._slow or Streak(name, place_of(step), fastest, context.learning_rate)
             self._slow.looks += 1
             self._slow.steps = step.mode_step - self._slow.began.mode_step
 
@@ -122,6 +123,8 @@ class WeightUpdateRatio(PersistentRule):
         yield from super().conclude()
         if self._slow is not None and self._slow.looks >= 3 and not self._has_moved:
             yield from self._too_slow(self._slow)
+        if self.has_data and not self._has_moved:
+            self.skip_reason = "the weights hardly move, as in warm-up or in a trained model"
 
     def _too_slow(self, slow: Streak) -> Iterator[Finding]:
         context = self.context
@@ -129,16 +132,16 @@ class WeightUpdateRatio(PersistentRule):
         if slow.is_reported or is_converged or (context.looks_trained and not self._has_moved):
             return
         slow.is_reported = True
-        schedule = f"Check the schedule: the rate fell from {context.peak_rate:.2g}. Is it stepped "
-        schedule += "on every batch where it expects epochs?"
+        schedule = f"Check the schedule: the rate fell from {context.peak_rate:.2g} to "
+        schedule += f"{slow.rate:.2g}. Is it stepped on every batch where it expects epochs?"
         yield self.finding(
             slow.began,
             f"The weights hardly move: the largest update, that of {slow.name}, is "
-            f"{slow.value:.1g} of their size; 0.001 is usual.",
-            schedule if self._has_moved else f"Raise the learning rate{self._rate()}.",
+            f"{slow.first_value:.1g} of their size; 0.001 is usual.",
+            schedule if self._has_moved else f"Raise the learning rate{_rate(slow)}.",
             tensor=slow.name,
         )
 
-    def _rate(self) -> str:
-        rate = self.context.learning_rate
-        return "" if math.isnan(rate) else f" from {rate:.2g}"
+
+def _rate(streak: Streak) -> str:
+    return "" if math.isnan(streak.rate) else f" from {streak.rate:.2g}"

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import smhook
 from tests.smhook_torch.diagnosis.trainings import Net, alarms, batch, hooked, train
@@ -220,6 +221,63 @@ def test_a_gans_critic_gathers_gradients_that_it_never_uses(out_dir):
     assert "missing_zero_grad" in smhook.check(out_dir).passed
 
 
+def is_excused_as_a_gan(out_dir):
+    reasons = {each.rule: each.reason for each in smhook.check(out_dir).skipped}
+    return "GAN" in reasons.get("loss_not_decreasing", "")
+
+
+@pytest.mark.parametrize("style", ["plain", "undetached", "frozen", "maker first", "steps last"])
+def test_a_gan_in_any_style_is_not_judged_by_its_loss(out_dir, style):
+    maker, critic = nn.Linear(8, 8), nn.Linear(8, 1)
+    optimizers = {each: torch.optim.SGD(each.parameters(), 0.01) for each in (maker, critic)}
+    turns = [maker, critic] if style in ("maker first", "steps last") else [critic, maker]
+    with hooked(out_dir, maker, critic):
+        for step in range(12):
+            for model in turns:
+                for each in turns:
+                    each.requires_grad_(each is model or style != "frozen")
+                fake = maker(torch.randn(32, 8))
+                if model is maker:
+                    loss = F.softplus(-critic(fake))
+                else:
+                    fake = fake if style == "undetached" else fake.detach()
+                    loss = F.softplus(critic(fake)) + F.softplus(-critic(batch(step)[0]))
+                optimizers[model].zero_grad()
+                loss.mean().backward()
+                if style != "steps last":
+                    optimizers[model].step()
+            for model in turns if style == "steps last" else ():
+                optimizers[model].step()
+    assert is_excused_as_a_gan(out_dir)
+
+
+@pytest.mark.parametrize("learns", [True, False])
+@pytest.mark.parametrize("style", ["one optimizer", "two optimizers", "accumulated", "apart"])
+def test_two_models_without_rivalry_are_judged(out_dir, style, learns):
+    torch.manual_seed(0)
+    models = [nn.Linear(8, 4 if style == "apart" else 8), nn.Linear(8, 4)]
+    whole = nn.Sequential(*models)
+    owners = [whole] if style == "one optimizer" else models
+    optimizers = [torch.optim.Adam(each.parameters(), 0.01) for each in owners]
+    turns = [(whole, optimizers)]
+    if style == "apart":
+        for model in models:  # or the sum of the losses would fall, as they lose their noise
+            nn.init.normal_(model.weight, std=0.02)
+            nn.init.zeros_(model.bias)
+        turns = [(model, [each]) for model, each in zip(models, optimizers, strict=True)]
+    with hooked(out_dir, *models):
+        for step in range(120):
+            for model, its_own in turns:
+                for part in range(1 + (style == "accumulated")):
+                    x, y = batch(2 * step + part)
+                    F.cross_entropy(model(x), y if learns else torch.randint(4, (32,))).backward()
+                for optimizer in its_own:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    assert alarms(out_dir) == [("loss_not_decreasing", None)] * (not learns)
+    assert ("loss_not_decreasing" in smhook.check(out_dir).passed) == learns
+
+
 @pytest.mark.parametrize("forgotten", [None, "train", "eval", "all but dropout"])
 def test_wrong_mode(out_dir, forgotten):
     model = Net()
@@ -245,6 +303,21 @@ def test_repeated_batch(out_dir):
     x, y = batch(0, rows=640)
     train(out_dir, Mlp(nn.ReLU()), data=lambda number: (x[:32], y[:32]), steps=STEPS)
     assert alarms(out_dir) == [("repeated_batch", None)]
+
+
+@pytest.mark.parametrize("rows", [64, 100, 128])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_training_on_all_the_data_at_once(out_dir, rows, is_copied):
+    x, y = batch(0, rows)
+    train(out_dir, Mlp(nn.ReLU()), data=lambda n: (x.clone() if is_copied else x, y), steps=STEPS)
+    assert alarms(out_dir) == []
+
+
+@pytest.mark.parametrize(("examples", "fires"), [(24, False), (480, True)])
+def test_a_loader_that_is_restarted_on_every_step(out_dir, examples, fires):
+    loader = DataLoader(TensorDataset(*batch(0, examples)), 24)
+    train(out_dir, Mlp(nn.ReLU()), data=lambda number: next(iter(loader)), steps=12)
+    assert alarms(out_dir) == [("repeated_batch", None)] * fires
 
 
 def test_class_counts_from_a_functional_loss_leave_out_ignored_labels(out_dir):

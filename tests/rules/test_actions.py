@@ -1,12 +1,15 @@
 """smdebug's `action_str`."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 import smhook
 from smhook.exceptions import ConfigError, NoMoreData
+from smhook.job.group_stop import GroupStop
 from smhook.rules import Rule, check, invoke_rule
 from tests.helpers import notices
 from tests.rules.helpers import Run
@@ -44,6 +47,27 @@ def test_adapters_know_that_a_stop_may_come(out_dir):
     assert recorder.settings.may_stop
     recorder.reconfigure(replace(recorder.settings, rules=[Big(action="")]))
     assert not recorder.settings.may_stop
+
+
+def test_every_rank_stops_on_the_same_step(out_dir):
+    barrier, steps = threading.Barrier(2), {}
+
+    def work(rank):
+        with smhook.BaseHook(out_dir, rank=rank, world_size=2, rules=[Big]) as hook:
+            recorder, group = hook.recorder, GroupStop(hook.recorder)
+            recorder.ensure_started()
+            for step in range(200):
+                if group.reason() is not None:
+                    break
+                recorder.begin_step(smhook.modes.TRAIN)
+                hook.record_loss(9 if step >= 3 else 1)
+                barrier.wait(60)
+                recorder.end_step()
+            steps[rank] = step
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    assert 3 < steps[0] == steps[1] < 100
 
 
 def test_a_message_is_refused_aloud(out_dir):

@@ -208,12 +208,13 @@ def test_a_likelihood_that_goes_below_zero_and_converges(out_dir, first, last, s
         (np.linspace(0.69, 0.3, 100), False),
     ],
 )
-def test_a_fine_tune_that_stays_at_chance(out_dir, losses, fires):
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_a_fine_tune_that_stays_at_chance(out_dir, losses, fires, has_labels):
     run = Run(out_dir)
     for loss in losses * noise(100):
         run.network(step := run.begin(loss), updates=5e-5)
         run.put(step, "Net_output_0", Kind.PREDICTION, scores := run.normal(0.1, (16, 2)))
-        if run.probes.due(step):
+        if has_labels and run.probes.due(step):
             run.probes.classes(step, np.arange(16) % 2, scores)
     assert run.found() == [("loss_not_decreasing", None, 99)] * fires
 
@@ -222,3 +223,12 @@ def test_a_spike_gives_the_loss_of_its_own_step_and_dates_the_peak(out_dir):
     (finding,) = Run(out_dir).losses([*falling(200), 9, 20, 1]).finish().findings
     assert finding.step == 200
     assert "to 9;" in finding.message and "reached 20 at step 201" in finding.message
+
+
+def test_a_negated_cross_entropy_is_found_before_it_has_got_far(out_dir):
+    run = Run(out_dir)
+    for loss in np.linspace(-math.log(4), -3, 30) * noise(30):
+        if run.probes.due(step := run.begin(loss)):
+            run.probes.classes(step, np.arange(16) % 4, run.normal(0.1, (16, 4)))
+    (finding,) = run.finish().findings
+    assert "sign" in finding.message

@@ -20,6 +20,7 @@ _COULD_HIDE = 0.2  # with noise that could hide so large a fall, there is no ver
 #: How many times its first size a loss that began below 0, or any loss, falls if it has no bound.
 _RUNAWAY, _ANY_RUNAWAY = 20, 1000
 _MOST_PARTS = 8.5
+_LIKELY = 1.5  # standard errors
 _TRAINED = "the model is trained already, so its loss need not fall"
 
 
@@ -115,11 +116,12 @@ class LossNotDecreasing(Rule):
         late, before, early = course.late.mean, course.before.mean, course.starts[-1].mean
         if late < min(1.5 * before, -_ANY_RUNAWAY * max(abs(course.starts[0].mean), 1)):
             return True
-        keeps_pace = before - late > 0.75 * (early - late) / 3 > 0
-        # A classifier's loss has no business there at any pace.
-        return self._is_far_below_zero(course) and (
-            keeps_pace or self.context.beats_guessing is False
-        )
+        # A cross-entropy with its sign flipped begins at minus that of guessing, and gets worse.
+        first, context = course.starts[0].mean, self.context
+        is_negated = context.beats_guessing is False and abs(first / context.chance + 1) < 0.25
+        if is_negated and course.has_fallen_from(course.starts[-1], 0.1):
+            return True
+        return self._is_far_below_zero(course) and before - late > 0.75 * (early - late) / 3 > 0
 
     def _is_far_below_zero(self, course: Course) -> bool:
         first = course.starts[0].mean
@@ -174,5 +176,10 @@ class LossNotDecreasing(Rule):
             return is_inaccurate or not course.has_fallen_from(course.before, least)
         # A fine-tune never moves far. It differs from a slow start in that no fall goes on.
         fall = early.mean - late
-        is_on_its_way = course.has_fallen_from(early, 0) and course.before.mean - late > fall / 6
-        return is_inaccurate and not is_on_its_way
+        goes_on = course.before.mean - late > fall / 6
+        began_there = all(abs(start.mean / chance - 1) < 0.1 for start in course.starts)
+        if goes_on and fall > _LIKELY * course.error(early):
+            if not course.has_fallen_from(early, 0):
+                self.skip_reason = "no data: the loss may only just be leaving that of guessing"
+            return False
+        return is_inaccurate or began_there

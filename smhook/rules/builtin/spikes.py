@@ -82,7 +82,8 @@ class LossSpike(Rule):
     def _is_large(self, step: Step, loss: float) -> bool:
         """One hard example can multiply a small loss, so measure against the untrained one."""
         context, level = self.context, self._level
-        untrained, jump = context.untrained_loss, loss - level
+        # A loss that goes below 0 can fall by more than it began with.
+        untrained, jump = max(context.untrained_loss, context.first_loss - level), loss - level
         if jump < 0.5 * abs(level):
             return False
         is_smooth = self._rise < 0.25 * abs(level) and jump > 10 * self._jitter

@@ -344,3 +344,15 @@ def test_float16_without_a_scaler_underflows(out_dir):
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
     train(out_dir, model, autocast=torch.float16, loss_of=tiny, optimizer=optimizer, steps=STEPS)
     assert [rule for rule, _ in alarms(out_dir)] == ["half_precision_range"]
+
+
+def test_a_smdebug_rule_stops_the_loop(out_dir):
+    class Third(smhook.Rule):
+        action_str = '{"name": "stoptraining"}'
+
+        def invoke_at_step(self, step):
+            return step == 3
+
+    with pytest.raises(smhook.StopTraining, match="third at TRAIN step 3"):
+        train(out_dir, Net(), rules=["default", Third])
+    assert smhook.create_trial(out_dir).status == "stopped"

@@ -214,3 +214,16 @@ def test_only_losses_of_their_own_make_two_networks_rivals(out_dir, style, are_r
             pair.train_step(x, hook.wrap_tape)
     (skipped,) = smhook.check(read(hook), "loss_not_decreasing").skipped
     assert ("GAN" in skipped.reason) == are_rivals
+
+
+def test_a_smdebug_rule_ends_fit(out_dir):
+    class Third(smhook.Rule):
+        action_str = '{"name": "stoptraining"}'
+
+        def invoke_at_step(self, step):
+            return step == 3
+
+    hook = KerasHook(out_dir, rules=["default", Third], strict=True)
+    compiled().fit(dataset(12), callbacks=[hook], verbose=0, shuffle=False)
+    trial = read(hook)
+    assert (trial.steps(), trial.status) == ([0, 1, 2, 3], "stopped")

@@ -18,6 +18,8 @@ from smhook.model.step import Block, Step
 STEP = "smhook/step"
 BEGIN, TENSORS, LAYOUT = "smhook/begin", "smhook/tensors", "smhook/layout"
 NOTE, PROGRESS, END = "smhook/note", "smhook/progress", "smhook/end"
+#: The one column of the block, a step's last, that holds its `timestamps`.
+TIMESTAMP = ("timestamp",)
 
 MALFORMED = (
     *(ValueError, TypeError, LookupError, AttributeError),
@@ -38,6 +40,8 @@ class Layout(NamedTuple):
     #: Names and columns of each block of statistics.
     blocks: tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
     whole: tuple[str, ...]
+    #: The items of `Step.asked`.
+    asked: tuple[tuple[str, tuple[str, ...] | None], ...] | None = None
 
     @property
     def shaped(self) -> list[str]:
@@ -52,11 +56,13 @@ class Layout(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Layout":
+        asked = data.get("asked")
         layout = cls(
             _texts(data["scalars"]),
             tuple(_spec(*spec) for spec in data["scalar_specs"]),
             tuple((_texts(names), _texts(columns)) for names, columns in data["blocks"]),
             _texts(data["whole"]),
+            None if asked is None else tuple(_asked(*each) for each in asked),
         )
         if len(layout.scalars) != len(layout.scalar_specs):
             raise ValueError("it has not one spec for each scalar")
@@ -102,8 +108,16 @@ def info_from_json(data: Mapping[str, Any]) -> TensorInfo:
 
 def layout_of(step: Step, whole: Iterable[str]) -> Layout:
     scalar_specs = tuple(map(step.specs.__getitem__, step.scalars))
-    blocks = tuple([(block.names, block.columns) for block in step.blocks])
-    return Layout(tuple(step.scalars), scalar_specs, blocks, tuple(whole))
+    blocks = tuple([(block.names, block.columns) for block in _stored_blocks(step)])
+    asked = None if step.asked is None else tuple(step.asked.items())
+    return Layout(tuple(step.scalars), scalar_specs, blocks, tuple(whole), asked)
+
+
+def _stored_blocks(step: Step) -> list[Block]:
+    if not step.timestamps:
+        return step.blocks
+    times = np.array([*step.timestamps.values()]).reshape(-1, 1)
+    return [*step.blocks, Block(tuple(step.timestamps), TIMESTAMP, times)]
 
 
 def encode_numbers(
@@ -123,7 +137,7 @@ def encode_step(step: Step, layout: Layout, number: int, locations: Iterable[byt
     parts = [
         encode_numbers(step.mode, step.mode_step, number, step.scalars.values(), len(layout.whole)),
         *locations,
-        *[block.values.astype("<f8", copy=False).tobytes() for block in step.blocks],
+        *[block.values.astype("<f8", copy=False).tobytes() for block in _stored_blocks(step)],
     ]
     if layout.blocks or layout.whole:
         parts.append(_encode_specs(tuple([step.specs[name] for name in layout.shaped])))
@@ -153,6 +167,10 @@ def _decode_specs(data: bytes, count: int) -> tuple[Spec, ...]:
     if len(specs) != count:
         raise ValueError(f"it has {len(specs)} shapes for {count} tensors")
     return specs
+
+
+def _asked(name: str, columns: Any) -> tuple[str, tuple[str, ...] | None]:
+    return str(name), None if columns is None else _texts(columns)
 
 
 def _spec(dtype: str, shape: Iterable[int]) -> Spec:

@@ -1,8 +1,8 @@
 """One worker's data for one step. Rules see this same type inside the job and from a reader."""
 
 import math
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,28 @@ class Step:
     #: Whole tensors. A reader loads each on access; the hook reuses their memory, so copy to keep.
     tensors: Mapping[str, Array] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    #: Where `health` runs beside a selection: the names that the selection itself asked for, each
+    #: with the statistics that it asked for, if any. None if all of the step was asked for.
+    asked: dict[str, tuple[str, ...] | None] | None = None
+    #: The times that `save_scalar` was given, which stand for `wall_time`.
+    timestamps: dict[str, float] = field(default_factory=dict)
+
+    def as_asked(self, names: Iterable[str] | None = None) -> "Step":
+        """The step without what `health` added to a selection. It may keep only `names`."""
+        if self.asked is None:
+            return self
+        kept = {
+            x: self.asked[x] for x in (self.asked if names is None else names) if x in self.asked
+        }
+        blocks = [
+            Block((name,), columns, block.values[[row]][:, [*map(block.columns.index, columns)]])
+            for block in self.blocks
+            for row, name in enumerate(block.names)
+            if (columns := kept.get(name)) is not None and set(columns) <= set(block.columns)
+        ]
+        specs = {name: spec for name, spec in self.specs.items() if name in kept}
+        scalars = {name: value for name, value in self.scalars.items() if name in kept}
+        return replace(self, specs=specs, scalars=scalars, blocks=blocks)
 
     def names(self, *kinds: Kind) -> list[str]:
         """This step's tensors of the given kinds, or all."""
@@ -133,6 +155,7 @@ def join_parts(parts: Sequence[Step]) -> Step:
     if len(parts) == 1:
         return parts[0]
     last = parts[-1]
+    asked = {name: columns for part in parts for name, columns in (part.asked or {}).items()}
     return Step(
         *(last.global_step, last.mode, last.mode_step, last.wall_time),
         *(last.worker, last.attempt, last.infos),
@@ -141,4 +164,6 @@ def join_parts(parts: Sequence[Step]) -> Step:
         blocks=[block for part in parts for block in part.blocks],
         tensors={name: value for part in parts for name, value in part.tensors.items()},
         notes=[note for part in parts for note in part.notes],
+        asked=None if last.asked is None else asked,
+        timestamps={name: time for part in parts for name, time in part.timestamps.items()},
     )

@@ -37,7 +37,7 @@ class Recipe:
             self,
             arguments=self.arguments | {"out_dir": recorder.settings.out_dir},
             collections=tuple(copy.deepcopy(list(recorder.catalog.collections.values()))),
-            selected=tuple(recorder.selection.names()),
+            selected=tuple(recorder.selection.asked()),
             fixed_mode=recorder.fixed_mode,
         )
 

@@ -104,7 +104,9 @@ def test_flush_leaves_an_unfinished_step_out(out_dir):
 
 
 def test_dry_run_selects_and_reports_but_makes_nothing(tmp_path, caplog):
-    with saving_all(tmp_path / "run", every=2, dry_run=True, export_tensorboard=True) as hook:
+    with saving_all(
+        tmp_path / "run", every=2, dry_run=True, export_tensorboard=True, health=False
+    ) as hook:
         for _ in range(6):
             record(hook, {"w": np.zeros(250_000, np.float32)})
     assert not list(tmp_path.iterdir())

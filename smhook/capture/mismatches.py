@@ -3,6 +3,7 @@
 import re
 
 from smhook._messages import nearest
+from smhook.capture.catalog import HEALTH
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
@@ -35,7 +36,11 @@ class Mismatches(Listener):
         selected = recorder.selection.names()
         filled = {name for info in recorder.catalog.infos.values() for name in info.collections}
         for name, collection in recorder.catalog.collections.items():
-            if name not in selected:
+            if name == HEALTH and name not in selected:
+                if name in recorder.settings.include_collections:
+                    message = "Collection 'health' is in include_collections, but health=False."
+                    recorder.notice(f"unselected:{name}", message)
+            elif name not in selected:
                 if collection.has_members or collection.save_config or collection.reduction_config:
                     message = f"Collection {name!r} is set up but not in include_collections."
                     recorder.notice(f"unselected:{name}", message)

@@ -34,6 +34,7 @@ class OpenStep:
     __slots__ = (
         *("global_step", "mode", "mode_step", "plan", "finished_at", "sent", "times"),
         *("_recorder", "_data", "_tensors", "_pending", "_buffers", "_held_bytes", "_latest"),
+        "_asked",
     )
 
     def __init__(
@@ -102,9 +103,16 @@ class OpenStep:
         """Add a number that is already on the host; `spec` is how it reads back."""
         if self.plan.request(entry):
             with self._recorder.lock:
-                data = self._open_data()
-                data.scalars[entry.name] = value
-                data.specs[entry.name] = spec
+                self._hold({entry.name: spec}).scalars[entry.name] = value
+
+    def stamp(self, entry: Entry, timestamp: float | None) -> None:
+        """Give a value that was just added a time of its own, or with None the step's."""
+        with self._recorder.lock:
+            data = self._data
+            if data is not None and entry.name in data.specs:
+                data.timestamps.pop(entry.name, None)
+                if timestamp is not None:
+                    data.timestamps[entry.name] = timestamp
 
     def timings(self, values: dict[str, float]) -> None:
         """Take over the profiler's numbers, by their declared names. Every worker stores those."""
@@ -189,6 +197,9 @@ class OpenStep:
         if times is not None:
             data.scalars.update(times)
             data.specs.update(dict.fromkeys(times, FLOAT))
+            self._asked.update(dict.fromkeys(times))
+        if self.plan.asked is not None:
+            data.asked = self._asked
         if not (data.specs or data.notes):
             return None
         if len(data.blocks) > 1:
@@ -202,10 +213,19 @@ class OpenStep:
             self._tensors: dict[str, Array] = {}
             self._buffers: list[Array] = []
             self._held_bytes = 0
+            self._asked: dict[str, tuple[str, ...] | None] = {}
             self._data = Step(self.global_step, self.mode, self.mode_step, tensors=self._tensors)
             self._data.worker, self._data.attempt = recorder.worker.name, recorder.attempt
             self._data.infos = recorder.catalog.infos
         return self._data
+
+    def _hold(self, specs: dict[str, Spec]) -> Step:
+        """Enter tensors in the step, by the plan of this moment: it can change within a step."""
+        data = self._open_data()
+        data.specs.update(specs)
+        if asked := self.plan.asked:
+            self._asked.update({name: asked[name] for name in specs if name in asked})
+        return data
 
     def _attempt(self, work: Callable[..., None], items: list[_Item], *arguments: Any) -> None:
         """Run `work` on the batch; if it fails, on each item, so that one costs only itself."""
@@ -231,10 +251,9 @@ class OpenStep:
     def _block_maker(
         self, items: list[_Item], measured: tuple[str, ...], columns: tuple[str, ...]
     ) -> _Deliver:
-        data = self._open_data()
         specs = {entry.name: spec for entry, _, spec in items}
         names = tuple(entry.name for entry, _, _ in items)
-        data.specs.update(specs)
+        data = self._hold(specs)
 
         def deliver(values: Array) -> None:
             if set(measured).issuperset(columns):
@@ -270,12 +289,12 @@ class OpenStep:
         self._held_bytes = held
 
     def _snapshot(self, items: list[_Item], backend: Backend) -> None:
-        data = self._open_data()
+        self._open_data()
         copies = backend.snapshot([tensor for _, tensor, _ in items], self._allocate)
+        self._hold({entry.name: spec for entry, _, spec in items})
         waiting = self._pending.setdefault(backend, [])
         keep = self._tensors.__setitem__
-        for (entry, _, spec), copy in zip(items, copies, strict=True):
-            data.specs[entry.name] = spec
+        for (entry, _, _), copy in zip(items, copies, strict=True):
             is_number = entry.info.kind in NUMBER_KINDS
             deliver = functools.partial(self._keep_number if is_number else keep, entry.name)
             waiting.append((copy, deliver))

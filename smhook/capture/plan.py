@@ -42,11 +42,14 @@ class Plan:
         mode: Mode,
         scope: Scope,
         health: bool,
+        health_is_added: bool,
     ) -> None:
         #: Whether `health` is selected, and whether its statistics are due, on any worker.
         self.health = health
         self.health_due = HEALTH in due
         self.collections = frozenset(due)
+        #: If `health` runs beside a selection: as `Step.asked`, for the entries requested so far.
+        self.asked: dict[str, tuple[str, ...] | None] | None = {} if health_is_added else None
         self._due = due
         self._scope = scope
         self._requests: dict[Entry, Request | None] = {}
@@ -66,13 +69,15 @@ class Plan:
         try:
             return self._requests[entry]
         except KeyError:
-            request = self._requests[entry] = self._work_out(entry)
+            request = self._requests[entry] = self._work_out(entry, self.health)
+            if self.asked is not None and (alone := self._work_out(entry, health=False)):
+                self.asked[entry.name] = alone.columns
             return request
 
     def wanted(self, entries: Sequence[Entry]) -> list[Entry]:
         return [entry for entry in entries if self.request(entry)]
 
-    def _work_out(self, entry: Entry) -> Request | None:
+    def _work_out(self, entry: Entry, health: bool) -> Request | None:
         info = entry.info
         if self._scope is Scope.NOTHING:
             return None
@@ -82,10 +87,10 @@ class Plan:
             return None
         if info.kind is Kind.SCALAR or (info.kind is Kind.CUSTOM and not entry.named_collections):
             return WHOLE
-        if self.health and info.kind in _EVERY_STEP and HEALTH in info.collections:
+        if health and info.kind in _EVERY_STEP and HEALTH in info.collections:
             return WHOLE
         due = [name for name in info.collections if name in self._due]
-        if info.kind in self._health_skips and HEALTH in due:
+        if HEALTH in due and (not health or info.kind in self._health_skips):
             due.remove(HEALTH)
         if not due:
             return None

@@ -3,7 +3,7 @@
 import copy
 import difflib
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from smhook._messages import nearest
 from smhook.capture.catalog import HEALTH, Catalog
@@ -18,12 +18,24 @@ from smhook.model.mode import Mode
 _HEALTH_SCHEDULE = SaveConfig(save_interval=25, save_steps=range(10))
 
 
+class Stretch(NamedTuple):
+    """What intervals are multiplied by, to hold `max_overhead`."""
+
+    selected: int
+    health: int
+
+    def of(self, collection: str) -> int:
+        return self.health if collection == HEALTH else self.selected
+
+
+NO_STRETCH = Stretch(1, 1)
+
+
 class Selection:
     def __init__(
         self, catalog: Catalog, settings: Settings, always: str, default_interval: int
     ) -> None:
-        #: Multiplies every interval, to hold `max_overhead`.
-        self.stretch = 1
+        self.stretch = NO_STRETCH
         #: Changes whenever `describe` may give a new answer.
         self.version = 0
         #: `Collection.edits` when the schedules were worked out.
@@ -78,7 +90,12 @@ class Selection:
         self._refuse_unknown(only_typos=False)
 
     def names(self) -> list[str]:
-        """The selected collections."""
+        """The collections that are saved."""
+        asked = [name for name in self.asked() if name != HEALTH]
+        return [*asked, HEALTH] if self._settings.health else asked
+
+    def asked(self) -> list[str]:
+        """Those that the user chose. With no selection, that counts as choosing `health`."""
         settings, catalog = self._settings, self._catalog
         names = [*settings.include_collections, *["all"] * settings.save_all]
         if not names and not settings.include_regex:
@@ -89,11 +106,14 @@ class Selection:
             names.append("default")
         return list(dict.fromkeys([*names, *self._added, self.always]))
 
-    def due(self, mode: Mode, mode_step: int, stretch: int) -> list[str]:
+    def due(self, mode: Mode, mode_step: int, stretch: Stretch) -> list[str]:
         if self._built_at != Collection.edits:
             self._rebuild()
-        schedules = self._schedules[mode]
-        return [name for name, when in schedules if when.next_due(mode_step, stretch) == mode_step]
+        return [
+            name
+            for name, when in self._schedules[mode]
+            if when.next_due(mode_step, stretch.of(name)) == mode_step
+        ]
 
     def plan(self, mode: Mode, mode_step: int) -> Plan:
         if self._built_at == Collection.edits and (span := self._spans.get(mode)):
@@ -104,13 +124,15 @@ class Selection:
         key = (mode, *due)
         if key not in self._plans:
             reductions = {name: self._reductions(name) for name in due}
-            health = HEALTH in self.names()
-            self._plans[key] = Plan(self._catalog, reductions, mode, self._scope, health)
-        end = min(when.next_change(mode_step, self.stretch) for _, when in self._schedules[mode])
+            health = self._settings.health
+            is_added = health and HEALTH not in self.asked()
+            self._plans[key] = Plan(self._catalog, reductions, mode, self._scope, health, is_added)
+        schedules = self._schedules[mode]
+        end = min(when.next_change(mode_step, self.stretch.of(name)) for name, when in schedules)
         self._spans[mode] = (mode_step, end, self._plans[key])
         return self._plans[key]
 
-    def set_stretch(self, stretch: int) -> None:
+    def set_stretch(self, stretch: Stretch) -> None:
         self.stretch = stretch
         self._spans.clear()
 

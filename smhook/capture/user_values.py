@@ -1,7 +1,9 @@
 """Values that the user hands to the hook."""
 
 import math
+import numbers
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,11 @@ import numpy as np
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
-from smhook.exceptions import UnsupportedTensor
+from smhook.exceptions import ConfigError, UnsupportedTensor
 from smhook.model.info import Kind
+
+#: In the year 5138. The present, counted in milliseconds, is beyond it.
+_LATEST_TIMESTAMP = 1e11
 
 
 def save_value(
@@ -20,6 +25,7 @@ def save_value(
     value: Any,
     backend: Backend,
     collections: Iterable[str],
+    timestamp: object,
 ) -> None:
     if not _is_storable(name):
         message = f"A value is not stored: its name must be text, not {name!a}."
@@ -46,6 +52,7 @@ def save_value(
         entry.named_collections = entry.named_collections.union(collections)
         recorder.catalog.amend(entry)
         recorder.selection.forget_plans()
+    seconds = None if timestamp is None else _as_seconds(recorder, name, timestamp)
 
     def save(step: OpenStep) -> None:
         if entry.named_collections:  # which may have been selected just now
@@ -54,8 +61,25 @@ def save_value(
             message = f"{name} was saved twice in one step; the last value is kept."
             recorder.notice(f"repeated:{name}", message)
         step.capture([entry], [value], backend)
+        step.stamp(entry, seconds)
 
     recorder.on_current_step(save)
+
+
+def _as_seconds(recorder: Recorder, name: str, timestamp: Any) -> float | None:
+    if isinstance(timestamp, datetime):
+        return timestamp.timestamp()
+    is_number = isinstance(timestamp, numbers.Real) and not isinstance(timestamp, bool)
+    if is_number and 0 <= timestamp < _LATEST_TIMESTAMP:
+        return float(timestamp)
+    message = (
+        f"The timestamp of {name} must be a datetime, or seconds since 1970 as time.time() gives "
+        f"them, not {timestamp!r}."
+    )
+    if recorder.settings.strict:
+        raise ConfigError(message)
+    recorder.notice(f"timestamp:{name}", f"{message} It is stored with the step's time.")
+    return None
 
 
 def _is_storable(name: object) -> bool:

@@ -135,7 +135,7 @@ class _Partner:
 
 
 def _open(location: Location) -> Trial:
-    return location if isinstance(location, Trial) else create_trial(location)
+    return (location if isinstance(location, Trial) else create_trial(location)).with_health()
 
 
 def _two_workers(trial: Trial, a: str | None, b: str | None) -> tuple[str, str]:

@@ -23,7 +23,7 @@ SETTLE_SECS = 0.25
 #: The other settings decide who writes and where, and stay as the hook was made.
 _EDITABLE = (
     *("save_config", "reduction_config", "include_regex", "include_collections", "collections"),
-    *("save_all", "rules", "on_finding", "profile"),
+    *("save_all", "health", "rules", "on_finding", "profile"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -11,6 +12,7 @@ from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
+from smhook.capture.selection import NO_STRETCH, Stretch
 from smhook.model.info import Kind
 from smhook.model.mode import Mode
 from smhook.model.step import Step
@@ -46,17 +48,27 @@ class Estimate:
         steps_per_hour = 3600 / (self.training_secs + self.own_secs)
         return (self.fixed_bytes + sum(self.size.values())) * steps_per_hour
 
-    @property
-    def dearest(self) -> str | None:
-        return max(self.secs, key=lambda name: (self.secs[name], self.size[name]), default=None)
+    def dearest(self, names: Iterable[str]) -> str | None:
+        return max(names, key=lambda name: (self.secs[name], self.size[name]), default=None)
 
-    def stretch_for(self, budget: float) -> int:
-        """The least power of two that holds the budget, or comes near one that cannot be held."""
+    def stretch_for(self, budget: float) -> Stretch:
+        """The least powers of two that hold the budget, or come near one that cannot be held.
+
+        `health` is served first, so that a dear selection cannot starve the rules.
+        """
         allowed = budget * self.training_secs
         # A tenth is kept in hand, since these are medians of noisy times.
-        room = max(0.9 * allowed - self.fixed_secs, 0.1 * allowed)
-        needed = max(sum(self.secs.values()) / room, 1.0)
-        return int(min(2 ** math.ceil(math.log2(needed)), _MOST_STRETCH))
+        room, least = 0.9 * allowed - self.fixed_secs, 0.1 * allowed
+        health_secs = self.secs.get(HEALTH, 0.0)
+        health = _power_of_two(health_secs / max(room, least))
+        selected_secs = sum(self.secs.values()) - health_secs
+        return Stretch(
+            _power_of_two(selected_secs / max(room - health_secs / health, least)), health
+        )
+
+
+def _power_of_two(needed: float) -> int:
+    return int(min(2 ** math.ceil(math.log2(max(needed, 1.0))), _MOST_STRETCH))
 
 
 class _UnscheduledBytes:
@@ -198,27 +210,32 @@ class CostMeter(Listener):
             )
         needed, current = estimate.stretch_for(budget), recorder.selection.stretch
         # Shrunk only with room to spare, so that the intervals do not flap.
-        if needed > current or estimate.stretch_for(0.7 * budget) < current:
-            self._set_stretch(needed)
+        factors = zip(needed, current, estimate.stretch_for(0.7 * budget), strict=True)
+        self._set_stretch(Stretch(*(now if x <= now <= ample else x for x, now, ample in factors)))
 
-    def _set_stretch(self, stretch: int) -> None:
+    def _set_stretch(self, stretch: Stretch) -> None:
         recorder = self._recorder
         if stretch != recorder.selection.stretch:
             recorder.selection.set_stretch(stretch)
             budget = recorder.settings.max_overhead
-            recorder.note("budget", stretch=stretch, max_overhead=budget)
+            recorder.note(
+                "budget",
+                stretch=stretch.selected,
+                health_stretch=stretch.health,
+                max_overhead=budget,
+            )
             message = f"To hold max_overhead={budget}, some scheduled steps are not saved."
             recorder.notice("max_overhead:stretched", message)
 
     def _count_skipped(self, step: OpenStep) -> None:
         selection = self._recorder.selection
-        if selection.stretch > 1:
-            unstretched = selection.due(step.mode, step.mode_step, stretch=1)
+        if selection.stretch != NO_STRETCH:
+            unstretched = selection.due(step.mode, step.mode_step, NO_STRETCH)
             self._skipped.update(name for name in unstretched if name not in self._due)
 
     def _announce(self, estimate: Estimate) -> None:
         self._estimated = True
-        recorder, dearest = self._recorder, estimate.dearest
+        recorder, dearest = self._recorder, estimate.dearest(estimate.secs)
         recorder.mute(self, recorder.settings.max_overhead is None)
         recorder.show_timed_steps(self, False)
         if recorder.scope is not Scope.ALL:
@@ -243,15 +260,17 @@ class CostMeter(Listener):
             log.info("%s", text)
 
     def _advice(self, estimate: Estimate) -> str | None:
-        recorder, name = self._recorder, estimate.dearest
+        """Only about what the user chose, even where `health` takes longer."""
+        recorder = self._recorder
+        scheduled = {x for x in estimate.secs if recorder.catalog.collections[x].save_config}
+        unchosen = {HEALTH, recorder.selection.always} - scheduled
+        name = estimate.dearest(x for x in estimate.secs if x not in unchosen)
         if name is None or recorder.settings.max_overhead is not None:
             return None
-        has_own_schedule = recorder.catalog.collections[name].save_config is not None
         is_slow = estimate.secs[name] > _HEAVY_SHARE * estimate.training_secs
-        is_chosen = has_own_schedule or name not in (HEALTH, recorder.selection.always)
-        if not is_chosen or not (is_slow or estimate.bytes_per_hour > _HEAVY_BYTES_PER_HOUR):
+        if not (is_slow or estimate.bytes_per_hour > _HEAVY_BYTES_PER_HOUR):
             return None
-        owner = f"the {name!r} collection's" if has_own_schedule else "the hook's"
+        owner = f"the {name!r} collection's" if name in scheduled else "the hook's"
         fewer = "select less than save_all, " if name == "all" else ""
         return (
             f"raise save_interval in {owner} save_config, {fewer}store statistics with "

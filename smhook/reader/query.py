@@ -13,6 +13,7 @@ from smhook.model import statistics
 from smhook.model.statistics import Array, Floats
 from smhook.model.step import Step
 from smhook.reader.journal import Integers
+from smhook.reader.listing import Listing
 from smhook.reader.shards import assemble
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import Timeline, View
@@ -39,11 +40,11 @@ def is_sharded(timeline: Timeline, names: Sequence[str]) -> bool:
     return any(name in infos and infos[name].shard for infos in chiefs for name in names)
 
 
-def rows_with(view: View, names: set[str]) -> Integers:
+def rows_with(view: View, names: set[str], listing: Listing | None = None) -> Integers:
     """The rows that hold any of the names, apart from whole tensors that were evicted."""
     as_numbers, as_tensors = [], []
     for number in view.used_layouts:
-        layout = view.journal.layouts[number]
+        layout = listing.layout(view, number) if listing else view.journal.layouts[number]
         measured = (name for block, _ in layout.blocks for name in block)
         if not (names.isdisjoint(layout.scalars) and names.isdisjoint(measured)):
             as_numbers.append(number)
@@ -55,16 +56,20 @@ def rows_with(view: View, names: set[str]) -> Integers:
     return np.flatnonzero(holds)
 
 
-def steps_with(timeline: Timeline, names: set[str], worker: str | None = None) -> Array:
-    """A mask over the timeline's steps: those that hold any of the names."""
+def steps_with(
+    timeline: Timeline, names: set[str], worker: str | None = None, listing: Listing | None = None
+) -> Array:
+    """A mask over the timeline's steps: those that hold any of the names, or show them."""
     mask = np.zeros(len(timeline.global_steps), bool)
     for view in views_of(timeline, worker):
-        mask[timeline.global_steps.searchsorted(view.global_steps[rows_with(view, names)])] = True
+        rows = rows_with(view, names, listing)
+        mask[timeline.global_steps.searchsorted(view.global_steps[rows])] = True
     return mask
 
 
-def names_in(view: View, rows: Sequence[int] | Array) -> set[str]:
-    layouts = map(view.journal.layouts.__getitem__, np.unique(view.rows["layout"][rows]).tolist())
+def names_in(view: View, rows: Sequence[int] | Array, listing: Listing | None = None) -> set[str]:
+    numbers = np.unique(view.rows["layout"][rows]).tolist()
+    layouts = (listing.layout(view, x) if listing else view.journal.layouts[x] for x in numbers)
     return {name for layout in layouts for name in (*layout.scalars, *layout.shaped)}
 
 

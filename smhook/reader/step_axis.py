@@ -17,6 +17,7 @@ from smhook.exceptions import (
 from smhook.model.mode import Mode, as_mode
 from smhook.model.step import Note, Step
 from smhook.reader import query
+from smhook.reader.listing import HEALTH_HINT, Listing
 from smhook.reader.run import Run
 from smhook.reader.timeline import AttemptInfo, Timeline
 from smhook.storage import LocalStore
@@ -46,6 +47,8 @@ class StepAxis:
     def __init__(self, run: Run) -> None:
         self.path = run.store.url
         self._run = run
+        self._with_health = False
+        self._listed: Listing | None = None
         self._ended = False
         self._looked_at = time.monotonic()
         is_cheap = isinstance(run.store, LocalStore) and len(run.timeline.views) <= 8
@@ -54,6 +57,11 @@ class StepAxis:
     @property
     def _timeline(self) -> Timeline:
         return self._run.timeline
+
+    def _listing(self, timeline: Timeline) -> Listing:
+        if self._listed is None or self._listed.timeline is not timeline:
+            self._listed = Listing(timeline, self._with_health)
+        return self._listed
 
     def _current(self) -> Timeline:
         # A run that has ended may still be continued or overwritten.
@@ -119,10 +127,12 @@ class StepAxis:
     ) -> list[int]:
         """The saved steps. An incomplete one is one that some worker has not finished."""
         timeline, mode = self._current(), as_mode(mode or Mode.GLOBAL)
-        return list(timeline.numbers(mode)[timeline.in_mode(mode, show_incomplete_steps)].tolist())
+        mask = timeline.in_mode(mode, show_incomplete_steps) & self._listing(timeline).steps
+        return list(timeline.numbers(mode)[mask].tolist())
 
     def modes(self) -> list[Mode]:
-        used = np.unique(self._current().modes).tolist()
+        timeline = self._current()
+        used = np.unique(timeline.modes[self._listing(timeline).steps]).tolist()
         return [Mode(value) for value in used if value != Mode.GLOBAL.value]
 
     def mode_modestep(self, global_step: int) -> tuple[Mode, int]:
@@ -142,7 +152,7 @@ class StepAxis:
     def has_passed_step(self, step: int, mode: Mode = Mode.GLOBAL) -> StepState:
         mode = as_mode(mode)
         if self._timeline.state_is_final(step, mode) or self._current().state_is_final(step, mode):
-            is_saved = self._timeline.place_of(step, mode) is not None
+            is_saved = self._is_listed(step, mode)
             return StepState.AVAILABLE if is_saved else StepState.UNAVAILABLE
         if self.loaded_all_steps:
             is_final = self._timeline.state_is_final(step, mode)
@@ -223,16 +233,25 @@ class StepAxis:
             raise self._missing(step, mode, StepUnavailable)
         return int(self._timeline.global_steps[place])
 
+    def _locate_listed(self, step: int, mode: Mode) -> int:
+        """As `_locate`, for a step that `steps` lists."""
+        global_step = self._locate(step, mode)
+        if not self._is_listed(step, mode):
+            raise self._missing(step, mode, StepUnavailable)
+        return global_step
+
+    def _is_listed(self, step: int, mode: Mode) -> bool:
+        place = self._timeline.place_of(step, mode)
+        return place is not None and bool(self._listing(self._timeline).steps[place])
+
     def _missing(self, step: int, mode: Mode, after_the_end: type[Exception]) -> Exception:
-        if (
-            self._timeline.state_is_final(step, mode)
-            and self._timeline.place_of(step, mode) is None
-        ):
-            saved = self._timeline.numbers(mode)[self._timeline.in_mode(mode)]
-            closest = (
-                f" The nearest is {saved[np.abs(saved - step).argmin()]}." if len(saved) else ""
-            )
-            return StepUnavailable(f"{mode.name} step {step} was not saved.{closest}")
+        timeline = self._timeline
+        if timeline.state_is_final(step, mode) and not self._is_listed(step, mode):
+            saved = timeline.numbers(mode)[timeline.in_mode(mode) & self._listing(timeline).steps]
+            hint = f" The nearest is {saved[np.abs(saved - step).argmin()]}." if len(saved) else ""
+            if timeline.place_of(step, mode) is not None:
+                hint += f" {HEALTH_HINT}"
+            return StepUnavailable(f"{mode.name} step {step} was not saved.{hint}")
         if self.loaded_all_steps:
             return after_the_end(f"The job ended before {mode.name} step {step} was complete.")
         return StepNotYetAvailable(f"The job has not saved {mode.name} step {step} yet.")

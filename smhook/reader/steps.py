@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from smhook.format.records import TIMESTAMP
 from smhook.model.mode import Mode
 from smhook.model.statistics import Array
 from smhook.model.step import Note, Step
@@ -82,7 +83,15 @@ def _read_rows(view: View, rows: Sequence[int]) -> Iterator[Step]:
             step.specs.update(zip(layout.scalars, layout.scalar_specs, strict=True))
             if detail.specs:
                 step.specs.update(zip(layout.shaped, detail.specs, strict=True))
-                step.blocks += detail.blocks
+            for block in detail.blocks:
+                if block.columns == TIMESTAMP:
+                    step.timestamps.update(
+                        zip(block.names, block.values[:, 0].tolist(), strict=True)
+                    )
+                else:
+                    step.blocks.append(block)
+            asked = layout.asked
+            step.asked = None if asked is None else (step.asked or {}) | dict(asked)
             for name in () if journal.is_evicted(row) else layout.whole:
                 tensors.loaders[name] = functools.partial(journal.tensor, row, name)
         yield step

@@ -34,13 +34,13 @@ def every_step(trial: "Trial", mode: Mode) -> Iterator[Step]:
 
 
 def rows_of(step: Step) -> Iterator[Row]:
-    when = step.global_step, step.mode.name, step.mode_step, step.wall_time, step.worker
+    place = step.global_step, step.mode.name, step.mode_step
     for name, value in step.scalars.items():
-        yield (*when, name, "value", value)
+        yield (*place, step.timestamps.get(name, step.wall_time), step.worker, name, "value", value)
     for block in step.blocks:
         for name, row in zip(block.names, block.values.tolist(), strict=True):
             for column, value in zip(block.columns, row, strict=True):
-                yield (*when, name, column, value)
+                yield (*place, step.wall_time, step.worker, name, column, value)
 
 
 def to_pandas(trial: "Trial", mode: Mode, names: Container[str]) -> "pandas.DataFrame":

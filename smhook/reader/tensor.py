@@ -13,6 +13,7 @@ from smhook.model.statistics import Array, Floats
 from smhook.model.step import Step
 from smhook.reader import query
 from smhook.reader.journal import Integers
+from smhook.reader.listing import HEALTH_HINT
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import View
 
@@ -43,9 +44,8 @@ class Tensor:
 
     def steps(self, mode: Mode = Mode.GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         timeline, mode = self._trial._current(), as_mode(mode)
-        mask = timeline.in_mode(mode, show_incomplete_steps) & query.steps_with(
-            timeline, {self.name}
-        )
+        mask = query.steps_with(timeline, {self.name}, None, self._trial._listing(timeline))
+        mask &= timeline.in_mode(mode, show_incomplete_steps)
         return list(timeline.numbers(mode)[mask].tolist())
 
     def prev_steps(self, step: int, n: int | None = None, mode: Mode = Mode.GLOBAL) -> list[int]:
@@ -75,12 +75,13 @@ class Tensor:
     def values(self, mode: Mode = Mode.GLOBAL, worker: str | None = None) -> dict[int, Array]:
         """The tensor at every step that has it whole."""
         timeline, mode = self._trial._current(), as_mode(mode)
-        mask = timeline.in_mode(mode) & query.steps_with(timeline, {self.name}, worker)
+        listing = self._trial._listing(timeline)
+        mask = timeline.in_mode(mode) & query.steps_with(timeline, {self.name}, worker, listing)
         values = {}
         for step in query.steps(timeline, timeline.global_steps[mask], worker):
             if (value := step.value(self.name)) is not None:
                 values[step.global_step if mode is Mode.GLOBAL else step.mode_step] = value
-        if mask.any() and not values:
+        if not values and (mask.any() or self.name not in listing.names):
             raise TensorUnavailableForStep(
                 f"The run has only statistics of {self.name}: use series. "
                 f"To save it whole, {self._how_to_save()}."
@@ -101,6 +102,13 @@ class Tensor:
     def dtype(self, step_num: int, mode: Mode = Mode.GLOBAL, worker: str | None = None) -> str:
         """The dtype that the tensor had in training, also where only statistics were kept."""
         return self._step(step_num, mode, worker).specs[self.name].dtype
+
+    def timestamp(
+        self, step_num: int, mode: Mode = Mode.GLOBAL, worker: str | None = None
+    ) -> float:
+        """Seconds since 1970: the time that `save_scalar` was given, else the step's."""
+        step = self._step(step_num, mode, worker)
+        return step.timestamps.get(self.name, step.wall_time)
 
     def reduction_value(
         self,
@@ -171,27 +179,34 @@ class Tensor:
         self, step_num: int, mode: Mode, worker: str | None
     ) -> tuple[int, list[tuple[View, int]]]:
         """The global step, and for each worker that has the tensor there, its latest row."""
-        global_step = self._trial._locate(step_num, as_mode(mode))
-        holders = []
-        for view in query.views_of(self._trial._timeline, worker):
+        global_step = self._trial._locate_listed(step_num, as_mode(mode))
+        listing = self._trial._listing(self._trial._timeline)
+        holders, hint = [], ""
+        for view in query.views_of(listing.timeline, worker):
             for row in reversed(view.rows_at(global_step)):
-                layout = view.journal.layout(row)
+                layout = listing.layout(view, int(view.rows["layout"][row]))
                 if self.name in layout.scalars or self.name in layout.shaped:
                     holders.append((view, row))
                     break
+                stored = view.journal.layout(row)
+                if self.name in stored.scalars or self.name in stored.shaped:
+                    hint = f" {HEALTH_HINT}"
         if not holders:
             by = "" if worker is None else f" by {worker}"
-            raise TensorUnavailableForStep(f"{self.name} was not saved at step {step_num}{by}.")
+            raise TensorUnavailableForStep(
+                f"{self.name} was not saved at step {step_num}{by}.{hint}"
+            )
         return global_step, holders
 
     def _step(self, step_num: int, mode: Mode, worker: str | None) -> Step:
         global_step, holders = self._holders(step_num, mode, worker)
         view, wanted = holders[0][0], np.array([global_step])
         if worker is not None or view.journal.infos[self.name].shard is None:
-            return next(read_steps(view, wanted))
-        step = next(query.steps(self._trial._timeline, wanted, None))
+            step = next(read_steps(view, wanted))
+        else:
+            step = next(query.steps(self._trial._timeline, wanted, None))
         if self.name not in step.specs:
             raise TensorUnavailableForStep(
                 f"Step {step_num} lacks some shards of {self.name}. Pass worker= to read one."
             )
-        return step
+        return step if self._trial._with_health else step.as_asked([self.name])

@@ -1,5 +1,6 @@
 """A run, as its reader sees it."""
 
+import copy
 import numbers
 import os
 import re
@@ -96,7 +97,10 @@ class Trial(StepAxis):
 
     def _repr_html_(self) -> str:
         infos = self.infos()
-        counts = [f"{len(self.steps(mode))} {mode.name}" for mode in self.modes() or [Mode.GLOBAL]]
+        whole = self.with_health()
+        counts = [
+            f"{len(whole.steps(mode))} {mode.name}" for mode in whole.modes() or [Mode.GLOBAL]
+        ]
         caption = f"{self.path} ({self.status}): {', '.join(counts)} steps, {len(infos)} tensors"
         rows: list[Sequence[object]] = [
             (info.name, info.kind, info.layer, info.layer_type) for info in infos
@@ -104,6 +108,12 @@ class Trial(StepAxis):
         if len(rows) > _MOST_ROWS_SHOWN:
             rows[_MOST_ROWS_SHOWN:] = [(f"{len(rows) - _MOST_ROWS_SHOWN} more", "", None, None)]
         return notebook.table(caption, ("tensor", "kind", "layer", "layer type"), rows)
+
+    def with_health(self) -> "Trial":
+        """The same run, also listing the steps and names that `health` added to a selection."""
+        trial = copy.copy(self)
+        trial._with_health, trial._listed = True, None
+        return trial
 
     def tensor_names(
         self,
@@ -115,20 +125,22 @@ class Trial(StepAxis):
         collection: str | Collection | None = None,
     ) -> list[str]:
         """Sorted names, of all tensors or of those that pass each filter given."""
-        timeline, mode = self._current(), as_mode(mode)
-        names = set(timeline.infos)
+        listing, mode = self._listing(self._current()), as_mode(mode)
         if step is not None:
-            at = self._locate(step, mode)
-            names = {x for v in self._timeline.views for x in query.names_in(v, v.rows_at(at))}
+            at = self._locate_listed(step, mode)
+            listing, views = self._listing(self._timeline), self._timeline.views
+            names = {x for v in views for x in query.names_in(v, v.rows_at(at), listing)}
         elif mode is not Mode.GLOBAL:
-            views = timeline.views
-            names = {x for v in views for x in query.names_in(v, v.rows["mode"] == mode.value)}
+            in_mode = ((view, view.rows["mode"] == mode.value) for view in listing.timeline.views)
+            names = {x for view, rows in in_mode for x in query.names_in(view, rows, listing)}
+        else:
+            names = listing.names
         if regex is not None:
             patterns = checks.patterns("regex", regex)
             names = {name for name in names if any(re.search(x, name) for x in patterns)}
         if collection is not None:
             chosen = collection if isinstance(collection, str) else collection.name
-            names &= self.collection(chosen).tensor_names
+            names = names & self.collection(chosen).tensor_names
         return sorted(names)
 
     def infos(self, *kinds: Kind | str) -> list[TensorInfo]:
@@ -137,16 +149,21 @@ class Trial(StepAxis):
         return sorted(infos, key=lambda info: (info.order is None, info.order or 0))
 
     def has_tensor(self, tname: str) -> bool:
-        return tname in self._timeline.infos or tname in self._current().infos
+        return (
+            tname in self._listing(self._timeline).names
+            or tname in self._listing(self._current()).names
+        )
 
     def tensor(self, tname: str) -> Tensor:
-        if not self.has_tensor(tname):
+        if tname not in self._timeline.infos and tname not in self._current().infos:
             hint = nearest(tname, self._timeline.infos)
             raise TensorUnavailable(f"{self.path} has no tensor {tname!r}. {hint}")
         return Tensor(self, tname)
 
     def collections(self) -> dict[str, Collection]:
-        return stored_collections(self.notes("collections"), self._timeline.infos.values())
+        notes, timeline = self.notes("collections"), self._timeline
+        names = self._listing(timeline).names
+        return stored_collections(notes, (x for x in timeline.infos.values() if x.name in names))
 
     def collection(self, coll_name: str) -> Collection:
         collections = self.collections()
@@ -191,4 +208,5 @@ class Trial(StepAxis):
         self, mode: Mode = Mode.GLOBAL, regex: str | Sequence[str] | None = None
     ) -> "pandas.DataFrame":
         """Every scalar and stored statistic, one number a row: see `tabular.COLUMNS`."""
-        return tabular.to_pandas(self, as_mode(mode), set(self.tensor_names(regex=regex)))
+        names = set(self.with_health().tensor_names(regex=regex))
+        return tabular.to_pandas(self, as_mode(mode), names)

@@ -42,10 +42,13 @@ class TensorBoardExport:
         self._streams: dict[str, Stream] = {}
 
     def add(self, step: Step) -> None:
-        values = [self._summary.Value(**fields) for fields in self._values(step)]
-        if values:
+        by_time: dict[float, list[Any]] = {}
+        for fields in self._values(step):
+            wall_time = step.timestamps.get(fields["tag"], step.wall_time)
+            by_time.setdefault(wall_time, []).append(self._summary.Value(**fields))
+        for wall_time, values in by_time.items():
             summary = self._summary(value=values)
-            event = self._event(wall_time=step.wall_time, step=step.mode_step, summary=summary)
+            event = self._event(wall_time=wall_time, step=step.mode_step, summary=summary)
             self._stream(step).append([frames.frame(event.SerializeToString())])
 
     def _stream(self, step: Step) -> Stream:

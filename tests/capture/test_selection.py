@@ -3,6 +3,7 @@ import pytest
 
 import smhook
 from smhook import BaseHook, Collection, ReductionConfig, SaveConfig, modes
+from smhook.capture.selection import Stretch
 from smhook.exceptions import TensorUnavailableForStep
 from smhook.model.info import Kind
 from tests.helpers import notices, record, saving_all
@@ -50,11 +51,27 @@ def test_health_leaves_parameters_alone_outside_training(out_dir):
     assert smhook.create_trial(out_dir).tensor_names() == ["loss"]
 
 
-def test_a_selection_replaces_health_and_keeps_losses(out_dir):
+def test_a_selection_keeps_losses(out_dir):
     config = SaveConfig(save_interval=4)
     trial = trained(BaseHook(out_dir, include_collections=["gradients"], save_config=config), 9)
     assert trial.tensor_names() == ["gradient/fc.weight", "loss"]
     assert trial.steps() == [0, 4, 8]
+
+
+@pytest.mark.parametrize("selection", [{}, {"include_collections": ["health"]}])
+def test_health_false_leaves_only_losses(out_dir, selection):
+    hook = BaseHook(out_dir, health=False, save_config=SaveConfig(save_interval=4), **selection)
+    trial = trained(hook, 9).with_health()
+    assert (trial.tensor_names(), trial.steps()) == (["loss"], [0, 4, 8])
+    assert ["health=False" in text for text in notices(trial)] == [True] * len(selection)
+
+
+def test_health_can_be_set_up_beside_a_selection_without_being_named(out_dir):
+    hook = BaseHook(out_dir, include_collections=["gradients"])
+    hook.get_collection("health").save_config = SaveConfig(save_interval=7)
+    trial = trained(hook, 15)
+    assert trial.with_health().tensor("fc.weight").steps() == [0, 7, 14]
+    assert (trial.steps(), notices(trial)) == ([0], [])
 
 
 @pytest.mark.parametrize("selection", [{"include_collections": ["all"]}, {"save_all": True}])
@@ -177,7 +194,7 @@ def test_remembered_plans_follow_any_schedule(out_dir, seed):
     with BaseHook(out_dir, save_all=True, save_config=config, dry_run=True) as hook:
         selection = hook.recorder.selection
         for stretch in (1, 2):
-            selection.set_stretch(stretch)
+            selection.set_stretch(Stretch(stretch, health=1))
             regular = [
                 x for x in range(start, 60 if end is None else end) if x % (interval * stretch) == 0
             ]

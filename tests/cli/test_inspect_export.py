@@ -31,7 +31,7 @@ def test_inspect_as_text(run):
 
 
 def test_inspect_as_json_tells_a_running_job(out_dir):
-    with saving_all(out_dir) as hook:
+    with saving_all(out_dir, health=False) as hook:
         record(hook, {"w": np.zeros(4, np.int8)})
         hook.flush()
         summary = json.loads(run_cli("inspect", out_dir, "--json").stdout)

@@ -24,6 +24,10 @@ class Driver(ABC):
         """Train with no hook. For each step, the framework's own values by stored name."""
 
     @abstractmethod
+    def poison(self):
+        """Make the next step's loss a NaN. Return the layer that is to blame, or None."""
+
+    @abstractmethod
     def state(self):
         """All that was learnt so far, as a list of NumPy arrays."""
 

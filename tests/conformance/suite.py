@@ -12,6 +12,7 @@ import pytest
 import smhook
 from smhook.capture.listener import Listener
 from smhook.model.info import NUMBER_KINDS
+from tests.helpers import as_a_script_reads
 
 TRAIN = smhook.modes.TRAIN
 STEPS = 5
@@ -157,6 +158,40 @@ class Conformance:
         assert list(range(10)) in [trial.tensor(name).steps(TRAIN) for name in health]
         assert trial.status == "finished"
 
+    @pytest.mark.parametrize("selects", ["nothing", "a collection", "everything"])
+    def test_a_nan_is_found_at_its_step_and_layer_whatever_is_selected(self, out_dir, selects):
+        arguments = {
+            "nothing": {},
+            "a collection": {"include_collections": self.driver.collections[2:3]},
+            "everything": {"save_all": True},
+        }[selects]
+        job = self.driver()
+        with job.make_hook(out_dir, strict=True, save_config=every(5), **arguments) as hook:
+            job.train(11, hook)
+            layer = job.poison()
+            job.train(1, hook)
+        findings = smhook.check(out_dir).findings
+        assert [(x.step, x.layer) for x in findings if x.rule == "exploding_tensor"] == [
+            (11, layer)
+        ]
+
+    @pytest.mark.parametrize("selects", ["collections", "statistics", "everything"])
+    def test_a_selection_reads_back_as_it_does_without_health(self, out_dir, selects):
+        arguments = (
+            self.selection(interval=3)
+            | {
+                "collections": {"include_collections": self.driver.collections[2:3]},
+                "statistics": {"reduction_config": smhook.ReductionConfig(["sum"], ["min"])},
+                "everything": {"include_collections": None, "save_all": True},
+            }[selects]
+        )
+        self.hooked(out_dir, **arguments)
+        self.hooked(f"{out_dir}-bare", health=False, **arguments)
+        trial, bare = smhook.create_trial(out_dir), smhook.create_trial(f"{out_dir}-bare")
+        assert as_a_script_reads(trial) == as_a_script_reads(bare)
+        assert trial.steps(TRAIN) == bare.with_health().steps(TRAIN) == [0, 3]
+        assert trial.with_health().steps(TRAIN) == list(range(STEPS))
+
     def test_reductions_of_the_models_tensors_are_numpys(self, out_dir):
         both = smhook.ReductionConfig(**REDUCTIONS, save_raw_tensor=True)
         self.hooked(out_dir, reduction_config=both, **self.selection(interval=2))
@@ -191,7 +226,8 @@ class Conformance:
     def test_a_step_that_saves_nothing_copies_nothing(self, out_dir):
         def calls_in(steps, folder):
             job = self.driver()
-            hook = folder and job.make_hook(folder, strict=True, **self.selection(interval=100))
+            bare = self.selection(interval=100) | {"health": False}
+            hook = folder and job.make_hook(folder, strict=True, **bare)
             copying = [(hook.recorder.backend, x) for x in ("snapshot", "reduce")] if hook else []
             with counting_calls([*copying, *job.reading_functions()]) as calls:
                 job.train(steps, hook)

@@ -47,6 +47,9 @@ class NumpyDriver(Driver):
         self.train(steps)
         return values
 
+    def poison(self):
+        self.model.parameters["bias"][0] = np.nan
+
     def state(self):
         return list(self.model.parameters.values())
 

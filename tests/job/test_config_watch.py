@@ -54,6 +54,19 @@ def quick(monkeypatch):
     monkeypatch.setattr(config_watch, "SETTLE_SECS", 0.01)
 
 
+def test_health_can_be_turned_off_and_on(tmp_path, quick):
+    job = Job(tmp_path, WEIGHTS)
+    job.train(2)
+    job.edit(WEIGHTS + "health = false")
+    job.train(2)
+    job.edit(WEIGHTS)
+    job.train(2)
+    trial, saved = job.finish()
+    assert saved == {"w": list(range(6))}
+    assert trial.with_health().tensor("g").steps() == [0, 1, 4, 5]
+    assert notices(trial) == []
+
+
 def test_edits_apply_to_the_next_step_and_are_recorded(tmp_path):
     job = Job(tmp_path, WEIGHTS)
     job.train(2)

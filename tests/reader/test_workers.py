@@ -28,7 +28,7 @@ def run_epochs(hook, evaluations, epochs=3):
 @pytest.mark.parametrize("evaluations", [(2, 0), (3, 2), (2, 3), (0, 2), (2, 2)])
 def test_workers_that_evaluate_unequally_line_up_by_mode(out_dir, evaluations, every):
     both = smhook.ReductionConfig(reductions=["max"], save_raw_tensor=True)
-    group = hooks(out_dir, every=every, save_all_workers=True, reduction_config=both)
+    group = hooks(out_dir, every=every, save_all_workers=True, reduction_config=both, health=False)
     for hook, count in zip(group, evaluations, strict=True):
         with hook:
             run_epochs(hook, count)

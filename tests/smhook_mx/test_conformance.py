@@ -45,6 +45,11 @@ class GluonDriver(Driver):
             self.trainer.step(nets.ROWS)
         return values
 
+    def poison(self):
+        layer = self.net[-1]
+        layer.weight.set_data(layer.weight.data() * float("nan"))
+        return layer.name
+
     def state(self):
         return list(nets.weights(self.net).values())
 

@@ -41,6 +41,11 @@ class FitDriver(Driver):
             model.optimizer.apply(gradients, model.weights)
         return found
 
+    def poison(self):
+        layer = self.model.layers[1]
+        layer.kernel.assign(layer.kernel * np.nan)
+        return layer.name
+
     def state(self):
         return self.model.get_weights()
 

@@ -45,6 +45,10 @@ class TorchDriver(Driver):
             self.optimizer.step()
         return values
 
+    def poison(self):
+        self.model[2].weight.data[0, 0] = torch.nan
+        return "2"
+
     def state(self):
         return [each.numpy() for each in helpers.weights(self.model).values()]
 

@@ -16,6 +16,7 @@ class XGBoostDriver(Driver):
         self.data = cancer()
         self.booster = None
         self.history = {}
+        self.options = {}
 
     def make_hook(self, out_dir, **arguments):
         train_data, validation_data = self.data
@@ -24,7 +25,7 @@ class XGBoostDriver(Driver):
         )
 
     def train(self, steps, hook=None):
-        options = {"xgb_model": self.booster, "evals_result": self.history}
+        options = {"xgb_model": self.booster, "evals_result": self.history, **self.options}
         self.booster = train(BINARY | RANDOM, self.data, steps, *filter(None, [hook]), **options)
 
     def reference(self, steps):
@@ -41,6 +42,9 @@ class XGBoostDriver(Driver):
             "full_shap/f7": booster.predict(self.data[0], pred_contribs=True)[:, 7],
             **{f"feature_importance/gain/{x}": gains[x] / sum(gains.values()) for x in gains},
         }
+
+    def poison(self):
+        self.options["custom_metric"] = lambda predictions, data: ("my_loss", np.nan)
 
     def state(self):
         return [np.frombuffer(self.booster.save_raw("json"), np.uint8)]

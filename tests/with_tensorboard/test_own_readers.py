@@ -1,6 +1,7 @@
 """TensorBoard's own code reads the event files and the export."""
 
 import pathlib
+import time
 
 import numpy as np
 import pytest
@@ -104,6 +105,21 @@ def test_a_large_tensor_and_workers_that_are_devices(tmp_path):
     found = event.histogram_value
     assert (found.min, found.max, found.sum) == (0, 199_999, np.nansum(large))
     assert found.bucket == [200_000 / 64] * 64
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_a_scalar_is_exported_at_its_timestamp_beside_health(out_dir, is_live):
+    board, began = pathlib.Path(out_dir, "tensorboard"), time.time()
+    with saving_all(out_dir, every=100, export_tensorboard=is_live, strict=True) as hook:
+        for step in range(2):
+            record(hook, {"loss": 1.0})
+            hook.save_scalar("reward", step, timestamp=1000.5 + step)
+    if not is_live:
+        assert run_cli("export", out_dir, "--tensorboard", board).returncode == 0
+    loaded = EventAccumulator(str(board / "TRAIN")).Reload()
+    assert set(loaded.Tags()["scalars"]) == {"loss", "scalar/reward"}
+    assert [x.wall_time for x in loaded.Scalars("scalar/reward")] == [1000.5, 1001.5]
+    assert [x.wall_time >= began for x in loaded.Scalars("loss")] == [True, True]
 
 
 def test_steps_with_only_timings_are_exported(out_dir, tmp_path):

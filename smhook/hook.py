@@ -180,13 +180,11 @@ class BaseHook:
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: object = None
     ) -> None:
-        """Store one number as `scalar/<name>`, whatever the schedule.
+        """Store one number as `scalar/<name>`, whatever the schedule, with the step's time.
 
-        `sm_metric` puts it in the `sm_metrics` collection. `timestamp`, a datetime or seconds
-        since 1970, is its time in place of the step's.
+        `sm_metric` puts it in the `sm_metrics` collection. smdebug's `timestamp` is ignored.
         """
-        collections = ["sm_metrics"] if sm_metric else []
-        self._save(f"scalar/{name}", Kind.SCALAR, value, collections, timestamp)
+        self._save(f"scalar/{name}", Kind.SCALAR, value, ["sm_metrics"] if sm_metric else [])
 
     def save_tensor(
         self,
@@ -227,17 +225,10 @@ class BaseHook:
     def _backend_for(self, value: Any) -> Backend:
         return self.recorder.backend if self.recorder.backend.owns(value) else NUMPY
 
-    def _save(
-        self,
-        name: str,
-        kind: Kind,
-        value: Any,
-        collections: Iterable[str],
-        timestamp: object = None,
-    ) -> None:
+    def _save(self, name: str, kind: Kind, value: Any, collections: Iterable[str]) -> None:
         recorder = self.recorder
         recorder.guard(f"saving {name}", save_value)(
-            recorder, name, kind, value, self._backend_for(value), collections, timestamp
+            recorder, name, kind, value, self._backend_for(value), collections
         )
 
     @contextlib.contextmanager

@@ -10,8 +10,9 @@ from smhook.adapter import Kind
 from smhook.model.mode import Mode
 from smhook_tf.capture import Shared, StepCapture
 from smhook_tf.ending import StepEnder
+from smhook_tf.fit import VERBS, runs_plain_steps
 from smhook_tf.graphs import INNER_KINDS
-from smhook_tf.running_loss import MeanDifference, loss_tracker
+from smhook_tf.running_loss import EmptiedState, MeanDifference, OverheardMean, loss_tracker
 from smhook_tf.sightings import Role
 from smhook_tf.watch import unwatched
 
@@ -24,7 +25,8 @@ class Bystander:
     def __init__(self, shared: Shared, ender: StepEnder, mode: Mode, why: str) -> None:
         self._shared, self._ender, self._mode, self._why = shared, ender, mode, why
         self._capture: StepCapture | None = None
-        self._loss: MeanDifference | None = None
+        self._witness: OverheardMean | EmptiedState | None = None
+        self._difference: MeanDifference | None = None
         self._running = contextlib.ExitStack()
 
     def before_batch(self, model: Any) -> None:
@@ -44,8 +46,12 @@ class Bystander:
         capture.model(model)
         if self._mode is Mode.TRAIN and model.optimizer is not None:
             capture.before_update(model.optimizer, model.trainable_variables, is_compiled=False)
-        tracker = loss_tracker(model) if Kind.LOSS in kinds else None
-        self._loss = tracker and MeanDifference(tracker)
+        wants_loss = Kind.LOSS in kinds and self._mode is not Mode.PREDICT
+        tracker = loss_tracker(model) if wants_loss else None
+        self._difference = tracker and MeanDifference(tracker)
+        self._witness = tracker and self._witness_of(model, tracker)
+        if self._witness is not None:
+            self._running.callback(self._witness.undo)
         self._running.enter_context(unwatched())
 
     def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
@@ -57,7 +63,7 @@ class Bystander:
             self._predictions(capture, model, keras.tree.flatten(logs.get("outputs")))
         else:
             capture.metrics(logs)
-            loss = self._loss.since() if self._loss else None
+            loss = self._own_loss()
             if loss is not None or "loss" in logs:
                 capture.add_loss(float(logs["loss"]) if loss is None else loss)
         for optimizer in capture.updates:
@@ -72,6 +78,28 @@ class Bystander:
         if self._capture is not None and self._capture.step is self._shared.recorder.step:
             self._shared.recorder.discard_step()
         self._capture = None
+
+    def _witness_of(self, model: Any, tracker: Any) -> OverheardMean | EmptiedState | None:
+        if keras.backend.backend() != "jax":
+            return OverheardMean(model, tracker)
+        # Only then is the mean sure to end as it would have, and no other figure to rest on it.
+        if runs_plain_steps(model, self._mode) and model.steps_per_execution == 1:
+            return EmptiedState(model, tracker, f"{VERBS[self._mode]}_function")
+        return None
+
+    def _own_loss(self) -> float | None:
+        if self._witness and (loss := self._witness.loss()) is not None:
+            return loss
+        if not self._difference or (found := self._difference.since()) is None:
+            return None
+        loss, rounding = found
+        if rounding > 0.01 * abs(loss):
+            self._shared.recorder.notice(
+                "rounded loss",
+                "`loss` may be over 1% off: it is worked out from Keras's total for the epoch, "
+                f"which is far larger, as {self._why}. hook.record_loss stores an exact one.",
+            )
+        return loss
 
     def _predictions(self, capture: StepCapture, model: Any, outputs: list[Any]) -> None:
         if Kind.PREDICTION in capture.step.plan.kinds:

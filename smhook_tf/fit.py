@@ -45,7 +45,7 @@ class Runner:
         self._function = getattr(model, f"{VERBS[mode]}_function")
         #: How many batches an epoch has, where Keras knows.
         self.batches: int | None = None
-        self._is_plain = mode is Mode.PREDICT or _runs_plain_steps(model, mode)
+        self._is_plain = mode is Mode.PREDICT or runs_plain_steps(model, mode)
         self._mean = None
         if self._is_plain and mode is not Mode.PREDICT and model._distribute_strategy is None:
             self._mean = EmptiedMean(loss_tracker(model))
@@ -282,7 +282,7 @@ def _run_on_replicas(strategy: Any, step: Callable[..., Any], reduction: str, ba
     return reduce_per_replica(strategy.run(step, args=(batch,)), strategy, reduction=reduction)
 
 
-def _runs_plain_steps(model: Any, mode: Mode) -> bool:
+def runs_plain_steps(model: Any, mode: Mode) -> bool:
     """Whether the step, and the logs that it makes from the loss, are Keras's own."""
     methods = (f"{VERBS[mode]}_step", "compute_metrics", "get_metrics_result")
     is_stock = all(

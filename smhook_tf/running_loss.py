@@ -1,12 +1,17 @@
 """A batch's own loss from a graph that only keeps the epoch's running mean."""
 
+import contextlib
+import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from smhook_tf.optimizers import number
+from smhook_tf.patching import as_written, wrap_method
 
 _ops = tf.raw_ops
 
@@ -46,16 +51,70 @@ class EmptiedMean:
         return [_ops.ReadVariableOp(resource=x, dtype=self._dtype) for x in self._handles]
 
 
+class OverheardMean:
+    """For a step that the hook does not run: what the mean is given goes to a second one too.
+
+    The second starts each batch empty. A graph that was traced while it listened goes on
+    feeding it, so each mean keeps the same one for good.
+    """
+
+    _seconds: ClassVar[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, model: Any, tracker: Any) -> None:
+        if tracker not in self._seconds:
+            strategy = getattr(model, "distribute_strategy", None)
+            with strategy.scope() if strategy else contextlib.nullcontext():
+                self._seconds[tracker] = keras.metrics.Mean("batch_loss", tracker.dtype)
+        self._second = self._seconds[tracker]
+        self._second.reset_state()
+        self.undo = wrap_method(tracker, "update_state", functools.partial(_tell, self._second))
+
+    def loss(self) -> float | None:
+        """None if the step was a graph that had been traced before."""
+        return number(self._second.result()) if number(self._second.count) else None
+
+
+@as_written
+def _tell(second: Any, update_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    second.update_state(*args, **kwargs)
+    return update_state(*args, **kwargs)
+
+
+class EmptiedState:
+    """As EmptiedMean, on JAX, where the mean is in the state that a step takes and returns."""
+
+    def __init__(self, model: Any, tracker: Any, function_name: str) -> None:
+        variables = [id(variable) for variable in model.metrics_variables]
+        self._places = [variables.index(id(x)) for x in (tracker.total, tracker.count)]
+        self._loss: Any = None
+        self.undo = wrap_method(model, function_name, self._around)
+
+    def loss(self) -> float | None:
+        return None if self._loss is None else number(self._loss)
+
+    def _around(self, function: Callable[..., Any], state: Any, data: Any) -> Any:
+        held = {place: state[-1][place] for place in self._places}
+        emptied = [keras.ops.zeros_like(x) if at in held else x for at, x in enumerate(state[-1])]
+        logs, state = function((*state[:-1], emptied), data)
+        metrics = [held[at] + x if at in held else x for at, x in enumerate(state[-1])]
+        self._loss, running = logs["loss"], keras.ops.divide_no_nan(*(metrics[at] for at in held))
+        return {**logs, "loss": running}, (*state[:-1], metrics)
+
+
 class MeanDifference:
-    """For a step that cannot be wrapped: how much the mean's total grew, per example."""
+    """The last resort: how much the mean's total grew, per example."""
 
     def __init__(self, tracker: Any) -> None:
         self._tracker = tracker
         self._before = self._read()
 
-    def since(self) -> float | None:
+    def since(self) -> tuple[float, float] | None:
+        """The loss, and how far the total's rounding may have moved it."""
         (total, count), (old_total, old_count) = self._read(), self._before
-        return (total - old_total) / (count - old_count) if count > old_count else None
+        if count <= old_count:
+            return None
+        rounding = float(np.spacing(np.abs(np.array(total, self._tracker.dtype))))
+        return (total - old_total) / (count - old_count), rounding / (count - old_count)
 
     def _read(self) -> tuple[float, float]:
         return number(self._tracker.total), number(self._tracker.count)

@@ -106,5 +106,43 @@ def other_backend(folder):
         model.predict(labels, verbose=0, callbacks=[hook])
 
 
+def small_losses(folder):
+    """Each batch's loss is its label. The later ones vanish in a float32 total."""
+    labels = np.float32([[3e6], [9e-4], [7e-4]])
+
+    class OwnStep(keras.Sequential):
+        def compute_metrics(self, *args, **kwargs):
+            logs = super().compute_metrics(*args, **kwargs)
+            return logs | {"twice": 2 * logs["loss"]}
+
+    def run(route, hooks):
+        keras.utils.set_random_seed(0)
+        kind = OwnStep if route == "own step" else keras.Sequential
+        model, shown = kind([keras.Input((1,)), keras.layers.Dense(1)]), []
+        stop = keras.ops.stop_gradient
+        model.compile("sgd", lambda y, predicted: y + (predicted - stop(predicted)))
+        if keras.backend.backend() == "tensorflow":
+            model.train_function = tf.function(lambda data: model.train_step(next(data)))
+            model.test_function = tf.function(lambda data: model.test_step(next(data)))
+        keep = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda _, logs: shown.append(dict(logs))
+        )
+        data = {"x": labels * 0 + 1, "y": labels, "batch_size": 1, "verbose": 0}
+        if route == "on batch":
+            for hook in hooks:
+                hook.register_model(model)
+            shown += [model.train_on_batch(y[None] * 0 + 1, y[None]) for y in labels]
+        else:
+            model.fit(**data, shuffle=False, callbacks=[keep, *hooks, keep])
+            shown.append(model.evaluate(**data, callbacks=hooks))
+        assert "update_state" not in vars(model.metrics[0])
+        return shown, [each.tobytes() for each in model.get_weights()]
+
+    routes = {"tensorflow": ["fit", "own step"], "jax": ["fit", "on batch"]}
+    for route in routes.get(keras.backend.backend(), ["fit", "own step", "on batch"]):
+        with KerasHook(folder / route, strict=True) as hook:
+            assert run(route, [hook]) == run(route, []), route
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -1,5 +1,6 @@
 """What needs a process of its own: devices, a cluster, another backend, a missing framework."""
 
+import importlib.util
 import json
 import os
 import socket
@@ -120,6 +121,18 @@ def test_another_backend_stores_what_a_callback_sees(out_dir):
     assert trial.tensor("net_output_0").steps(smhook.modes.PREDICT) == [0]
     (notice,) = notices(trial)
     assert "Gradients" in notice and "torch backend" in notice
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
+def test_a_small_loss_after_large_ones_is_the_batchs_own(tmp_path, backend):
+    if importlib.util.find_spec(backend) is None:
+        pytest.skip(f"{backend} is not installed")
+    wait_for(start("small_losses", tmp_path, KERAS_BACKEND=backend))
+    runs = [smhook.create_trial(run) for run in tmp_path.iterdir()]
+    assert len(runs) >= 2
+    for trial in runs:
+        for mode in trial.modes():
+            assert values(trial, "loss", mode) == pytest.approx([3e6, 9e-4, 7e-4], rel=1e-6)
 
 
 def test_without_tensorflow_the_error_names_the_extra():

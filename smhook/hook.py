@@ -17,7 +17,7 @@ from smhook.capture.catalog import NETWORK_COLLECTIONS, Catalog
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.capture.selection import Selection
-from smhook.capture.user_values import save_value
+from smhook.capture.user_values import save_value, set_timestamp
 from smhook.cluster.launchers import resolve_worker
 from smhook.cluster.worker import Worker
 from smhook.config import checks, switches
@@ -180,11 +180,14 @@ class BaseHook:
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: object = None
     ) -> None:
-        """Store one number as `scalar/<name>`, whatever the schedule, with the step's time.
+        """Store one number as `scalar/<name>`, whatever the schedule.
 
-        `sm_metric` puts it in the `sm_metrics` collection. smdebug's `timestamp` is ignored.
+        `sm_metric` puts it in the `sm_metrics` collection. `timestamp`, a datetime or seconds
+        since 1970, is its time in place of the step's.
         """
-        self._save(f"scalar/{name}", Kind.SCALAR, value, ["sm_metrics"] if sm_metric else [])
+        name = f"scalar/{name}"
+        self.recorder.guard(f"saving {name}", set_timestamp)(self.recorder, name, timestamp)
+        self._save(name, Kind.SCALAR, value, ["sm_metrics"] if sm_metric else [])
 
     def save_tensor(
         self,

@@ -61,6 +61,8 @@ class Catalog:
         self.collections = {name: Collection(name) for name in self.kinds_of}
         self.entries: dict[str, Entry] = {}
         self.infos: dict[str, TensorInfo] = {}
+        #: The time last given for a scalar. Kept here, as a graph yields its value after the call.
+        self.timestamps: dict[str, float] = {}
 
     def collection(self, name: str) -> Collection:
         if name not in self.collections:

@@ -25,7 +25,6 @@ def save_value(
     value: Any,
     backend: Backend,
     collections: Iterable[str],
-    timestamp: object,
 ) -> None:
     if not _is_storable(name):
         message = f"A value is not stored: its name must be text, not {name!a}."
@@ -52,7 +51,7 @@ def save_value(
         entry.named_collections = entry.named_collections.union(collections)
         recorder.catalog.amend(entry)
         recorder.selection.forget_plans()
-    seconds = None if timestamp is None else _as_seconds(recorder, name, timestamp)
+    timestamp = recorder.catalog.timestamps.get(name)
 
     def save(step: OpenStep) -> None:
         if entry.named_collections:  # which may have been selected just now
@@ -61,25 +60,28 @@ def save_value(
             message = f"{name} was saved twice in one step; the last value is kept."
             recorder.notice(f"repeated:{name}", message)
         step.capture([entry], [value], backend)
-        step.stamp(entry, seconds)
+        step.stamp(entry, timestamp)
 
     recorder.on_current_step(save)
 
 
-def _as_seconds(recorder: Recorder, name: str, timestamp: Any) -> float | None:
-    if isinstance(timestamp, datetime):
-        return timestamp.timestamp()
+def set_timestamp(recorder: Recorder, name: str, timestamp: Any) -> None:
+    """Give the next value of this name a time of its own, or with None its step's."""
+    timestamps = recorder.catalog.timestamps
+    timestamps.pop(name, None)
     is_number = isinstance(timestamp, numbers.Real) and not isinstance(timestamp, bool)
-    if is_number and 0 <= timestamp < _LATEST_TIMESTAMP:
-        return float(timestamp)
-    message = (
-        f"The timestamp of {name} must be a datetime, or seconds since 1970 as time.time() gives "
-        f"them, not {timestamp!r}."
-    )
-    if recorder.settings.strict:
-        raise ConfigError(message)
-    recorder.notice(f"timestamp:{name}", f"{message} It is stored with the step's time.")
-    return None
+    if isinstance(timestamp, datetime):
+        timestamps[name] = timestamp.timestamp()
+    elif is_number and 0 <= timestamp < _LATEST_TIMESTAMP:
+        timestamps[name] = float(timestamp)
+    elif timestamp is not None:
+        message = (
+            f"The timestamp of {name} must be a datetime, or seconds since 1970 as time.time() "
+            f"gives them, not {timestamp!r}."
+        )
+        if recorder.settings.strict:
+            raise ConfigError(message)
+        recorder.notice(f"timestamp:{name}", f"{message} It is stored with the step's time.")
 
 
 def _is_storable(name: object) -> bool:

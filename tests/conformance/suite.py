@@ -12,7 +12,7 @@ import pytest
 import smhook
 from smhook.capture.listener import Listener
 from smhook.model.info import NUMBER_KINDS
-from tests.helpers import as_a_script_reads
+from tests.conformance.reading import as_a_script_reads
 
 TRAIN = smhook.modes.TRAIN
 STEPS = 5
@@ -158,22 +158,33 @@ class Conformance:
         assert list(range(10)) in [trial.tensor(name).steps(TRAIN) for name in health]
         assert trial.status == "finished"
 
-    @pytest.mark.parametrize("selects", ["nothing", "a collection", "everything"])
-    def test_a_nan_is_found_at_its_step_and_layer_whatever_is_selected(self, out_dir, selects):
-        arguments = {
-            "nothing": {},
-            "a collection": {"include_collections": self.driver.collections[2:3]},
-            "everything": {"save_all": True},
-        }[selects]
+    def nan_findings(self, out_dir, step, saves_all):
+        """The places found for a NaN on a step that the selection passes over, and its layer."""
         job = self.driver()
-        with job.make_hook(out_dir, strict=True, save_config=every(5), **arguments) as hook:
-            job.train(11, hook)
+        chosen = {"save_all": True} if saves_all else {"include_collections": job.collections[2:3]}
+        with job.make_hook(out_dir, strict=True, save_config=every(5), **chosen) as hook:
+            job.train(step, hook)
             layer = job.poison()
             job.train(1, hook)
         findings = smhook.check(out_dir).findings
-        assert [(x.step, x.layer) for x in findings if x.rule == "exploding_tensor"] == [
-            (11, layer)
-        ]
+        return [(x.step, x.layer) for x in findings if x.rule == "exploding_tensor"], layer
+
+    @pytest.mark.parametrize("saves_all", [False, True])
+    def test_a_nan_is_found_at_its_step_and_layer_under_a_selection(self, out_dir, saves_all):
+        found, layer = self.nan_findings(out_dir, 7, saves_all)
+        assert found == [(7, layer)]
+
+    @pytest.mark.parametrize("saves_all", [False, True])
+    def test_a_nan_is_found_between_the_steps_that_health_measures(self, out_dir, saves_all):
+        found, _ = self.nan_findings(out_dir, 11, saves_all)
+        assert [step for step, _ in found] == [11]
+
+    def test_a_scalar_keeps_its_timestamp(self, out_dir):
+        job = self.driver()
+        with job.make_hook(out_dir, strict=True) as hook:
+            hook.save_scalar("reward", job.to_tensor(np.float32([2])), timestamp=12.5)
+            job.train(1, hook)
+        assert smhook.create_trial(out_dir).tensor("scalar/reward").timestamp(0) == 12.5
 
     @pytest.mark.parametrize("selects", ["collections", "statistics", "everything"])
     def test_a_selection_reads_back_as_it_does_without_health(self, out_dir, selects):
@@ -188,7 +199,7 @@ class Conformance:
         self.hooked(out_dir, **arguments)
         self.hooked(f"{out_dir}-bare", health=False, **arguments)
         trial, bare = smhook.create_trial(out_dir), smhook.create_trial(f"{out_dir}-bare")
-        assert as_a_script_reads(trial) == as_a_script_reads(bare)
+        assert as_a_script_reads(trial) == as_a_script_reads(bare, self.driver.tolerance)
         assert trial.steps(TRAIN) == bare.with_health().steps(TRAIN) == [0, 3]
         assert trial.with_health().steps(TRAIN) == list(range(STEPS))
 

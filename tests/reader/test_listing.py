@@ -8,7 +8,8 @@ from smhook import ReductionConfig, SaveConfig, modes
 from smhook.exceptions import NoMoreData, StepUnavailable, TensorUnavailableForStep
 from smhook.model.info import Kind
 from smhook.rules import Rule, invoke_rule
-from tests.helpers import as_a_script_reads, record
+from tests.conformance.reading import as_a_script_reads
+from tests.helpers import record
 
 GRADIENTS = {"include_collections": ["gradients"], "save_config": SaveConfig(save_interval=5)}
 

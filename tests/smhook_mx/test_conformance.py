@@ -48,7 +48,7 @@ class GluonDriver(Driver):
     def poison(self):
         layer = self.net[-1]
         layer.weight.set_data(layer.weight.data() * float("nan"))
-        return layer.name
+        return str(len(self.net) - 1)
 
     def state(self):
         return list(nets.weights(self.net).values())

@@ -16,6 +16,7 @@ class FitDriver(Driver):
     tolerance = 1e-5  # the reference runs op by op
 
     def __init__(self):
+        keras.backend.clear_session(free_memory=False)  # or the optimizer's name would count up
         self.model = compiled()
         self.model.make_train_function()
         self.steps = 0

@@ -61,7 +61,11 @@ def test_every_variable_and_call_has_a_unique_stable_name(tmp_path):
     assert {"net/three/part", "net/three/part_2", "net/three/part_3"} <= stored.keys()
     trial = smhook_tf.create_trial(tmp_path / "all")
     assert_gradients_made_the_updates(trial)
-    outputs = {info.name: info.layer for info in trial.infos() if "_output_" in info.name}
+    outputs = {
+        info.name: info.layer
+        for info in trial.infos()
+        if "_output_" in info.name and trial.has_tensor(info.name)
+    }
     assert outputs == {
         "fc1_output_0": "fc1",
         "inner/fc1_output_0": "inner.fc1",

@@ -139,7 +139,9 @@ def test_on_an_accelerator_nothing_is_read_before_the_step_ends(accelerator, out
 
     model, (x, y) = seeded(), batches(1)[0]
     optimizer = sgd(model)
-    with hook_on(out_dir, model, include_collections=["weights", "gradients"]) as hook:
+    with hook_on(
+        out_dir, model, include_collections=["weights", "gradients"], health=False
+    ) as hook:
         train(model, 1, optimizer)
         with Reads() as reads:
             loss = torch.nn.functional.cross_entropy(model(x), y)

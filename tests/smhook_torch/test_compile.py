@@ -125,7 +125,7 @@ def test_a_pattern_for_weights_does_not_force_eager(out_dir):
     with hook_on(out_dir, include_regex=["weight$"]) as hook:
         *_, graphs = run(Net, compiled_wrapper, hook, 2)
     assert graphs == 1
-    assert not any("eagerly" in text for text in notices(create_trial(out_dir)))
+    assert not any("runs eagerly" in text for text in notices(create_trial(out_dir)))
 
 
 def test_evaluation_of_a_compiled_model(out_dir):

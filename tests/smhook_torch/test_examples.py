@@ -45,5 +45,5 @@ def test_distilgpt2_is_recorded_rightly_and_left_unchanged(out_dir):
     assert series(trial, "loss") == losses
     for step, gradient in enumerate(seen):
         assert_stored(trial, f"gradient/GPT2LMHeadModel_{example['WATCHED']}", step, gradient)
-    assert trial.tensor("transformer.h.0.mlp.act_output_0").steps() == [0, 1]
+    assert trial.with_health().tensor("transformer.h.0.mlp.act_output_0").steps() == [0, 1]
     assert notices(trial) == []

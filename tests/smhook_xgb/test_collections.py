@@ -144,7 +144,8 @@ def test_hyperparameters_not_given_are_the_boosters_at_that_round(out_dir):
 def test_a_pattern_selects_single_tensors_and_computes_nothing_else(out_dir, monkeypatch):
     data = cancer()
     monkeypatch.setattr(xgboost.Booster, "get_score", None)
-    train(BINARY, data, 2, hook_for(out_dir, None, data=data, include_regex=["average_shap/f7"]))
+    hook = hook_for(out_dir, None, data=data, include_regex=["average_shap/f7"], health=False)
+    train(BINARY, data, 2, hook)
     names = ["average_shap/f7", "train-logloss", "validation-logloss"]
     assert smhook.create_trial(out_dir).tensor_names() == names
 

@@ -44,7 +44,7 @@ class XGBoostDriver(Driver):
         }
 
     def poison(self):
-        self.options["custom_metric"] = lambda predictions, data: ("my_loss", np.nan)
+        self.options["obj"] = lambda scores, data: (scores * np.nan, np.ones_like(scores))
 
     def state(self):
         return [np.frombuffer(self.booster.save_raw("json"), np.uint8)]

@@ -500,7 +500,13 @@ def test_a_step_compiled_whole_gives_the_step_and_says_so(out_dir):
 
 def test_nothing_is_watched_without_health(out_dir):
     model = Net()
-    train(out_dir, model, arming(model.block.trap, "log"), include_collections=["weights"])
+    train(
+        out_dir,
+        model,
+        arming(model.block.trap, "log"),
+        include_collections=["weights"],
+        health=False,
+    )
     assert incidents(out_dir) == []
 
 

@@ -48,9 +48,7 @@ def run(out_dir, clock, monkeypatch):  # noqa: F811
     def train(after_step=lambda index: None, **arguments):
         model, schedule = Model(4, 1), smhook.SaveConfig(save_interval=50)
         optimizer = Optimizer(model.parameters())
-        with profiled(
-            out_dir, model, include_collections=["losses"], save_config=schedule, **arguments
-        ):
+        with profiled(out_dir, model, health=False, save_config=schedule, **arguments):
             for index, batch in enumerate(DataLoader(range(STEPS), collate_fn=collate)):
                 model(batch).backward()
                 optimizer.step()

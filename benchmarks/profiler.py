@@ -31,8 +31,8 @@ ROUNDS, STEPS, STEPS_IN_A_TURN = 32, 1000, 50
 DELAY_SECS, LEAK_BYTES = 0.05, 2_000_000
 HOOKS = {
     "default": {},
-    "losses": {"include_collections": ["losses"]},
-    "every loss": {"include_collections": ["losses"], "save_config": SaveConfig(save_interval=1)},
+    "losses": {"health": False},
+    "every loss": {"health": False, "save_config": SaveConfig(save_interval=1)},
     "second rank": {"rank": 1, "world_size": 2},
 }
 

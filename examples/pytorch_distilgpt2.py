@@ -34,7 +34,6 @@ def load_text(length: int) -> torch.Tensor:
 def make_hook(out_dir: str, interval: int) -> smhook_torch.Hook:
     return smhook_torch.Hook(
         out_dir,
-        include_collections=["health"],
         include_regex=[WATCHED],
         save_config=smhook.SaveConfig(save_interval=interval),
     )
@@ -70,9 +69,11 @@ def main() -> None:
     trial = smhook.create_trial(options.out_dir)
     gradient = trial.tensor(f"gradient/GPT2LMHeadModel_{WATCHED}")
     step = gradient.steps()[0]
-    print(f"{len(trial.tensor_names())} tensors were recorded")
+    everything = trial.with_health()
+    norm = everything.tensor("gradient_norm").value(step)
+    print(f"{len(everything.tensor_names())} tensors were recorded")
     print(f"{gradient.name} at step {step} has shape {gradient.value(step).shape}")
-    print(f"the gradient norm before clipping was {trial.tensor('gradient_norm').value(step):.2f}")
+    print(f"the gradient norm before clipping was {norm:.2f}")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,7 @@ out_dir = sys.argv[1] if len(sys.argv) > 1 else "runs/xgboost"
 features, labels = load_breast_cancer(return_X_y=True, as_frame=True)
 x_train, x_test, y_train, y_test = train_test_split(features, labels, random_state=0)
 
-hook = smhook_xgb.Hook(
-    out_dir, include_collections=["health", "full_shap"], train_data=(x_train, y_train)
-)
+hook = smhook_xgb.Hook(out_dir, include_collections=["full_shap"], train_data=(x_train, y_train))
 model = XGBClassifier(
     n_estimators=200, max_depth=3, learning_rate=0.1, early_stopping_rounds=5, callbacks=[hook]
 )

@@ -17,17 +17,18 @@ _NEVER = 10**9
 
 
 def make_hook(package: Any, job: Job, saves: str, folder: str, every: int = 1, **more: Any) -> Any:
-    """smhook and smdebug take the same calls."""
+    """smhook and smdebug take the same calls, and save the same: smdebug has no `health`."""
+    is_smdebug = package.__name__.startswith("smdebug")
     reductions = package.ReductionConfig(["min", "max", "mean", "std"], norms=["l2"])
     hook = package.Hook(
         folder,
         include_collections=["losses"] if saves == "loss" else _PARAMETERS,
         save_config=package.SaveConfig(save_interval=_NEVER if saves == "nothing" else every),
         reduction_config=reductions if saves == "statistics" else None,
-        **more,
+        **(more if is_smdebug else {"health": False, **more}),
     )
     hook.register_module(job.model)
-    if package.__name__.startswith("smdebug"):  # smhook finds the loss by itself
+    if is_smdebug:  # smhook finds the loss by itself
         hook.register_loss(job.criterion)
     return hook
 

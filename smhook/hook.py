@@ -10,7 +10,7 @@ import numpy as np
 from smhook._messages import log
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.open_step import OpenStep
-from smhook.capture.user_values import save_value
+from smhook.capture.user_values import save_value, set_timestamp
 from smhook.config import checks, switches
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
@@ -132,11 +132,14 @@ class BaseHook(Succession):
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: object = None
     ) -> None:
-        """Store one number as `scalar/<name>`, whatever the schedule, with the step's time.
+        """Store one number as `scalar/<name>`, whatever the schedule.
 
-        `sm_metric` puts it in the `sm_metrics` collection. smdebug's `timestamp` is ignored.
+        `sm_metric` puts it in the `sm_metrics` collection. `timestamp`, a datetime or seconds
+        since 1970, is its time in place of the step's.
         """
-        self._save(f"scalar/{name}", Kind.SCALAR, value, ["sm_metrics"] if sm_metric else [])
+        name = f"scalar/{name}"
+        self.recorder.guard(f"saving {name}", set_timestamp)(self.recorder, name, timestamp)
+        self._save(name, Kind.SCALAR, value, ["sm_metrics"] if sm_metric else [])
 
     def save_tensor(
         self,

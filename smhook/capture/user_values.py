@@ -1,7 +1,9 @@
 """Values that the user hands to the hook."""
 
 import math
+import numbers
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,11 @@ import numpy as np
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
-from smhook.exceptions import UnsupportedTensor
+from smhook.exceptions import ConfigError, UnsupportedTensor
 from smhook.model.info import Kind
+
+#: In the year 5138. The present, counted in milliseconds, is beyond it.
+_LATEST_TIMESTAMP = 1e11
 
 
 def save_value(
@@ -46,6 +51,7 @@ def save_value(
         entry.named_collections = entry.named_collections.union(collections)
         recorder.catalog.amend(entry)
         recorder.selection.forget_plans()
+    timestamp = recorder.catalog.timestamps.get(name)
 
     def save(step: OpenStep) -> None:
         if entry.named_collections:  # which may have been selected just now
@@ -54,8 +60,28 @@ def save_value(
             message = f"{name} was saved twice in one step; the last value is kept."
             recorder.notice(f"repeated:{name}", message)
         step.capture([entry], [value], backend)
+        step.stamp(entry, timestamp)
 
     recorder.on_current_step(save)
+
+
+def set_timestamp(recorder: Recorder, name: str, timestamp: Any) -> None:
+    """Give the next value of this name a time of its own, or with None its step's."""
+    timestamps = recorder.catalog.timestamps
+    timestamps.pop(name, None)
+    is_number = isinstance(timestamp, numbers.Real) and not isinstance(timestamp, bool)
+    if isinstance(timestamp, datetime):
+        timestamps[name] = timestamp.timestamp()
+    elif is_number and 0 <= timestamp < _LATEST_TIMESTAMP:
+        timestamps[name] = float(timestamp)
+    elif timestamp is not None:
+        message = (
+            f"The timestamp of {name} must be a datetime, or seconds since 1970 as time.time() "
+            f"gives them, not {timestamp!r}."
+        )
+        if recorder.settings.strict:
+            raise ConfigError(message)
+        recorder.notice(f"timestamp:{name}", f"{message} It is stored with the step's time.")
 
 
 def _is_storable(name: object) -> bool:

@@ -16,6 +16,7 @@ class FitDriver(Driver):
     tolerance = 1e-5  # the reference runs op by op
 
     def __init__(self):
+        keras.backend.clear_session(free_memory=False)  # or the optimizer's name would count up
         self.model = compiled()
         self.model.make_train_function()
         self.steps = 0
@@ -40,6 +41,11 @@ class FitDriver(Driver):
             found.append({name: np.array(value) for name, value in values.items()})
             model.optimizer.apply(gradients, model.weights)
         return found
+
+    def poison(self):
+        layer = self.model.layers[1]
+        layer.kernel.assign(layer.kernel * np.nan)
+        return layer.name
 
     def state(self):
         return self.model.get_weights()

@@ -110,8 +110,11 @@ class RemoteStore(Store):
         try:
             quick.delete([probe])
         except StorageError as error:
-            if must_delete:  # recording alone needs no right to delete
-                raise type(error)(f"{error} So overwrite and max_bytes cannot work.") from error
+            if not must_delete:  # recording alone needs no right to delete
+                return
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            raise StorageError(f"{error} Or leave out overwrite and max_bytes.") from error
 
     # What differs between stores
 

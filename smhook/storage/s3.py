@@ -27,6 +27,11 @@ _TRY_LATER = {
     *("RequestTimeout", "ConditionalRequestConflict", "OperationAborted"),
 }
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
+_GARBLED = {"BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"}
+_VERSIONS_ADVICE = (
+    "The bucket keeps old versions: allow s3:ListBucketVersions and s3:DeleteObjectVersion, "
+    "or use a bucket without versioning"
+)
 
 
 class S3Store(RemoteStore):
@@ -64,14 +69,13 @@ class S3Store(RemoteStore):
     def delete(self, paths: Iterable[str]) -> None:
         names = {self._name(path) for path in paths}
         with self._blaming(self.url, "deleted from"):
-            if self._delete_objects([{"Key": name} for name in sorted(names)]):
-                try:
+            advice = "Allow s3:DeleteObject"
+            try:
+                if self._delete_objects([{"Key": name} for name in sorted(names)]):
+                    advice = _VERSIONS_ADVICE
                     self._delete_versions(names)
-                except PermissionError as error:
-                    raise PermissionError(
-                        f"the bucket keeps old versions ({error}). Allow s3:ListBucketVersions "
-                        "and s3:DeleteObjectVersion, or use a bucket without versioning"
-                    ) from error
+            except PermissionError as error:
+                raise PermissionError(f"{str(error).rstrip('.')}. {advice}") from error
 
     def _send_parts(
         self, upload: dict[str, str], source: str, size: int, progressed: Callable[[], None]
@@ -182,7 +186,7 @@ class S3Store(RemoteStore):
     def _may_pass(self, error: Exception) -> bool:
         if _status(error) is None:
             return super()._may_pass(error) and "Credential" not in type(error).__name__
-        return _code(error) in _EXPIRED
+        return _code(error) in _EXPIRED | _GARBLED
 
     @property
     def _bucket(self) -> str:

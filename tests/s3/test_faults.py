@@ -102,7 +102,8 @@ def large(tmp_path, monkeypatch):
 
 
 def test_a_failed_part_is_sent_again_alone(store, s3_proxy, large):
-    left = s3_proxy.fail([refusal(500, "InternalError"), "reset"], lambda _, x: "Number=2" in x)
+    faults = [refusal(500, "InternalError"), "reset", refusal(400, "BadDigest")]
+    left = s3_proxy.fail(faults, lambda _, x: "Number=2" in x)
     store.limited(20, tries=1).put_file("x", str(large), lambda: None)
     assert (left, sum("partNumber" in x.path for x in s3_proxy.requests)) == ([], 3)
     assert store.read("x") == large.read_bytes()
@@ -164,7 +165,7 @@ def not_deleted(code):
 def test_one_key_of_a_bulk_deletion_can_be_throttled_or_refused(store, s3_proxy):
     store.put("x", b"1")
     s3_proxy.fail([not_deleted("AccessDenied")])
-    with pytest.raises(StorageError, match="x: AccessDenied"):
+    with pytest.raises(StorageError, match=r"x: AccessDenied.*s3:DeleteObject"):
         store.delete(["x"])
     s3_proxy.fail([not_deleted("SlowDown"), not_deleted("InternalError")])
     store.delete(["x"])

@@ -16,12 +16,20 @@ SAMPLES = pathlib.Path(__file__).parent / "samples"
 
 
 @pytest.fixture(params=["with its indexes", "from event files alone"])
-def version_1(request, tmp_path):
+def copy_of(request, tmp_path):
+    def copy(name):
+        run = shutil.copytree(SAMPLES / name, tmp_path / "run")
+        for index in list(run.rglob("*.index")) if request.param != "with its indexes" else ():
+            index.unlink()
+        return run
+
+    return copy
+
+
+@pytest.fixture
+def version_1(copy_of):
     """Two workers. Attempt 0 trains steps 0 to 3; attempt 1 resumes at 2, trains and evaluates."""
-    run = shutil.copytree(SAMPLES / "version-1", tmp_path / "run")
-    for index in list(run.rglob("*.index")) if request.param != "with its indexes" else ():
-        index.unlink()
-    return run
+    return copy_of("version-1")
 
 
 def test_the_current_version_has_a_sample():
@@ -57,3 +65,21 @@ def test_version_1_verifies_and_can_be_continued(version_1):
     with smhook.BaseHook(version_1, resume=True) as hook, hook.step():
         hook.record_loss(14.0)
     assert smhook.create_trial(version_1).tensor("loss").series().values.tolist()[-2:] == [13, 14]
+
+
+def test_version_2(copy_of):
+    """Training 0 raises after step 2, and is resumed by its weights. Training 1 has a selection."""
+    run = copy_of("version-2")
+    assert run_cli("verify", run).returncode == 0
+    first, second = (smhook.create_trial(run, training=number) for number in (0, 1))
+    assert [(x.attempts, x.hyperparameters) for x in first.trainings()] == [
+        ([0, 1], {"lr": 0.5}),
+        ([2], {"lr": 2.0}),
+    ]
+    assert first.tensor("loss").series().values.tolist() == [5, 6, 7, 8, 9]
+    assert first.tensor("scalar/timed").timestamp(2) == 1_000_000_000
+    (failure,) = smhook.check(first, ["job_failed"]).findings
+    assert (failure.severity, failure.step) == ("info", 2)
+    assert "train.py:18" in failure.message and "ValueError: bad batch" in failure.message
+    assert (second.steps(), second.with_health().steps()) == ([0, 2], [0, 1, 2, 3])
+    assert second.tensor("w").value(2).tolist() == [2, 2]

@@ -164,13 +164,13 @@ def test_an_unused_hook_says_so_and_leaves_a_readable_run(out_dir, caplog):
 def test_a_second_hook_closes_the_first_and_carries_on(out_dir, caplog):
     first = BaseHook(out_dir)
     run_steps(first, [0.0, 1.0])
-    with BaseHook(out_dir) as second:
+    with BaseHook(out_dir, resume=True) as second:
         run_steps(second, [2.0])
         run_steps(first, [99.0])
     trial = smhook.create_trial(out_dir)
     assert losses(trial, modes.TRAIN) == {0: 0, 1: 1, 2: 2}
     assert [attempt.status for attempt in trial.attempts()] == ["finished", "finished"]
-    assert "continuing the run" in caplog.text
+    assert "continuing the training" in caplog.text
 
 
 def test_a_checkpoint_supersedes_the_steps_after_it(out_dir):

@@ -1,4 +1,4 @@
-"""The first-process claim on a local folder, for a job whose processes know of no group."""
+"""The first-process claim on a local folder: a run's, or a spool's."""
 
 import errno
 import os
@@ -6,7 +6,6 @@ import sys
 import threading
 from collections import Counter
 
-from smhook.cluster.process import command_digest
 from smhook.format import paths
 
 #: By process and folder. Closing any descriptor of a file drops all of a process's locks on it.
@@ -18,10 +17,10 @@ _changing = threading.Lock()
 class Claim:
     """A lock that the operating system drops with its process, and that children do not inherit.
 
-    Each job locks a byte of its own, so unrelated jobs do not keep each other out.
+    Only claims with the same `byte` keep each other out.
     """
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, byte: int = 0) -> None:
         os.makedirs(folder, exist_ok=True)
         self._key = key = (os.getpid(), folder)
         self.is_first = True
@@ -30,7 +29,7 @@ class Claim:
                 path = os.path.join(folder, paths.CLAIM_FILE)
                 _files[key] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 try:
-                    _lock(_files[key], command_digest())
+                    _lock(_files[key], byte)
                 except OSError as error:
                     # A file system without locks must not stop recording: names never collide.
                     if error.errno in (errno.EACCES, errno.EAGAIN):

@@ -14,7 +14,7 @@ from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.claim import Claim
 from smhook.cluster.launchers import SAGEMAKER
-from smhook.cluster.process import this_launch, this_process
+from smhook.cluster.process import command_digest, this_launch, this_process
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, SMHookError, StorageError, StoreBusy
@@ -203,7 +203,7 @@ class Attempt:
         # SageMaker names hosts, and a host may run several processes.
         is_unranked = self._has_replicas and self._is_chief and worker.source in (None, SAGEMAKER)
         if is_unranked and isinstance(store, LocalStore):
-            self._claim = Claim(store.url)
+            self._claim = Claim(store.url, command_digest())
             if not self._claim.is_first:
                 log.warning(
                     "smhook: another process of this job is writing to %s, so this one records "

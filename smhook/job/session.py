@@ -235,7 +235,7 @@ class Session:
             # At exit, an unused hook may be a loader worker's that only imported the script.
             is_due = has_failed or not (self._has_started or at_exit)
             if is_due and ending.outcome != VOID and (lifecycle.is_main_process() or not at_exit):
-                with contextlib.suppress(ConfigError):
+                with contextlib.suppress(Exception if has_failed else ConfigError):
                     recorder.guard("opening the run", recorder.ensure_started)()
             is_unused = not (recorder.has_steps or has_failed or ending.outcome == VOID)
             if is_unused and lifecycle.is_main_process():

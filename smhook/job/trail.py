@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ TENSORS, VALUES_EACH = 16, 8
 #: Weights that have nothing to do with a trail score this well less than once in 10,000 times.
 _BEYOND_CHANCE = -16.0
 _FEWEST_TO_SEE_A_JUMP = 5
+_MOST_STRIDES = 3
 _MOST_HANDED_ON = 200
 
 
@@ -71,12 +73,22 @@ class Trail:
         limit = 0.0 if is_expected else min(_BEYOND_CHANCE, counts[best] * math.log(0.5))
         return self.samples[best + 1] if scores[best] < limit else None
 
-    def was_left(self, values: Floats) -> bool:
+    def was_left(self, values: Floats, train_step: int) -> bool:
         """Whether a model that was on the trail has been given other weights."""
         if len(self.samples) < _FEWEST_TO_SEE_A_JUMP:
             return False
         scores, counts = self._scores(values)
-        return bool(counts.any() and (scores[counts > 0] > 0).all())
+        if not (counts.any() and (scores[counts > 0] > 0).all()):
+            return False
+        # A short path that doubles back scores as badly, but it goes on in strides as before.
+        recent = self.samples[-4:]
+        stride = max(
+            np.nansum(abs(b.values - a.values)) / max(b.train_step - a.train_step, 1)
+            for a, b in itertools.pairwise(recent)
+        )
+        reach = _MOST_STRIDES * stride * max(train_step - recent[-1].train_step, 1)
+        is_back = np.array_equal(values, self.samples[0].values, equal_nan=True)
+        return is_back or bool(np.nansum(abs(values - recent[-1].values)) > reach)
 
     def _scores(self, values: Floats) -> tuple[Floats, Floats]:
         """For each later sample: the log of how far the weights are from it, against how far both

@@ -77,7 +77,8 @@ class Training(Listener):
 
     def was_reset(self) -> bool:
         """Whether the model has been given weights that this training did not make."""
-        return self.trail.was_left(self.values(self.trail.names))
+        step = self._recorder.position.mode_steps[Mode.TRAIN]
+        return self.trail.was_left(self.values(self.trail.names), step)
 
     def conclude(self) -> None:
         """Called while the model is still at hand: its final weights may well be trained on."""
@@ -85,7 +86,7 @@ class Training(Listener):
         if self.trail.samples and self._recorder.scope is Scope.ALL:
             step = self._recorder.position.mode_steps[Mode.TRAIN]
             values = self.values(self.trail.names)
-            if step > self.trail.samples[-1].train_step and not self.trail.was_left(values):
+            if step > self.trail.samples[-1].train_step and not self.trail.was_left(values, step):
                 self._add(Sample(step, self.trainee.updates(), values))
 
     def attempt_began(self) -> None:
@@ -97,12 +98,14 @@ class Training(Listener):
     def step_began(self, step: OpenStep) -> None:
         if step.mode_step < self._next_sample or step.mode is not Mode.TRAIN:
             return
-        number = step.mode_step
-        self._next_sample = number + 1 + min(int(number * _SPACING), _MOST_STEPS_APART)
         if self.steps:
             self.describe()
         if self.on_established is not None and self.steps >= ESTABLISHED:
             self.on_established()
+        if self.steps and self._saves_nothing(step):
+            return
+        number = step.mode_step
+        self._next_sample = number + 1 + min(int(number * _SPACING), _MOST_STEPS_APART)
         names = self.trail.names = self.trail.names or _spread(list(self.trainee.weights()))
         if picked := _pick(self.trainee, names):
             updates = self.trainee.updates() if self.steps else None
@@ -114,7 +117,7 @@ class Training(Listener):
             step.on_host(list(picked.values()), add)
 
     def idle_step_passing(self, step: OpenStep) -> bool:
-        return step.mode_step + 1 < self._next_sample
+        return step.mode_step + 1 < self._next_sample or self._saves_nothing(step)
 
     def step_finished(self, step: OpenStep) -> None:
         if self.on_update is not None and step.mode is Mode.TRAIN:
@@ -128,6 +131,10 @@ class Training(Listener):
             if plain:
                 self._is_described = True
                 self._recorder.note(HYPERPARAMETERS, **plain)
+
+    def _saves_nothing(self, step: OpenStep) -> bool:
+        """Such a step copies nothing. A rank that never writes needs its trail all the same."""
+        return not step.plan.kinds and self._recorder.scope is Scope.ALL
 
     def _add(self, sample: Sample) -> None:
         self.trail.samples.append(sample)

@@ -9,7 +9,7 @@ def test_a_healthy_run(out_dir):
     Run(out_dir).losses(falling(60)).hook.close()
     done = run_cli("check", out_dir)
     assert done.returncode == 0
-    assert "No findings; 4 rules passed" in done.stdout
+    assert "No findings; 5 rules passed" in done.stdout
 
 
 def test_a_finding_as_text_and_as_json(out_dir):

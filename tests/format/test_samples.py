@@ -81,5 +81,6 @@ def test_version_2(copy_of):
     (failure,) = smhook.check(first, ["job_failed"]).findings
     assert (failure.severity, failure.step) == ("info", 2)
     assert "train.py:18" in failure.message and "ValueError: bad batch" in failure.message
-    assert (second.steps(), second.with_health().steps()) == ([0, 2], [0, 1, 2, 3])
+    assert second.tensor("loss").steps() == [0, 2]
+    assert second.with_health().tensor("loss").steps() == [0, 1, 2, 3]
     assert second.tensor("w").value(2).tolist() == [2, 2]

@@ -177,6 +177,6 @@ def test_a_hook_carries_on_after_smdebug_and_spares_its_files(tmp_path, overwrit
         record(hook, {"w": np.ones(2)})
     assert {path: path.read_bytes() for path in before} == before
     trial = smhook.create_trial(run)
-    assert trial.steps() == [0, 2, 4, 6, 7, 9, 12, 13]
-    assert trial.tensor("w").steps(smhook.modes.TRAIN) == [7]
+    assert trial.steps() == ([0] if overwrite else [0, 2, 4, 6, 7, 9, 12, 13])
+    assert trial.tensor("w").steps(smhook.modes.TRAIN) == [0 if overwrite else 7]
     assert_equals_expected(smhook.create_trial(run, attempt=0), expected_of("torch_full"))

@@ -214,7 +214,7 @@ def test_a_trail_knows_its_own_weights_and_no_fresh_ones(size):
         assert trail.nearest(path[0]) is None
         assert trail.nearest(path[30]).train_step == 30
         assert size < 128 or trail.nearest(path[31]).train_step in (30, 33)
-        assert trail.was_left(path[0]) and not trail.was_left(path[59])
+        assert trail.was_left(path[0], 60) and not trail.was_left(path[59], 60)
 
 
 def test_a_restart_of_512_ranks_asks_as_much_of_each_as_one_of_32(tmp_path, monkeypatch):
@@ -257,3 +257,10 @@ def test_the_ranks_of_a_large_job_join_after_an_outage_at_their_first_step(s3_ru
     assert all(hook.flush() for hook in hooks)
     trial = smhook.create_trial(s3_run)
     assert (trial.steps(), len(trial.tensor("loss").workers(2))) == ([0, 1, 2], 17)
+
+
+def test_a_short_path_that_doubles_back_has_not_been_left():
+    path = np.outer([0, -1, 2, 9, 20, 36, 55], np.ones(8))
+    trail = Trail(["w"], [Sample(x, None, path[x]) for x in range(5)])
+    assert not trail.was_left(path[6], 6)
+    assert trail.was_left(path[6] * 10, 6)

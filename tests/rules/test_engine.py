@@ -107,7 +107,8 @@ def test_a_rule_without_data_is_skipped_and_never_passed(out_dir):
 def test_a_loss_alone_feeds_only_the_rules_that_read_it(out_dir):
     result = Run(out_dir).losses(falling(100)).finish()
     assert set(result.passed) == {
-        *("exploding_tensor", "loss_spike", "loss_not_decreasing", "stalled_training_rule")
+        *("exploding_tensor", "loss_spike", "loss_not_decreasing", "stalled_training_rule"),
+        "job_failed",
     }
 
 

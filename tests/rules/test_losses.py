@@ -48,7 +48,7 @@ def test_a_flat_loss_is_not_judged_during_warm_up(out_dir):
 
 def test_a_flat_loss_is_not_held_against_a_resumed_run(out_dir):
     Run(out_dir).losses(falling(300)).hook.close()
-    assert Run(out_dir).losses(0.1 * noise(300)).found() == []
+    assert Run(out_dir, resume=True).losses(0.1 * noise(300)).found() == []
 
 
 def test_a_loss_of_the_wrong_sign_runs_away(out_dir):

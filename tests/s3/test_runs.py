@@ -37,7 +37,7 @@ def test_a_run_round_trips_and_leaves_no_spool(s3_run, spool_dir):
 def test_another_fsspec_scheme_works_the_same_way(tmp_path, spool_dir):
     url = f"memory://{tmp_path.name}/run"
     for _ in range(2):
-        with saving_all(url) as hook:
+        with saving_all(url, resume=True) as hook:
             for _ in range(20):
                 train(hook, 1)
                 assert hook.flush()
@@ -149,7 +149,7 @@ def test_a_store_that_fails_one_request_in_four_loses_nothing(s3_run, s3_proxy):
 def test_an_outage_at_the_first_step_of_a_restart_loses_nothing(s3_run, s3_proxy):
     with saving_all(s3_run) as hook:
         train(hook, 3)
-    with saving_all(s3_run) as hook:
+    with saving_all(s3_run, resume=True) as hook:
         s3_proxy.fault = "reset"
         train(hook, 3)
         s3_proxy.fault = None

@@ -121,7 +121,8 @@ def test_an_accelerator_makes_one_transfer_a_step(accelerator, out_dir):
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-    assert len(accelerator) == 12
+        assert hook.flush() and len(accelerator) == 12
+    assert len(accelerator) == 13  # the final weights, by which a checkpoint is known again
     trial = create_trial(out_dir)
     assert series(trial, "loss") == losses
     gradients = [parameter.grad for parameter in model.parameters()]

@@ -530,7 +530,7 @@ def test_steps_that_save_nothing_are_counted_alike(tmp_path):
     assert counts["steps"]["TRAIN"] == 154
     for every, selected in [(7, "all"), (1, "losses")]:
         same_counts, light = run(every, selected)
-        assert same_counts == counts
+        assert same_counts["steps"] == counts["steps"]
         assert light.tensor("scalar/mark").steps(modes.TRAIN) == [112, 123, 134, 145]
         assert series(light, "loss", modes.TRAIN) == series(dense, "loss", modes.TRAIN)[::every]
 

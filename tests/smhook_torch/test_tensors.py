@@ -322,7 +322,7 @@ def test_a_hook_that_was_never_attached_says_so(out_dir, caplog):
     smhook_torch.Hook(out_dir).close()
     assert "register_module" in caplog.text
     result = check(create_trial(out_dir))
-    assert result.skipped and not result.passed
+    assert result.skipped and result.passed == ["job_failed"] and not result.was_judged
 
 
 def test_a_pattern_that_matches_nothing_is_reported(out_dir, caplog):

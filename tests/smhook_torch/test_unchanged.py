@@ -173,16 +173,18 @@ def test_tensors_can_still_be_resized(out_dir):
 
 @pytest.mark.parametrize("first_to_close", [0, 1])
 def test_close_leaves_nothing_attached(tmp_path, first_to_close):
-    model = seeded()
-    before = attached_to(model)
-    hooks = [hook_on(tmp_path / name, model, save_all=True) for name in "ab"]
-    train(model, 1)
+    models = [seeded(), seeded()]
+    before = [attached_to(model) for model in models]
+    hooks = [hook_on(tmp_path / x, y, save_all=True) for x, y in zip("ab", models, strict=True)]
+    for model in models:
+        train(model, 1)
     hooks[first_to_close].close()
-    train(model, 1)
-    with torch.no_grad():
-        model.eval()(X)
+    for model in models:
+        train(model, 1)
+        with torch.no_grad():
+            model.eval()(X)
     hooks[1 - first_to_close].close()
-    assert attached_to(model) == before
+    assert [attached_to(model) for model in models] == before
     assert modes_of(create_trial(hooks[first_to_close].out_dir)) == "T"
     assert modes_of(create_trial(hooks[1 - first_to_close].out_dir)) == "TTE"
 

@@ -44,7 +44,8 @@ class XGBoostDriver(Driver):
         }
 
     def poison(self):
-        self.options["obj"] = lambda scores, data: (scores * np.nan, np.ones_like(scores))
+        # A NaN gradient would not do: XGBoost answers it with a leaf of 0.
+        self.options["obj"] = lambda scores, data: (np.ones_like(scores), scores * np.nan)
 
     def state(self):
         return [np.frombuffer(self.booster.save_raw("json"), np.uint8)]

@@ -38,7 +38,7 @@ def test_the_cap_covers_all_workers_and_earlier_attempts(out_dir):
     for size, cap in ((3, None), (2, CAP)):
         for rank in range(size):
             place = {"rank": rank, "world_size": size, "save_all_workers": True}
-            with saving_all(out_dir, max_bytes=cap, **place) as hook:
+            with saving_all(out_dir, max_bytes=cap, resume=True, **place) as hook:
                 train(hook, 20, size=SIZE)
     assert size_of(out_dir) <= CAP
     trial = smhook.create_trial(out_dir)

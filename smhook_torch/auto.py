@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
@@ -14,6 +14,7 @@ from smhook.adapter import Adapter, HookFactory
 from smhook.job import lifecycle
 from smhook.job.training import ESTABLISHED
 from smhook_torch import patches
+from smhook_torch.diagnosis.graph import nodes_behind
 from smhook_torch.discovery import live_instances
 from smhook_torch.hook import Hook
 from smhook_torch.models import Model
@@ -23,6 +24,8 @@ from smhook_torch.trainee import held_by
 
 #: For a loop with no optimizer, the calls after which every model has had its turn.
 _MOST_CALLS = 2000
+#: The backward passes, after each new optimizer, that are searched for a model never called.
+_MOST_PASSES = 8
 
 
 class _OfAThread(threading.local):
@@ -44,10 +47,11 @@ class _Finder(patches.Watcher):
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unused: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._taps: list[Tap] = []
-        self._updates = self._calls = 0
-        self._is_watching = True
+        self._updates = self._calls = self._passes = 0
+        self._is_watching = self.wants_backward = True
         self._plain_call = plain_call = nn.Module.__call__
         look_at = patches.untraced(self._look_at)
+        look_at_result = patches.untraced(self._look_at_result)
 
         def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
@@ -55,7 +59,8 @@ class _Finder(patches.Watcher):
             self._watch_calls(False)  # only outermost calls are of interest
             try:
                 look_at(module)
-                return plain_call(module, *args, **kwargs)
+                look_at_result(module, result := plain_call(module, *args, **kwargs))
+                return result
             finally:
                 self._watch_calls(self._is_watching)
 
@@ -76,13 +81,23 @@ class _Finder(patches.Watcher):
             self._unused.add(optimizer)
             self._start_watching()
 
+    def backward_begins(self, tensors: Any) -> None:
+        """A loop that calls `forward` itself may have shown no module so far."""
+        self._passes += 1
+        self.wants_backward = self._passes < _MOST_PASSES
+        is_first, awaited = self._own.hook is None, self._awaited()
+        if (is_first or awaited) and isinstance(tensors, Tensor) and not is_not_a_real_pass():
+            leaves = (getattr(node, "variable", None) for node in nodes_behind([tensors]))
+            reached = {id(each) for each in leaves if isinstance(each, nn.Parameter)}
+            self._register_owners_of(reached if is_first else reached & awaited)
+
     def optimizer_steps(self, optimizer: Optimizer) -> None:
         """A closure has not run yet, and a step that is compiled whole shows no calls at all."""
         if optimizer not in self._seen:
             self._seen.add(optimizer)
-            self._unused.discard(optimizer)
             if (held := held_by(optimizer)).isdisjoint(_registered()):
                 self._register_owners_of(held)
+            self._unused.discard(optimizer)
         self._updates += self._own.hook is not None
         if self._updates == ESTABLISHED:
             self._stop_watching()
@@ -95,17 +110,22 @@ class _Finder(patches.Watcher):
     def _start_watching(self) -> None:
         self._remove_taps()
         self._seen.clear()
-        self._is_watching, self._updates, self._calls = True, 0, 0
+        self._is_watching = self.wants_backward = True
+        self._updates = self._calls = self._passes = 0
         self._watch_calls(True)
 
     def _stop_watching(self) -> None:
-        self._is_watching = False
+        self._is_watching = self.wants_backward = False
         self._watch_calls(False)
         self._remove_taps()
-        if awaited := set().union(*map(held_by, self._unused)) - _registered():
+        if awaited := self._awaited():
             for owner in _owners_of(awaited):
                 root = Model(owner, "").root
                 self._taps += [Tap(each, root, self._on_awaited) for each in owner.modules()]
+
+    def _awaited(self) -> set[int]:
+        """The parameters that have an optimizer, and no hook yet."""
+        return set().union(*map(held_by, self._unused)) - _registered() if self._unused else set()
 
     def _remove_taps(self) -> None:
         while self._taps:
@@ -119,28 +139,59 @@ class _Finder(patches.Watcher):
         return tap.run_anew(compiling, args, kwargs)
 
     def _look_at(self, module: nn.Module) -> None:
-        if not torch.is_grad_enabled() or is_not_a_real_pass():
+        hook, has_grad = self._own.hook, torch.is_grad_enabled()
+        if not (has_grad or (hook and self._unused)) or is_not_a_real_pass():
             return
-        hook = self._own.hook
-        self._calls += hook is not None
+        self._calls += has_grad and hook is not None
         if self._calls == _MOST_CALLS:
             self._stop_watching()
         if not isinstance(module, Hashable) or module in self._seen:
             return
         if isinstance(module, _Loss):
-            if hook is not None:
-                self._seen.add(module)
-                if not any(type(each.module) is type(module) for each in hook._job.models):
-                    hook.register_loss(module)
-        elif trainable := {id(each) for each in module.parameters() if each.requires_grad}:
+            if has_grad:
+                self._register_loss(module)
+        elif has_grad and (trainable := {id(x) for x in module.parameters() if x.requires_grad}):
             self._seen.add(module)
             self._register_owners_of(trainable)
+        elif self._unused and self._joins():
+            # Half of a GAN, at rest during the other's turn.
+            self._register_owners_of(set(map(id, module.parameters())) & self._awaited())
+
+    def _look_at_result(self, module: nn.Module, result: Any) -> None:
+        """A module that makes one number to train on, and learns nothing, is a loss."""
+        is_number = isinstance(result, Tensor) and not result.dim() and result.requires_grad
+        is_new = is_number and isinstance(module, Hashable) and module not in self._seen
+        if is_new and not is_not_a_real_pass() and next(module.parameters(), None) is None:
+            self._register_loss(module)
+
+    def _register_loss(self, module: nn.Module) -> None:
+        if (hook := self._own.hook) is not None:
+            self._seen.add(module)
+            if not any(type(each.module) is type(module) for each in hook._job.models):
+                hook.register_loss(module)
+
+    def _joins(self) -> bool:
+        """Whether a model that is found now is surely part of the training under way."""
+        steps = self._own.hook._training.steps if self._own.hook else 0
+        return steps < ESTABLISHED and not self._own.has_new_optimizer
 
     def _register_owners_of(self, parameters: set[int]) -> None:
-        if not parameters <= _registered():
-            for owner in _owners_of(parameters):
-                if not (set(map(id, owner.parameters())) & parameters) <= _registered():
-                    self._register(owner)
+        """And of all that share an optimizer with them, such as layers that are kept in a list."""
+        if parameters <= _registered():
+            return
+        groups = (x.param_groups for x in self._unused if not parameters.isdisjoint(held_by(x)))
+        shared = [id(x) for each in groups for group in each for x in group["params"]]
+        places = {identity: place for place, identity in enumerate(shared)}
+        wanted = parameters | places.keys()
+
+        def rank(owner: nn.Module) -> tuple[bool, int, int]:
+            own = set(map(id, owner.parameters()))
+            first = min(places.get(each, len(places)) for each in own)
+            return own.isdisjoint(parameters), -sum(1 for _ in owner.modules()), first
+
+        for owner in sorted(_owners_of(wanted), key=rank):
+            if not (set(map(id, owner.parameters())) & wanted) <= _registered():
+                self._register(owner)
 
     def _register(self, model: nn.Module) -> None:
         self._seen.update(each for each in model.modules() if isinstance(each, Hashable))
@@ -149,8 +200,7 @@ class _Finder(patches.Watcher):
         own = self._own
         hook = own.hook = own.hook or self._make_hook(Hook)
         if hook is not None:
-            joins = hook._training.steps < ESTABLISHED and not own.has_new_optimizer
-            own.has_new_optimizer = False
+            joins, own.has_new_optimizer = self._joins(), False
             register = hook.recorder.guard("attaching", hook._register)
             register("register_module", model, None, is_loss=False, joins=joins)
 
@@ -166,8 +216,7 @@ def _owners_of(parameters: set[int]) -> list[nn.Module]:
     modules = [each for each in live_instances(nn.Module) if hasattr(each, "_modules")]
     children = {id(child) for each in modules for child in each._modules.values()}
     roots = [each for each in modules if id(each) not in children]
-    owners = [x for x in roots if not parameters.isdisjoint(map(id, x.parameters()))]
-    return sorted(owners, key=lambda each: -sum(1 for _ in each.modules()))
+    return [x for x in roots if not parameters.isdisjoint(map(id, x.parameters()))]
 
 
 adapter = Adapter(Hook, lambda make_hook: _Finder(make_hook).undo)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from smhook.adapter import Kind
+from smhook_torch.losses.criteria import Criteria
 from smhook_torch.observer import Job
 from smhook_torch.patches import Scaled
 from smhook_torch.signals import Signals, Source, as_number
@@ -23,13 +24,20 @@ _Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defi
 
 class Backward:
     def __init__(
-        self, job: Job, steps: Steps, variables: Variables, signals: Signals, unseen: UnseenUpdates
+        self,
+        job: Job,
+        steps: Steps,
+        variables: Variables,
+        signals: Signals,
+        criteria: Criteria,
+        unseen: UnseenUpdates,
     ) -> None:
         self._job = job
         self._recorder = job.recorder
         self._steps = steps
         self._variables = variables
         self._signals = signals
+        self._criteria = criteria
         self._unseen = unseen
         self.scaled: Scaled | None = None
         self._follow = job.recorder.guard("following a backward pass", self._before)
@@ -60,8 +68,10 @@ class Backward:
         # A resumed step's pass may turn out to be the next step's.
         wants_loss = plan.health or Kind.LOSS in plan.kinds or self._steps.progress.is_resumed
         is_observed = job.calls["backward_began"]
-        if wants_loss or is_observed:
+        if wants_loss or is_observed or self._criteria.is_learning:
             loss = self._loss(roots, gradients, scaled)
+            if loss is not None:
+                self._criteria.backward_begins(loss)
             if loss is not None and wants_loss:
                 self._signals.add_loss(Source.BACKWARD, loss)
             if is_observed:

@@ -1,21 +1,21 @@
 """Following forward passes: which modules are tapped, and what their calls mean."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from smhook.adapter import Kind, OpenStep
+from smhook.model.mode import Mode
 from smhook_torch.activations import INPUT, KINDS, OF_LAYERS, OUTPUT, Activations
-from smhook_torch.criteria import Criteria
 from smhook_torch.discovery import live_instances
+from smhook_torch.losses.criteria import Criteria
 from smhook_torch.models import Layer, Model, unwrap, wrapper_name
 from smhook_torch.nested import tensors_in
 from smhook_torch.observer import Call, Job
-from smhook_torch.signals import Signals, Source
 from smhook_torch.steps import Steps
 from smhook_torch.taps import Tap, is_not_a_real_pass
 from smhook_torch.unseen import UnseenUpdates
@@ -39,14 +39,14 @@ class Forward:
         job: Job,
         steps: Steps,
         activations: Activations,
-        signals: Signals,
+        criteria: Criteria,
         unseen: UnseenUpdates,
     ) -> None:
         self._job = job
         self._recorder = recorder = job.recorder
         self._steps = steps
         self._activations = activations
-        self._signals = signals
+        self._criteria = criteria
         self._unseen = unseen
         #: Standing taps, by the module's id; and each model's passing ones.
         self._standing: dict[int, Tap] = {}
@@ -54,7 +54,8 @@ class Forward:
         self._surveyed: set[Model] = set()
         self._compiled: set[Model] = set()
         self._searches = 0
-        self._criteria = Criteria(job, signals)
+        #: Called at each pass that takes no short cut.
+        self.on_pass: Callable[[], None] = lambda: None
         #: The thread that is inside an outermost call, if any, and the layer that it called.
         self._inside: int | None = None
         self._outermost: Layer | None = None
@@ -75,15 +76,15 @@ class Forward:
             if layer.is_loss:
                 self._stand(layer.module, layer)
         self._tap_layers(model, model not in self._surveyed and not self._is_compiled(model))
-        if model.root.is_loss:
-            self._criteria.detach()
 
     def detach(self) -> None:
         for model in list(self._passing):
             self._tap_layers(model, False)
-        self._criteria.detach()
         for tap in self._standing.values():
             tap.remove()
+
+    def begin_manual_step(self, mode: Mode) -> None:
+        self.prepare(self._steps.begin(mode, is_manual=True))
 
     # Which modules are tapped
 
@@ -99,6 +100,7 @@ class Forward:
                 self._tap_layers(model, wanted or model not in self._surveyed)
 
     def step_ending(self, step: OpenStep, called: set[Layer]) -> None:
+        self._criteria.step_ending()
         if self._steps.has_trained_unseen:
             self._search(step)
         elif len(self._surveyed) < len(self._job.models):
@@ -107,11 +109,24 @@ class Forward:
 
     def _finish_survey(self, model: Model) -> None:
         self._surveyed.add(model)
+        if model.root.order is None:
+            self._await_later_parts(model)
         self._activations.place_the_rest(model)
         if isinstance(model.module, torch.jit.ScriptModule) and len(model.layers) > 1:
             self._tell_hidden(model, "TorchScript runs its layers out of sight")
         elif any(isinstance(x, nn.DataParallel) and len(x.device_ids) > 1 for x in model.wrappers):
             self._tell_hidden(model, "DataParallel runs copies of its layers")
+
+    def _await_later_parts(self, model: Model) -> None:
+        """A loop that calls a model's parts may come to others later, as layer by layer."""
+        idle = {""}
+        for path, layer in model.layers.items():
+            if path and layer.order is None and path.rpartition(".")[0] in idle:
+                idle.add(path)
+        taps = {tap.layer.path: tap for tap in self._passing.get(model, ())}
+        for path in idle & taps.keys():
+            if next(taps[path].module.parameters(), None) is not None:
+                self._promote(taps[path])
 
     def _search(self, step: OpenStep) -> None:
         """A step was trained with no forward pass in sight: look for where it went."""
@@ -224,6 +239,8 @@ class Forward:
                 return self._on_entry(tap, compiling, args, kwargs)
             if not self._steps.is_under_way:
                 return tap.run(compiling, args, kwargs)
+        elif inside is None and self._criteria.is_stray(layer):
+            return tap.run(compiling, args, kwargs)
         self._before_layer(layer, args, kwargs)
         output = tap.run(compiling, args, kwargs)
         self._after_layer(layer, output)
@@ -249,6 +266,7 @@ class Forward:
         step = self._steps.forward_begins(layer)
         if self._steps.progress.is_light and not self._passing:
             return False
+        self.on_pass()
         call.compiled = self._is_compiled(model)
         self.prepare(step)
         if not KINDS.isdisjoint(self._activations.kinds(step)):
@@ -285,12 +303,7 @@ class Forward:
 
     def _after_call(self, layer: Layer, call: Call, output: Any) -> None:
         self._take_outputs(layer, output)
-        if type(output) is not Tensor and self._signals.needs_a_loss:
-            is_mapping = isinstance(output, Mapping)
-            loss = output.get("loss") if is_mapping else getattr(output, "loss", None)
-            self._signals.offer_loss(Source.RETURNED, loss)
-        if not self._steps.progress.is_training:
-            self._criteria.look_for_them()
+        self._criteria.model_returned(layer, output)
         self._steps.forward_ends()
         if not self._job.optimizers and self._recorder.step is not None:
             self._unseen.forward_ended(self._recorder.step)
@@ -314,8 +327,7 @@ class Forward:
             self._activations.place(layer)
         kinds = self._activations.kinds(step)
         if layer.is_loss:
-            if self._signals.needs_a_loss:
-                self._signals.offer_loss(Source.MODULE, output)
+            self._criteria.module_returned(layer, output)
             is_wanted = Kind.LOSS in kinds or Kind.OUTPUT in kinds
         else:
             is_wanted = (Kind.OUTPUT if layer.path else Kind.PREDICTION) in kinds

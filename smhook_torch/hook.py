@@ -1,6 +1,5 @@
 """The PyTorch hook."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +21,10 @@ from smhook_torch.backend import TorchBackend
 from smhook_torch.backward import Backward
 from smhook_torch.discovery import live_instances
 from smhook_torch.forward import Forward
+from smhook_torch.libraries.deepspeed import DeepSpeed
+from smhook_torch.libraries.interception import Interceptions
+from smhook_torch.libraries.trainers import Trainers
+from smhook_torch.losses.criteria import Criteria
 from smhook_torch.models import Model, class_name, unwrap
 from smhook_torch.observer import Job
 from smhook_torch.optimizers import Optimizers
@@ -82,28 +85,30 @@ class Hook(BaseHook):
         if not self.recorder.active:
             return
         inner = unwrap(module)[0]
-        model = next((each for each in self._job.models if each.module is inner), None)
+        model = self._job.model_of(module)
         if model is None:
             if not (is_loss or isinstance(inner, _Loss)):
                 self._take_over(inner)
                 if self._has(inner):
                     self._leave_earlier_training()
                 if not joins and self.recorder.guard("placing a model", self._may_follow)(inner):
-                    rejoin = functools.partial(self._register, method, module, name, False, True)
-                    self._start_over([x for x in self._job.models if x.root.is_loss], rejoin)
+                    self._start_over_tentatively()
                 self._hold(inner)
             model = Model(module, self._unique(name or class_name(inner)), is_loss)
             self._job.models.append(model)
             self._variables.refresh()
-            self._optimizers.forget_parameters()
-        if model.is_flattened:
+            self._variables.are_incomplete = True
+            if model.parameters:
+                self._optimizers.model_joined()
+        if model.is_flattened and not any(hasattr(x.tensor, "ds_id") for x in model.parameters):
             self.recorder.notice(
                 f"flattened:{model.name}",
                 f"Weights and gradients of {model.name} are not stored, because "
                 "FullyShardedDataParallel flattens them. With fully_shard they are.",
             )
         self._forward.attach(model, module)
-        patches.attach(self._resets, patches.Follower(self._backward, self._updates, self._job))
+        patches.attach(self._resets, self._follower)
+        self._libraries.look()
 
     def _begin_fit(self, module: nn.Module) -> None:
         """A trainer is about to train this model, and no other."""
@@ -131,8 +136,22 @@ class Hook(BaseHook):
     def _start_over(self, kept: list[Model], rejoin: Callable[[], None] | None = None) -> None:
         self._begin_next_training(rejoin)
         for model in kept:
-            outermost = (*model.wrappers, model.module)[0]
-            self._register("register_module", outermost, model.name, model.root.is_loss, True)
+            self._add_again(model)
+
+    def _start_over_tentatively(self) -> None:
+        """If the earlier training goes on after all, the new models join it."""
+        kept = [each for each in self._job.models if each.root.is_loss]
+
+        def rejoin() -> None:
+            for model in job.models[len(kept) :]:
+                self._add_again(model)
+
+        self._start_over(kept, rejoin)
+        job = self._job
+
+    def _add_again(self, model: Model) -> None:
+        outermost = (*model.wrappers, model.module)[0]
+        self._register("register_module", outermost, model.name, model.root.is_loss, True)
 
     def _start_over_if_reset(self) -> None:
         """A new optimizer and other weights make the same model the next fold's."""
@@ -200,17 +219,23 @@ class Hook(BaseHook):
         job = self._job = Job(self.recorder)
         self._training.trainee = TorchTrainee(job)
         check = self.recorder.guard("comparing weights", self._start_over_if_reset)
-        self._resets = Resets(job, check)
         variables = self._variables = Variables(job)
         optimizers = self._optimizers = Optimizers(job, variables)
+        self._resets = Resets(job, optimizers, check)
         signals = self._signals = Signals(job)
         activations = Activations(job)
         steps = self._steps = Steps(job, variables, optimizers, activations, signals)
-        updates = self._updates = Updates(job, steps, variables, optimizers, signals)
+        updates = Updates(job, steps, variables, optimizers, signals)
         unseen = UnseenUpdates(job, steps, variables, optimizers, updates)
-        self._backward = Backward(job, steps, variables, signals, unseen)
-        self._forward = Forward(job, steps, activations, signals, unseen)
-        steps.catch_up, steps.on_ending = unseen.catch_up, self._forward.step_ending
+        criteria = Criteria(job, steps, signals)
+        backward = Backward(job, steps, variables, signals, criteria, unseen)
+        forward = self._forward = Forward(job, steps, activations, criteria, unseen)
+        self._follower = patches.Follower(backward, updates, criteria.hear, job)
+        self._trainers = Trainers(job, forward, signals)
+        engines = DeepSpeed(job, optimizers, backward, updates)
+        self._libraries = Interceptions([*self._trainers.interceptions(), *engines.interceptions()])
+        steps.catch_up, steps.on_ending = unseen.catch_up, forward.step_ending
+        steps.settle_loss, forward.on_pass = criteria.settle, self._libraries.look
 
     def _detach(self) -> None:
         try:
@@ -218,11 +243,12 @@ class Hook(BaseHook):
         finally:
             patches.detach(self._resets, self._job)
             self._forward.detach()
+            self._libraries.undo()
             self._job.tell("detach")
             self._make_parts()  # empty ones, so that a closed hook keeps no model alive
 
     def _begin_manual_step(self, mode: Mode) -> None:
-        self._forward.prepare(self._steps.begin(mode, is_manual=True))
+        self._forward.begin_manual_step(mode)
 
     def _end_manual_step(self) -> None:
         self.recorder.end_step()

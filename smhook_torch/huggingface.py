@@ -1,6 +1,5 @@
 """The hook as a callback of the Hugging Face Trainer."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from transformers import TrainerCallback
@@ -28,19 +27,11 @@ class HuggingFaceHook(Hook, TrainerCallback):
             self.flush()
             self._resume_from(Resume(train_step=state.global_step))
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._save_metrics(kwargs.get("metrics") or {})
-
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
-        self._save_metrics(metrics or {})
+        self._trainers.log(metrics or {})  # the only ones that the Trainer does not log
+        self.flush()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.flush()  # so that a job resumed from this checkpoint leaves no hole
 
-    on_train_end = on_save
-
-    def _save_metrics(self, metrics: Mapping[str, Any]) -> None:
-        for name, value in metrics.items():
-            if isinstance(value, int | float):
-                self.save_scalar(name, value)
-        self.flush()
+    on_train_end = on_evaluate = on_save

@@ -87,9 +87,7 @@ class LightningHook(Hook, _Callback):
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        for name, value in trainer.callback_metrics.items():
-            if isinstance(value, Tensor) and value.numel() == 1:
-                self.save_scalar(name, value)
+        self._trainers.log(trainer.callback_metrics)
 
     on_test_end = on_validation_end
 

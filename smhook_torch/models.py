@@ -19,14 +19,16 @@ _WRAPPERS = {
     "DataParallel": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DeepSpeedEngine": "module",
 }
+_WRAPPING_PACKAGES = ("torch.", "deepspeed.")
 _wrapper_names: dict[type, str | None] = {}
 
 
 def wrapper_name(module: nn.Module) -> str | None:
     kind = type(module)
     if kind not in _wrapper_names:
-        names = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
+        names = (x.__name__ for x in kind.__mro__ if x.__module__.startswith(_WRAPPING_PACKAGES))
         _wrapper_names[kind] = next((name for name in names if name in _WRAPPERS), None)
     return _wrapper_names[kind]
 
@@ -95,8 +97,10 @@ class Model:
         #: Whether some module in it is compiled, and whether some parameter is a DTensor.
         self.has_compiled_parts = False
         self.is_sharded = False
-        #: The first FSDP flattens parameters, so that no rank can tell what it holds.
+        #: The first FSDP and ZeRO-3 flatten parameters, so that no rank can tell what it holds.
         self.is_flattened = False
+        #: Under DeepSpeed, `.grad` is missing, or is not what the optimizer gets.
+        self.hides_gradients = False
         #: Goes up with each refresh.
         self.version = 0
         self._registered = registered
@@ -137,6 +141,8 @@ class Model:
                         found.append(self._variable(layer, key, tensor))
         self._members = self._list_members()
         self.version += 1
+        if "deepspeed" in sys.modules and any(hasattr(x.tensor, "ds_id") for x in self.parameters):
+            self.is_flattened = True
         self.is_sharded = "torch.distributed.tensor" in sys.modules and any(
             is_distributed(each.tensor) for each in self.parameters
         )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smhook.adapter import Entry, OpenStep, Recorder
-from smhook_torch.models import Layer, Model
+from smhook_torch.models import Layer, Model, unwrap
 
 #: A number on the host, or a 0-d tensor on an accelerator that nobody has waited for yet.
 Number = float | Tensor
@@ -128,6 +128,11 @@ class Job:
         #: None unless the profiler is on.
         self.marks: Marks | None = None
         self.calls: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
+
+    def model_of(self, module: nn.Module) -> Model | None:
+        """The registered model that this module is, in whatever wrappers."""
+        inner = unwrap(module)[0]
+        return next((each for each in self.models if each.module is inner), None)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:

@@ -1,13 +1,13 @@
 """Which optimizers train the registered models, and which of them make up one step."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
 from smhook_torch.discovery import live_instances
-from smhook_torch.models import Variable
+from smhook_torch.models import Model, Variable
 from smhook_torch.observer import Job
 from smhook_torch.variables import Variables
 
@@ -36,12 +36,24 @@ class Optimizers:
         #: The one of them, if there is only one, as in most jobs.
         self.sole: Known | None = None
         self._has_searched = False
+        #: Optimizers made since the last update, and whether a model has joined since then.
+        self._made: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._has_news = False
+        #: The one that goes first, in a loop where several take turns.
+        self._leader: Known | None = None
         self._next_rate = 0
         self._steps = 0
 
-    def forget_parameters(self) -> None:
+    def model_joined(self) -> None:
         for known in self._seen.values():
             known.sizes = []
+        self._has_searched, self._has_news, self.sole = False, True, None
+        if self._expected and not self._steps:
+            self._introduce(next(iter(self._expected)))  # the first round may still be going on
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self._made.add(optimizer)
+        self._has_news, self.sole = True, None
 
     def know(self, optimizer: Optimizer) -> Known | None:
         """None for an optimizer of other models."""
@@ -69,6 +81,16 @@ class Optimizers:
         known.identities = self._variables.identities
         return known
 
+    def claim(self, optimizer: Optimizer, model: Model) -> Known:
+        """Take an optimizer for this model's own, though it holds only copies of the parameters."""
+        known = self.know(optimizer)
+        if known is None:
+            known = self._seen[id(optimizer)]
+            known.identities = frozenset(id(each.tensor) for each in model.parameters)
+        if known not in self._expected:
+            self._introduce(known)
+        return known
+
     def search(self) -> list[Known]:
         """Every optimizer in the process that holds registered parameters, used or not."""
         built = (each for each in live_instances(Optimizer) if hasattr(each, "param_groups"))
@@ -82,7 +104,7 @@ class Optimizers:
         return next((each for each in live_instances(Optimizer) if id(each) == identity), None)
 
     def used(self, known: Known) -> None:
-        if known not in self._expected or known.first_rate is None:
+        if known not in self._expected or known.first_rate is None or self._has_news:
             self._introduce(known)
         self._expected[known] = self._steps
 
@@ -95,14 +117,30 @@ class Optimizers:
             known.first_rate = self._next_rate
         self._next_rate = max(self._next_rate, known.first_rate + len(known.sizes))
         self._expected[known] = self._steps
-        trainable = (x.tensor for x in self._variables.parameters if x.tensor.requires_grad)
-        if not self._has_searched and not known.identities.issuperset(map(id, trainable)):
-            # The rest may have an optimizer whose turn is still to come in this step.
+        # The other parameters may have an optimizer whose turn is still to come in this step.
+        # Frozen ones count: a GAN rests each half so.
+        if not self._has_searched and known.identities != self._variables.identities:
             self._has_searched = True
-            for other in self.search():
-                if not other.identities <= known.identities:
-                    self._expected.setdefault(other, self._steps)
+            self._expect_beside(known, self.search())
+        self._expect_beside(known, map(self.know, self._made))
+        self._made.clear()
+        self._has_news = False
         self._publish()
+
+    def _expect_beside(self, known: Known, others: Iterable[Known | None]) -> None:
+        for other in others:
+            if other is not None and not other.identities <= known.identities:
+                self._expected.setdefault(other, self._steps)
+
+    def note_turns(self, updated: Sequence[Known | None]) -> None:
+        """After an evaluation the order is learnt afresh."""
+        if not updated:
+            self._leader = None
+        elif len(updated) > 1 and self._leader not in self._expected:
+            self._leader = updated[0]
+
+    def begins_a_round(self, known: Known | None) -> bool:
+        return known is not None and (known is self._leader or known not in self._expected)
 
     def step_ended(self) -> None:
         if self.sole is not None:

@@ -1,4 +1,4 @@
-"""What every hook in the process shares: three wrappers and the global optimizer hooks.
+"""What every hook in the process shares: a few wrappers and the global optimizer hooks.
 
 They are in place from the first registered model until the last hook closes.
 """
@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from smhook_torch.losses import functions
 from smhook_torch.observer import Job
 from smhook_torch.taps import SLOT
 
@@ -49,12 +50,17 @@ class FollowsUpdates(Protocol):
 class Follower(NamedTuple):
     backward: FollowsBackward
     updates: FollowsUpdates
+    losses: functions.Ear
     #: Knows the thread that last ran the hook's models.
     job: Job
 
 
 class Watcher:
     """Hears of every optimizer in the process, ahead of the followers."""
+
+    wants_backward = False
+
+    def backward_begins(self, tensors: Any) -> None: ...
 
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
@@ -78,6 +84,7 @@ def attach(watcher: Watcher, follower: Follower | None = None) -> None:
             _replace(torch.autograd, "backward", _wrap_backward)
             _replace(GradScaler, "scale", _wrap_scale)
             _replace(Optimizer, "__init__", _wrap_init)
+            _undo.extend(functions.wrap_all(_loss_computed))
             # TorchScript would fail on the annotation of the attribute that holds a tap.
             ignored_attributes.append(SLOT)
             _undo.append(functools.partial(ignored_attributes.remove, SLOT))
@@ -141,6 +148,9 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:
+            for watcher in _watchers:
+                if watcher.wants_backward:
+                    watcher.backward_begins(tensors)
             afterwards = [x.backward.before(tensors, grad_tensors) for x in _here()]
             _in_backward.add(get_ident())
             set_eval_frame(compiling)
@@ -164,8 +174,8 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
         scaled = original(self, outputs)
         if self.is_enabled():
             # Plain enough for Dynamo to trace.
-            for follower, _, _ in _followers if is_dynamo_compiling() else _here():
-                follower.scaled = (self, outputs, scaled)
+            for follower in _followers if is_dynamo_compiling() else _here():
+                follower.backward.scaled = (self, outputs, scaled)
         return scaled
 
     return scale
@@ -179,6 +189,18 @@ def _wrap_init(original: Callable[..., None]) -> Callable[..., None]:
                 watcher.optimizer_made(self)
 
     return init
+
+
+def _loss_computed(function: functions.LossFunction, args: Any, kwargs: Any, result: Any) -> None:
+    compiling = set_eval_frame(None)
+    try:
+        for follower in _here():
+            follower.losses(function, args, kwargs, result)
+    finally:
+        set_eval_frame(compiling)
+
+
+skip_code(_loss_computed.__code__)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,10 +21,11 @@ _SINGLE, _DOUBLE = Spec("float32", ()), Spec("float64", ())
 class Source(IntEnum):
     """Where a loss came from. A higher one is believed first."""
 
-    MODULE = 1  # a loss module's output
+    TERMS = 1  # made of the results of loss functions, as in training
     RETURNED = 2  # the `loss` in a model's output
     BACKWARD = 3
-    RECORDED = 4
+    TRAINER = 4  # what a trainer has for a batch of evaluation
+    RECORDED = 5
 
 
 #: The sum so far from each source.
@@ -50,45 +51,38 @@ class Signals:
         #: The losses from before the last update, while it is unsure where the later belong.
         self._settled: Losses | None = None
         self._loss_spec = _SINGLE
-        self._module_calls = 0
         self._is_stored = True
         self._sees_backward = self._has_advised = False
         self._scale: Number | None = None
-        #: The norms of what each of the step's optimizers got.
-        self._parts: list[Number] = []
+        #: The norm of what the step's optimizers have got so far.
+        self._norm: Number | None = None
         #: Parameters whose gradients another rank counts.
         self._replicas: Collection[int] = ()
 
     def reset(self) -> None:
         job = self._job
         job.loss = job.gradient_norm = job.scaler = job.loss_scale = None
-        self._losses, self._parts, self._module_calls = {}, [], 0
+        self._losses, self._norm = {}, None
         self._settled = self._job.parameter_norms = None
 
     # The loss
 
-    @property
-    def needs_a_loss(self) -> bool:
-        """Whether no backward pass can be counted on to show it."""
+    def needs_a_loss(self, is_training: bool) -> bool:
+        """Whether it is wanted, and no backward pass can be counted on to show it."""
         step = self._recorder.step
-        if step is None or (self._sees_backward and step.mode is Mode.TRAIN):
+        if step is None or (self._sees_backward and is_training):
             return False
         return step.plan.health or Kind.LOSS in step.plan.kinds
 
-    def offer_loss(self, source: Source, value: object) -> None:
-        if not isinstance(value, Tensor) or value.numel() != 1 or value.is_complex():
-            return
-        self._module_calls += source is Source.MODULE
-        if source is Source.MODULE and self._module_calls > 1:
-            # How the loop weighs several losses is unknown.
-            self._losses.pop(source, None)
-            self._total_up()
-        else:
-            self.add_loss(source, value)
+    def set_loss(self, source: Source, number: Number | None) -> None:
+        self._losses.pop(source, None)
+        if number is not None:
+            self._losses[source] = number
+        self._total_up()
 
     def add_loss(self, source: Source, value: Any) -> None:
         number, earlier = as_number(value), self._losses.get(source)
-        self._losses[source] = number if earlier is None else _add(earlier, number)
+        self._losses[source] = number if earlier is None else add(earlier, number)
         self._sees_backward |= source is Source.BACKWARD
         is_single = isinstance(value, Tensor) and value.dtype is not torch.float64
         self._loss_spec = _SINGLE if is_single else _DOUBLE
@@ -101,7 +95,7 @@ class Signals:
 
     def store_loss(self, step: OpenStep) -> None:
         if not self._is_stored and self._job.loss is not None and Kind.LOSS in step.plan.kinds:
-            self._store(step, self._entry("loss", Kind.LOSS), self._job.loss, self._loss_spec)
+            self.store(step, self._entry("loss", Kind.LOSS), self._job.loss, self._loss_spec)
             self._is_stored = True
 
     def explain_missing_loss(self, step: OpenStep, was_updated: bool) -> None:
@@ -116,8 +110,8 @@ class Signals:
         elif step.mode is Mode.EVAL and self._sees_backward and not self._has_advised:
             self._has_advised = True
             message = (
-                f"Evaluation step {step.global_step} has no `loss`: a function's result cannot "
-                "be seen without a backward pass. Call hook.record_loss(loss) to store it."
+                f"Evaluation step {step.global_step} has no `loss`: it was not seen to compute "
+                "the loss that training uses. Call hook.record_loss(loss) to store it."
             )
             log.info("smhook: %s", message)
             self._recorder.notice("no evaluation loss", message, quiet=True)
@@ -150,6 +144,8 @@ class Signals:
     # The gradient norm
 
     def measure_gradients(self, variables: Sequence[Variable], scale: Number | None) -> None:
+        if any(model.hides_gradients for model in self._job.models):
+            variables = [each for each in variables if not each.layer.model.hides_gradients]
         found = {id(x.tensor): grad for x in variables if (grad := x.tensor.grad) is not None}
         if any(model.is_sharded for model in self._job.models):
             # A gradient that is still a partial sum belongs to an unfinished accumulation.
@@ -172,12 +168,15 @@ class Signals:
             for key in latest
             if (identities is None or key in identities) and key not in self._replicas
         ]
-        self._parts.append(whole if len(keys) == len(latest) else self._norm_of(keys))
+        self.add_gradient_norm(step, whole if len(keys) == len(latest) else self._norm_of(keys))
+
+    def add_gradient_norm(self, step: OpenStep, part: Number) -> None:
+        self._norm = part if self._norm is None else norm_of_norms([self._norm, part])
         entry = self._entry("gradient_norm", Kind.SIGNAL)
         if entry.info.shard is None and any(model.is_sharded for model in self._job.models):
             rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
             self._recorder.catalog.amend(entry, shard=Shard((rank,), (size,), is_norm=True))
-        self._store(step, entry, norm_of_norms(self._parts))
+        self.store(step, entry, self._norm)
 
     def _norm_of(self, keys: Iterable[int]) -> Number:
         latest = self._job.parameter_norms or {}
@@ -190,12 +189,12 @@ class Signals:
         for index, group in enumerate(groups, first):
             if (rate := group.get("lr")) is not None:
                 name = f"learning_rate/{index}" if index else "learning_rate"
-                self._store(step, self._entry(name, Kind.SIGNAL), as_number(rate))
+                self.store(step, self._entry(name, Kind.SIGNAL), as_number(rate))
 
     def store_scaling(self, step: OpenStep, was_skipped: bool) -> None:
         if self._job.loss_scale is not None:
-            self._store(step, self._entry("loss_scale", Kind.SIGNAL), self._job.loss_scale)
-            self._store(step, self._entry("update_skipped", Kind.SIGNAL), float(was_skipped))
+            self.store(step, self._entry("loss_scale", Kind.SIGNAL), self._job.loss_scale)
+            self.store(step, self._entry("update_skipped", Kind.SIGNAL), float(was_skipped))
 
     def _entry(self, name: str, kind: Kind) -> Entry:
         entry = self._entries.get(name)
@@ -203,19 +202,19 @@ class Signals:
             entry = self._entries[name] = self._recorder.declare(name, kind)
         return entry
 
-    def _store(self, step: OpenStep, entry: Entry, number: Number, spec: Spec = _DOUBLE) -> None:
+    def store(self, step: OpenStep, entry: Entry, number: Number, spec: Spec = _DOUBLE) -> None:
         if isinstance(number, float):
             step.scalar(entry, number, spec)
         else:
             step.capture([entry], [number])
 
 
-def _add(first: Number, second: Number) -> Number:
+def add(first: Number, second: Number) -> Number:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first + second.to(first.device)
     return first + second
 
 
 def _merged(first: Losses, second: Losses) -> Losses:
-    both = {source: _add(first[source], second[source]) for source in first.keys() & second.keys()}
+    both = {source: add(first[source], second[source]) for source in first.keys() & second.keys()}
     return first | second | both

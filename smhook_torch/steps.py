@@ -39,6 +39,8 @@ class Progress:
     #: Who has updated, or was skipped by a scaler; None stands for the loop's own code.
     updated: list[Known | None] = field(default_factory=list)
     was_skipped: bool = False
+    #: The number of the backward pass inside which the last update came, if it did.
+    updated_during: int | None = None
     #: Whether passes have followed an update, for an optimizer that is expected to come.
     is_resumed: bool = False
     is_manual: bool = False
@@ -66,11 +68,15 @@ class Steps(Listener):
         self.progress = Progress()
         #: Looks for an update that could not be seen as it happened.
         self.catch_up: Callable[[OpenStep], None] = lambda step: None
+        #: Works out the loss of a step that had no backward pass.
+        self.settle_loss: Callable[[], None] = lambda: None
         self.on_ending: Callable[[OpenStep, set[Layer]], None] = lambda step, called: None
         #: Whether the last step that opened in each way went on to train.
         self._led_to_training: dict[_Opening | None, bool] = {}
         #: What the last step called, if it was a batch of evaluation without `eval()`.
         self._evaluated: set[Layer] = set()
+        self._was_last_updated = True
+        self._updates_in_backward = False
         self._has_raised_stop = False
         self._is_ending = False
 
@@ -101,6 +107,7 @@ class Steps(Listener):
             self.catch_up(self._recorder.step)
         step = self._recorder.step
         if step is not None and step.finished_at is not None:
+            self.settle_loss()
             self._signals.store_loss(step)
 
     def stop_if_agreed(self) -> None:
@@ -150,7 +157,8 @@ class Steps(Listener):
                 self._file_as_training(step)
             elif progress.forwards == 1 and step.plan.kinds <= _LOSS and not step.plan.health:
                 is_ordinary = self._optimizers.sole is not None and not progress.backwards
-                progress.is_light = is_ordinary and not self._job.is_observed
+                is_followed = self._job.is_observed or self._updates_in_backward
+                progress.is_light = is_ordinary and not is_followed
                 progress.wants_loss = bool(step.plan.kinds)
         if progress.forwards == _SUSPICIOUSLY_MANY_PASSES and not self._recorder.manual:
             self._recorder.notice(
@@ -164,8 +172,7 @@ class Steps(Listener):
         recorder, step = self._recorder, self._recorder.step
         if step is None:
             return
-        if self._variables.are_incomplete:
-            self._variables.take_weights(step, lazy_only=True)
+        self._variables.take_late_weights(step)
         if step.mode is not Mode.TRAIN and not self.progress.is_training and not recorder.manual:
             recorder.finish_step()
 
@@ -186,7 +193,17 @@ class Steps(Listener):
             return not (training and progress.opening == (layer, True, False))
         if self._is_another_batch(layer) or not progress.called:
             return False
-        return step.mode is Mode.TRAIN or not self._expects_training(opening)
+        if step.mode is Mode.TRAIN or not self._expects_training(opening):
+            return True
+        return self._follows_frozen_parts(layer)
+
+    def _follows_frozen_parts(self, layer: Layer) -> bool:
+        """Whether a model's earlier parts ran without gradients only to feed this one."""
+        progress = self.progress
+        if progress.opening is None or not layer.path or layer in progress.called:
+            return False
+        first, _, training = progress.opening
+        return bool(first.path) and (training or self._was_last_updated)
 
     def _is_another_batch(self, layer: Layer) -> bool:
         """A model runs once for a batch, but a part of it that is not the first may repeat."""
@@ -252,26 +269,33 @@ class Steps(Listener):
         # Unless that batch was reentrant checkpointing's first pass.
         return has_grad or (training and None not in self._led_to_training)
 
-    def update_begins(self, known: Known | None) -> OpenStep:
+    def update_begins(self, known: Known | None, during: int | None = None) -> OpenStep:
+        """`during` is the number of the backward pass that is running, if one is."""
         step, progress = self._recorder.step, self.progress
+        self._updates_in_backward |= during is not None
         if step is None:
             return self.begin(Mode.TRAIN)
         if progress.is_manual:
             return step
         held = self._activations.take_held()
-        if known in progress.updated and not self._is_ending:
+        is_same_pass = during is not None and during == progress.updated_during
+        is_again = known in progress.updated or (
+            progress.is_resumed and self._optimizers.begins_a_round(known)
+        )
+        if is_again and not (is_same_pass or self._is_ending):
             # Nobody else's turn came, so what followed the last update was a new step.
             signals = self._signals.take_unsettled() if progress.is_resumed else None
             called = progress.called if progress.is_resumed else set()
             progress.is_resumed = False
             step = self.begin(Mode.TRAIN)
-            self.progress.called = called
+            self.progress.called, self.progress.is_training = called, True
             if signals is not None:
                 self._signals.restore(signals)
         elif step.mode is Mode.EVAL:
             self._file_as_training(step)
         self._activations.store_held(step, held)
-        self.progress.is_resumed = False
+        self._variables.take_late_weights(step)
+        self.progress.is_resumed, self.progress.updated_during = False, during
         return step
 
     def _file_as_training(self, step: OpenStep) -> None:
@@ -308,13 +332,15 @@ class Steps(Listener):
         if progress.is_resumed:
             self._activations.store_held(step, self._activations.take_held())
         was_updated = bool(progress.updated)
-        self._led_to_training[progress.opening] = was_updated
+        self._led_to_training[progress.opening] = self._was_last_updated = was_updated
+        self._optimizers.note_turns(progress.updated)
         was_in_training_mode = progress.opening is not None and progress.opening[2]
         self._evaluated = progress.called if was_in_training_mode and not was_updated else set()
         if was_updated:
             self._optimizers.step_ended()
         elif progress.opening and not progress.is_training and not progress.is_manual:
             self._recorder.correct_mode(Mode.EVAL)
+        self.settle_loss()
         self._signals.store_loss(step)
         self._signals.explain_missing_loss(step, was_updated)
         self.on_ending(step, progress.called)

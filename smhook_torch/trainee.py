@@ -11,6 +11,7 @@ from smhook.adapter import Trainee
 from smhook_torch.discovery import live_instances
 from smhook_torch.models import Model, class_name
 from smhook_torch.observer import Job
+from smhook_torch.optimizers import Optimizers
 from smhook_torch.patches import Watcher
 from smhook_torch.shards import PLAIN
 
@@ -59,7 +60,7 @@ class TorchTrainee(Trainee):
         tensors = (each.tensor for model in models for each in model.parameters)
         found: dict[str, object] = {
             "model": ", ".join(class_name(model.module) for model in models),
-            "parameters": sum(each.numel() for each in tensors if not is_lazy(each)),
+            "parameters": sum(_size(each) for each in tensors if not is_lazy(each)),
         }
         for layer in (x.module for model in models for x in model.layers.values()):
             if isinstance(layer, nn.Dropout):
@@ -78,6 +79,11 @@ class TorchTrainee(Trainee):
         return [x for x in live_instances(Optimizer) if not own.isdisjoint(held_by(x))]
 
 
+def _size(parameter: Tensor) -> int:
+    """DeepSpeed's third stage leaves a parameter empty between passes."""
+    return getattr(parameter, "ds_numel", None) or parameter.numel()
+
+
 def _is_readable(tensor: Tensor) -> bool:
     is_plain = type(tensor) in PLAIN and not (tensor.is_meta or tensor.is_sparse)
     return is_plain and tensor.requires_grad and tensor.numel() > 0
@@ -86,11 +92,13 @@ def _is_readable(tensor: Tensor) -> bool:
 class Resets(Watcher):
     """Has `check` called before the first pass after an optimizer is made for the job's models."""
 
-    def __init__(self, job: Job, check: Callable[[], object]) -> None:
+    def __init__(self, job: Job, optimizers: Optimizers, check: Callable[[], object]) -> None:
         self._job = job
+        self._optimizers = optimizers
         self._check = check
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         held = held_by(optimizer)
         if any(id(x.tensor) in held for model in self._job.models for x in model.parameters):
+            self._optimizers.optimizer_made(optimizer)
             self._job.before_next_pass = self._check

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch._C import _current_graph_task_id
 from torch._dynamo.eval_frame import skip_code
 from torch.optim import Optimizer
 
 from smhook.adapter import Kind, OpenStep
+from smhook_torch.models import Variable
 from smhook_torch.observer import Job
 from smhook_torch.optimizers import Known, Optimizers
 from smhook_torch.patches import Arguments, untraced
@@ -101,27 +103,34 @@ class Updates:
         optimizer, known = stepping
         job, variables = self._job, self._variables
         self.stepped.add(id(optimizer))
-        step = self._steps.update_begins(known)
+        backward_pass = _current_graph_task_id()
+        in_backward = backward_pass != -1
+        step = self._steps.update_begins(known, backward_pass if in_backward else None)
         kinds = step.plan.kinds
+        owned: list[Variable] = []
+        if in_backward:  # the other gradients are still to come, or cleared already
+            owned = [x for x in self._optimizers.variables_of(known) if x.tensor.grad is not None]
+        elif Kind.GRADIENT in kinds or Kind.UPDATE in kinds:
+            owned = self._optimizers.variables_of(known)
         # A fused optimizer is given the scaler's verdict and scale, and applies them itself.
         overflow, scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
         is_skipped = overflow is not None and bool(overflow)
-        if step.plan.health and not self._signals.has_measured():
+        if step.plan.health and (in_backward or not self._signals.has_measured()):
             unscale = None if scale is None else as_number(scale)
-            self._signals.measure_gradients(variables.parameters, unscale)
+            self._signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
         self._note(step, optimizer, known, is_skipped)
         if is_skipped:
             self._finish()
             return
         if Kind.GRADIENT in kinds:
-            owned = self._optimizers.variables_of(known) + self._optimizers.strays_beside(known)
-            variables.take_gradients(step, owned, scale)
+            strays = [] if in_backward else self._optimizers.strays_beside(known)
+            variables.take_gradients(step, owned + strays, scale)
         if job.calls["before_update"]:
             job.tell("before_update", optimizer)
         if self._recorder.stop_reason is not None:
             self._steps.stop_if_agreed()
         if Kind.UPDATE in kinds:
-            variables.remember(step, self._optimizers.variables_of(known))
+            variables.remember(step, owned)
         self._stepping, self._has_begun = stepping, True
         if job.marks is not None:
             job.marks.update_begins()
@@ -158,6 +167,30 @@ class Updates:
         if not is_skipped:
             self._variables.take_updates(step)
             self._job.tell("after_update", None)
+        self._finish()
+
+    def begin_hidden(self, optimizer: Optimizer, known: Known, shows_updates: bool) -> None:
+        """An engine is about to update the model from gradients that only it can see."""
+        self._steps.progress.is_light = False
+        step = self._steps.update_begins(known)
+        self._note(step, optimizer, known, is_skipped=False)
+        self._steps.stop_if_agreed()
+        if shows_updates and Kind.UPDATE in step.plan.kinds:
+            self._variables.remember(step, self._optimizers.variables_of(known))
+        if self._job.marks is not None:
+            self._job.marks.update_begins()
+
+    def end_hidden(self, optimizer: Optimizer, gradient_norm: Any, is_skipped: bool) -> None:
+        if self._job.marks is not None:
+            self._job.marks.phase_ends()
+        if (step := self._recorder.step) is not None:
+            self._steps.progress.was_skipped |= is_skipped
+            self._signals.store_scaling(step, self._steps.progress.was_skipped)
+            if gradient_norm is not None:
+                self._signals.add_gradient_norm(step, as_number(gradient_norm))
+            if not is_skipped:
+                self._variables.take_updates(step)
+            self._job.tell("update_skipped" if is_skipped else "after_update", optimizer)
         self._finish()
 
     def forget_call(self) -> None:

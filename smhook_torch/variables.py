@@ -27,7 +27,7 @@ class Variables:
         #: The parameters that can be stored, and every parameter's id.
         self.parameters: list[Variable] = []
         self.identities: frozenset[int] = frozenset()
-        #: Whether some lazy parameter was still without values when the weights were taken.
+        #: Whether the step's weights lack some: a lazy layer's, or a model's that joined since.
         self.are_incomplete = False
         #: Whether any model's parameters are spread over ranks.
         self.are_sharded = False
@@ -61,10 +61,10 @@ class Variables:
         if self._before_update:
             self._forget_copies()
 
-    def take_weights(self, step: OpenStep, lazy_only: bool = False) -> None:
+    def take_weights(self, step: OpenStep) -> None:
         """Once a step, and again if the step turns out to have another mode's plan."""
         plan = step.plan
-        if self._taken_for is plan and not lazy_only:
+        if self._taken_for is plan and not self.are_incomplete:
             return
         is_repeat, self._taken_for = self._taken_for is not None, plan
         self.are_incomplete = False
@@ -78,12 +78,16 @@ class Variables:
             pairs = [(self._entry(x, _kind_of(x)), x.tensor) for x in self.parameters]
         if Kind.BUFFER in plan.kinds:
             pairs = pairs + [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
-        if self._values is None:
+        if self._values is None or Kind.BUFFER in plan.kinds:
             ready = [pair for pair in pairs if not is_lazy(pair[1])]
             self.are_incomplete = len(ready) < len(pairs)
             self._values = None if self.are_incomplete else pairs[: len(self.parameters)]
             pairs = ready
         _capture(step, [pair for pair in pairs if not step.has(pair[0])] if is_repeat else pairs)
+
+    def take_late_weights(self, step: OpenStep) -> None:
+        if self.are_incomplete:
+            self.take_weights(step)
 
     def take_gradients(
         self, step: OpenStep, variables: Iterable[Variable], scale: Tensor | None = None
@@ -91,7 +95,7 @@ class Variables:
         pairs = []
         for variable in variables:
             gradient = variable.tensor.grad
-            if gradient is None and not variable.tensor.requires_grad:
+            if gradient is None and not _can_learn(variable.tensor):
                 continue
             entry = self._gradients.get(variable)
             if entry is None:
@@ -111,7 +115,7 @@ class Variables:
         wanted = [
             (entry, variable, shards.local(variable.tensor).detach())
             for variable in variables
-            if variable.tensor.requires_grad
+            if _can_learn(variable.tensor)
             and step.plan.request(entry := self._entry(variable, Kind.UPDATE))
         ]
         self._forget_copies()
@@ -168,6 +172,10 @@ class Variables:
             if shard is not None:
                 self._recorder.catalog.amend(entry, shard=shard)
         return entry
+
+
+def _can_learn(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not is_lazy(tensor)
 
 
 def _kind_of(variable: Variable) -> Kind:

@@ -17,8 +17,8 @@ from smhook.profiler import batches, stored
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
 from smhook_torch.patches import untraced
+from smhook_torch.patching import Method, Patch, Wrap, calling
 from smhook_torch.profiling import workers
-from smhook_torch.profiling.patching import Method, Patch, Wrap, calling
 
 #: Bounds the events that wait in memory while a loader is read and no step ends.
 _MOST_EVENTS = 100_000

@@ -17,7 +17,7 @@ from smhook.launch import order
 from smhook.profiler import sagemaker
 from smhook.profiler.batches import Rings, start_worker
 from smhook.profiler.config import parse_profile
-from smhook_torch.profiling.patching import Method, Patch, calling
+from smhook_torch.patching import Method, Patch, calling
 
 ITERATOR = dataloader._MultiProcessingDataLoaderIter
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)

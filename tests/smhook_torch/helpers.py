@@ -1,5 +1,6 @@
 """Tiny models and loops."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.optim import optimizer as optimizer_module
 import smhook
 import smhook_torch
 from smhook.model.info import Kind
+from smhook_torch.auto import adapter
 
 
 class Net(nn.Module):
@@ -46,6 +48,25 @@ def hook_on(out_dir, *models, every=1, **arguments):
     for model in models:
         hook.register_module(model)
     return hook
+
+
+@contextlib.contextmanager
+def recording(out_dir, has_hook, *models, **arguments):
+    """With a hook on the models, or with the models left to be found, as under `smhook run`."""
+    hooks = [hook_on(out_dir, *models, **arguments)] if has_hook else []
+
+    def make_hook(kind):
+        if not hooks:
+            hooks.append(hook_on(out_dir, **arguments))
+        return hooks[0]
+
+    undo = (lambda: None) if has_hook else adapter.auto_attach(make_hook)
+    try:
+        yield
+    finally:
+        undo()
+        for hook in hooks:
+            hook.close()
 
 
 def sgd(model, **options):
@@ -104,6 +125,7 @@ def attached_to(model):
     return (
         torch.autograd.backward,
         torch.amp.GradScaler.scale,
+        (F.mse_loss.__code__, F.mse_loss.__kwdefaults__, dict(vars(F.mse_loss))),
         len(optimizer_module._global_optimizer_pre_hooks),
         len(optimizer_module._global_optimizer_post_hooks),
         len(nn.modules.module._global_forward_hooks),

@@ -90,11 +90,11 @@ def test_modes_are_inferred(out_dir, calls_eval, registers_loss):
 
 
 def test_an_evaluation_loss_that_cannot_be_known_is_not_guessed(out_dir, caplog):
-    model, first, second = seeded(), nn.CrossEntropyLoss(), nn.MultiMarginLoss()
+    model, first, second = seeded(), nn.L1Loss(), nn.MultiMarginLoss()
     with hook_on(out_dir, model):
         train(model, 1)
-        evaluate(model.eval(), 2)
-        evaluate(model, 2, lambda logits, y: first(logits, y) + 0.1 * second(logits, y))
+        evaluate(model.eval(), 2, lambda logits, y: logits.max())
+        evaluate(model, 2, lambda logits, y: first(logits[:, 0], y) + 0.1 * second(logits, y))
     assert create_trial(out_dir).tensor("loss").steps() == [0]
     assert caplog.text.count("record_loss") == 1
 
@@ -340,7 +340,7 @@ def test_a_loop_with_no_optimizer(out_dir, micro_batches, zero_first):
         evaluate(model.eval(), 1)
     trial = create_trial(out_dir)
     assert modes_of(trial) == "TTTE"
-    assert series(trial, "loss") == pytest.approx([total for total, _, _ in truth])
+    assert series(trial, "loss", modes.TRAIN) == pytest.approx([total for total, _, _ in truth])
     for step, (_, before, grads) in enumerate(truth):
         assert_stored(trial, "Net_fc1.weight", step, before["fc1.weight"])
         assert_stored(trial, "gradient/Net_fc1.weight", step, grads["fc1.weight"])

@@ -1,4 +1,4 @@
-"""Patches of PyTorch's methods that can be undone in any order."""
+"""Patches of methods that can be undone in any order."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ _retired: dict[Method, Method] = {}
 class Patch:
     """Puts `wrap(original, patch)` in a method's place. That must do nothing unless `is_on`."""
 
-    def __init__(self, owner: type, name: str, wrap: Wrap) -> None:
+    def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
         self.is_on = True
         self._owner, self._name, self._original = owner, name, getattr(owner, name)
         self._wrapper = functools.wraps(self._original)(wrap(self._original, self))

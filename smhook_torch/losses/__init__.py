@@ -1,0 +1,1 @@
+"""The loss of a step that has no backward pass to show it."""

@@ -10,7 +10,6 @@ from smhook.config.settings import Settings
 from smhook.storage import LocalStore, Store, open_store
 from smhook.writer.spool import Spool
 
-_ANSWER_SECS = 5.0
 #: File locks keep other processes out, but not this one's threads. By process and run.
 _turns: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
 
@@ -27,13 +26,13 @@ def send_leftovers(store: Store, settings: Settings) -> bool:
     spools = [x for x in Spool.find(settings.spool_dir) if any(map(x.is_for, places))]
     if not spools:
         return True
-    deadline, all_sent = time.monotonic() + settings.stall_secs, threading.Event()
+    all_sent = threading.Event()
 
     def work() -> None:
         turn = _turns[os.getpid(), store.location]
         if turn.acquire(timeout=settings.stall_secs):
             try:
-                if _send_each(spools, store, deadline):
+                if _send_each(spools, store, settings.stall_secs):
                     all_sent.set()
             finally:
                 turn.release()
@@ -46,15 +45,15 @@ def send_leftovers(store: Store, settings: Settings) -> bool:
     return all_sent.is_set()
 
 
-def _send_each(spools: list[Spool], store: Store, deadline: float) -> bool:
-    is_whole = True
+def _send_each(spools: list[Spool], store: Store, secs: float) -> bool:
+    is_whole, deadline = True, time.monotonic() + secs
     while True:
         with_others = []
         for spool in spools:
             try:
                 holder = spool.claim()
                 if holder is None:
-                    _send(spool, store)
+                    _send(spool, store, secs)
                 elif holder == "sender":
                     with_others.append(spool)
             except Exception as error:
@@ -71,8 +70,8 @@ def _send_each(spools: list[Spool], store: Store, deadline: float) -> bool:
         time.sleep(0.05)
 
 
-def _send(spool: Spool, store: Store) -> None:
+def _send(spool: Spool, store: Store, secs: float) -> None:
     if not spool.is_for(store.location):
         store = open_store(spool.location)
-    if size := sum(spool.send_all(store.limited(_ANSWER_SECS, tries=5))):
+    if size := sum(spool.send_all(store.limited(secs, tries=5))):
         log.warning("smhook: sent %s that an earlier job left to %s.", human_bytes(size), store.url)

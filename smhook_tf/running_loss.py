@@ -31,7 +31,7 @@ class EmptiedMean:
 
     def __init__(self, tracker: Any) -> None:
         self._handles = (tracker.total.value.handle, tracker.count.value.handle)
-        self._dtype = tf.as_dtype(tracker.dtype)
+        self._dtype = tracker.total.value.dtype
         self._zero = tf.zeros((), self._dtype)
 
     def around(self, step: Callable[[], Any]) -> tuple[Any, float]:

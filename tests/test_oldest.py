@@ -1,0 +1,14 @@
+"""`ci/oldest` proves the ranges in pyproject.toml only while its pins are their lower ends."""
+
+import re
+
+from tests.jobs import ROOT
+
+
+def test_every_lower_bound_is_pinned():
+    declared = re.findall(r'"(\w+)>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    pins = (ROOT / "ci/requirements/oldest.txt").read_text()
+    pinned = dict(re.findall(r"^(\w+)(?:-cpu)?==(.+)", pins, re.MULTILINE))
+    bounds = {name: version for name, version in declared if name != "hatchling"}
+    assert bounds.keys() == pinned.keys()
+    assert [x for x in bounds if not f"{pinned[x]}.".startswith(f"{bounds[x]}.")] == []

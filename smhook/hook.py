@@ -11,6 +11,7 @@ from smhook._messages import log
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.open_step import OpenStep
 from smhook.capture.user_values import save_value, set_timestamp
+from smhook.cluster.ray import out_of_scratch_folder
 from smhook.config import checks, switches
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
@@ -72,8 +73,9 @@ class BaseHook(Succession):
         config_file: Location | None = None,
     ) -> None:
         given = {k: value for k, value in locals().items() if k != "self" and value is not None}
-        self._arguments = given
-        settings = resolve_settings(given)
+        with out_of_scratch_folder():
+            settings = resolve_settings(given)
+        self._arguments = given | {"config_file": settings.config_file}
         self._build(settings)
         self._begin_life()
         reason = switches.switched_off() or switches.too_old(

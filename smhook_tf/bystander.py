@@ -39,10 +39,11 @@ class Bystander:
                 "callback only",
                 f"Gradients, the batch and layers' inputs and outputs are not stored: {self._why}. "
                 "Weights, updates, optimizer variables, metrics and the loss are.",
+                unseen=_UNSEEN,
             )
         if model.steps_per_execution > 1:
             message = "Each block of steps_per_execution batches is recorded as one step"
-            recorder.notice("blocks", f"{message}: {self._why}.")
+            recorder.notice("blocks", f"{message}: {self._why}.", unseen=[Kind.LOSS])
         capture.model(model)
         if self._mode is Mode.TRAIN and model.optimizer is not None:
             capture.before_update(model.optimizer, model.trainable_variables, is_compiled=False)
@@ -97,7 +98,9 @@ class Bystander:
             self._shared.recorder.notice(
                 "rounded loss",
                 "`loss` may be over 1% off: it is worked out from Keras's total for the epoch, "
-                f"which is far larger, as {self._why}. hook.record_loss stores an exact one.",
+                f"which is far larger, as {self._why}.",
+                unseen=[Kind.LOSS],
+                with_hook="hook.record_loss stores an exact one.",
             )
         return loss
 

@@ -217,7 +217,8 @@ class StepCapture:
                 is_free = name not in _SIGNALS and (not entry or entry.info.kind is Kind.METRIC)
                 entry = recorder.declare(name if is_free else f"metric/{name}", Kind.METRIC)
                 if backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
-                    recorder.skipped(entry, "it is too large for a metric; use hook.save_tensor")
+                    advice = "; use hook.save_tensor" * recorder.script_has_hook
+                    recorder.skipped(entry, f"it is too large for a metric{advice}")
                 else:
                     self.step.capture([entry], [value])
 
@@ -279,7 +280,7 @@ class StepCapture:
             local = next((entry for entry in gradients if entry not in reduced), None)
             if local is not None and self.step.plan.request(local):
                 message = "Gradients are this worker's own: their sum over workers is not visible."
-                recorder.notice("local gradients", message)
+                recorder.notice("local gradients", message, unseen=[Kind.GRADIENT])
         return gradients | reduced
 
     def _report_hidden(

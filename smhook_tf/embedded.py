@@ -30,8 +30,9 @@ class Embedded:
         if tf.__internal__.get_enclosing_xla_context() is not None or local_replicas() > 1:
             self._shared.recorder.notice(
                 "embedded",
-                "wrap_tape and wrap_optimizer record nothing in a tf.function that XLA compiles "
-                "or that runs on several devices. Wrap the function with hook.wrap_step.",
+                "Tapes and optimizers record nothing in a tf.function that XLA compiles or that "
+                "runs on several devices.",
+                with_hook="Wrap the function with hook.wrap_step.",
             )
             return None
         graph, watch = tf.compat.v1.get_default_graph(), self._watch() if self._watch else None

@@ -202,7 +202,7 @@ class Runner:
         if self._mode is Mode.TRAIN and self._shared.recorded_loss(capture.step) is None:
             outcome = "`loss` is what train_step reports" if "loss" in logs else "none is stored"
             message = f"The loss that was differentiated could not be seen, so {outcome}."
-            self._recorder.notice("unseen loss", message)
+            self._recorder.notice("unseen loss", message, quiet="loss" in logs, unseen=[Kind.LOSS])
 
     def _say_what_was_not_seen(self, capture: StepCapture, sightings: list[Sighting]) -> None:
         outline = self._graphs.outline or sightings
@@ -212,6 +212,7 @@ class Runner:
                 "unseen gradients",
                 "No gradients are stored: train_step gave none to a Keras optimizer, or did so "
                 "inside a tf.function of its own.",
+                unseen=[Kind.GRADIENT],
             )
 
     def _inputs_and_labels(self, batch: Any) -> tuple[list[Any], list[Any]]:

@@ -3,15 +3,17 @@
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from smhook._messages import log
 from smhook._redaction import error_text, redacted
-from smhook.capture.catalog import Entry
+from smhook.capture.catalog import HEALTH, Catalog, Entry
 from smhook.capture.plan import Scope
+from smhook.capture.selection import Selection
 from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, StopTraining
+from smhook.model.info import Kind
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,6 +22,12 @@ _MOST_SKIPS_LOGGED = 20
 
 
 class Reporter(ABC):
+    #: False while `smhook run` makes this process's hooks.
+    script_has_hook: ClassVar[bool] = True
+
+    catalog: Catalog
+    selection: Selection
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         #: False once the hook is closed or turned off. Guarded callbacks then do nothing.
@@ -37,12 +45,28 @@ class Reporter(ABC):
     def note(self, kind: str, /, **data: Any) -> None:
         """Record JSON data in the run."""
 
-    def notice(self, key: str, message: str, *, quiet: bool = False) -> None:
-        """Tell the user, once for each `key`, and record it in the run."""
+    def notice(
+        self,
+        key: str,
+        message: str,
+        *,
+        quiet: bool = False,
+        unseen: Iterable[Kind] = (),
+        with_hook: str = "",
+    ) -> None:
+        """Record it in the run, once for each `key`, and tell the user unless it is `quiet`.
+
+        One about kinds of tensor that are `unseen` is quiet unless the user selected any of them.
+        `with_hook` is advice that only a script with a hook of its own can follow.
+        """
         if key in self._noticed:
             return
         self._noticed.add(key)
         if self.scope is Scope.ALL or key.startswith("failed:"):
+            if with_hook and self.script_has_hook:
+                message = f"{message} {with_hook}"
+            if kinds := frozenset(unseen):
+                quiet |= not any(kinds & self.catalog.possible_kinds(x) for x in self._chosen())
             (log.debug if quiet else log.warning)("smhook: %s", message)
             self.note("notice", key=key, message=message)
 
@@ -51,9 +75,19 @@ class Reporter(ABC):
         if self.settings.strict and isinstance(reason, BaseException):
             raise reason
         key = f"skipped:{entry.name}"
-        self._skips += key not in self._noticed
+        if key in self._noticed:
+            return
+        # A limit that only `health` meets is for `inspect` to show.
+        is_limit = isinstance(reason, str) and HEALTH in entry.info.collections
+        quiet = is_limit and self._chosen().isdisjoint(entry.info.collections)
+        self._skips += not quiet
         message = f"{entry.name} is not stored: {redacted(reason)}"
-        self.notice(key, message, quiet=self._skips > _MOST_SKIPS_LOGGED)
+        self.notice(key, message, quiet=quiet or self._skips > _MOST_SKIPS_LOGGED)
+
+    def _chosen(self) -> set[str]:
+        """The collections that the user asked for. To make a hook is to ask for the losses."""
+        defaults = {HEALTH} if self.script_has_hook else {HEALTH, self.selection.always}
+        return set(self.selection.names()) - defaults | set(self.settings.include_collections)
 
     def failed(self, what: str, error: BaseException) -> None:
         """Report a failure once and carry on; with `strict`, raise it."""

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -71,7 +72,7 @@ def command(
     if as_json:
         print_json(result.to_json())
     else:
-        print_findings(result)
+        _print_verdict(result)
     unmet = [each for each in result.skipped if each.rule in needed_names]
     for each in unmet:
         print(printable(f"smhook: {each.rule} is required: {each.reason}"), file=sys.stderr)
@@ -96,8 +97,8 @@ def _announce(stream: TextIO, finding: Finding) -> None:
     print(printable(f"{finding.severity}: {finding}"), file=stream, flush=True)
 
 
-def print_findings(result: Findings) -> None:
-    for finding in result.findings:
+def print_each(findings: Sequence[Finding]) -> None:
+    for finding in findings:
         say(f"{finding.severity}: {finding.heading}", _STYLES[finding.severity])
         say(f"  {finding.message}")
         if finding.advice:
@@ -109,6 +110,12 @@ def print_findings(result: Findings) -> None:
             more = f" (and {len(others)} more like it)" if others else ""
             say(f"  With it: {first}{more}", "dim")
         say()
+
+
+def _print_verdict(result: Findings) -> None:
+    print_each(result.findings)
+    if result.passed:
+        say(f"Passed: {', '.join(result.passed)}", "dim")
     unfed = [each.rule for each in result.skipped if "no data" in each.reason]
     for each in result.skipped:
         if each.rule not in unfed or len(unfed) <= 3:

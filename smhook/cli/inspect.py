@@ -1,6 +1,8 @@
 """smhook inspect"""
 
+import contextlib
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -9,6 +11,8 @@ import typer
 from smhook._messages import human_bytes
 from smhook.cli.output import JsonOption, RunArgument, TrainingOption, print_json, print_table, say
 from smhook.config import checks
+from smhook.format.records import MALFORMED
+from smhook.job.cost import estimate_text
 from smhook.reader.summary import status_text, summarize
 from smhook.reader.trial import create_trial
 from smhook.report.trainings import table_of_trainings
@@ -31,6 +35,7 @@ def command(
     trial = create_trial(run, training=training, attempt=attempt)
     summary = summarize(trial)
     summary["trainings"] = table_of_trainings(trial)
+    summary["estimate"] = next((note.data for note in trial.notes("estimate")[-1:]), None)
     summary["tensors"] = [each for each in summary["tensors"] if re.search(regex, each["name"])]
     if as_json:
         print_json(summary)
@@ -51,6 +56,8 @@ def command(
             say(key.replace("_", " ").capitalize(), "bold")
             for line in lines:
                 say(f"  {line}")
+    say()
+    say(f"For plots: smhook report {shlex.quote(run)} --output report.html", "dim")
 
 
 def _print_trainings(trainings: Sequence[Mapping[str, Any]]) -> None:
@@ -81,6 +88,8 @@ def _print_job(summary: Mapping[str, Any]) -> None:
     if summary["incomplete_steps"]:
         say(f"  {summary['incomplete_steps']} more steps are not finished by every worker")
     say(f"  size: {human_bytes(summary['bytes'])} in {summary['files']} files")
+    with contextlib.suppress(*MALFORMED):
+        say(f"  {estimate_text(**summary['estimate'])}")
 
 
 def _tensor_row(tensor: Mapping[str, Any]) -> tuple[object, ...]:

@@ -4,9 +4,11 @@ import contextlib
 import json
 import shlex
 import sys
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from smhook.cli.check import print_findings
+from smhook.cli.check import print_each
 from smhook.cli.output import say
 from smhook.cluster.launchers import resolve_worker
 from smhook.cluster.process import this_launch
@@ -18,9 +20,36 @@ from smhook.job.history import Resume
 from smhook.launch.order import Order, take_reports
 from smhook.reader.journal import Ending
 from smhook.reader.trainings import of_launch
-from smhook.reader.trial import create_trial
-from smhook.rules import verdicts
+from smhook.reader.trial import Trial, create_trial
+from smhook.rules import Findings, verdicts
 from smhook.rules.checking import check_each
+
+_NOTHING = "nothing could be judged"
+#: A verdict of fewer than this share of the rules says little.
+_FEW = 0.2
+
+
+class Judged(NamedTuple):
+    """One training, and the verdict on it."""
+
+    result: Findings
+    trial: Trial
+
+    def doubts(self) -> Iterator[str]:
+        result, trial = self.result, self.trial
+        if trial.status == "signal":
+            yield "the job was interrupted"
+        keys = (str(note.data.get("key")) for note in trial.notes("notice"))
+        if trial.notes("gap") or trial.damage or any(x.startswith("failed:") for x in keys):
+            yield "a part of the recording failed"
+        if not result.ok:
+            return
+        if not result.was_judged:
+            yield _NOTHING
+        elif len(result.passed) < _FEW * (len(result.passed) + len(result.skipped)):
+            yield "little could be judged"
+        elif any(each.rule == "loss_not_decreasing" for each in result.skipped):
+            yield "the loss's trend could not be judged"
 
 
 def main(order: Order, ending: Ending) -> None:
@@ -35,24 +64,58 @@ def main(order: Order, ending: Ending) -> None:
             "smhook: found nothing to attach to, so nothing was recorded. It attaches when a "
             "PyTorch, Keras, MXNet or XGBoost model is trained."
         )
-    for out_dir, is_own in runs.items():
-        if is_own:
-            say(f"smhook: the script made its own hook, on {out_dir}, and was left alone.")
-            continue
+    remark = " The script made its own hook, and was left alone." * any(runs.values())
+    calm: dict[str, list[Judged]] = {}
+    for out_dir in runs:
         try:
-            trial = create_trial(out_dir)
-            own = of_launch(trial._run.trainings, this_launch())
-            if not own and worker.world_size == 1:  # else the chief had a `smhook run` of its own
-                raise RunNotFound
-            say()
-            print_findings(verdicts.combine(check_each(trial, own or trial._run.covered)))
+            trainings = _judge(out_dir, is_alone=worker.world_size == 1)
         except RunNotFound:
-            say("smhook: no step was recorded.")
+            say(f"smhook: no step was recorded in {out_dir}.{remark}")
             continue
         except (SMHookError, OSError) as error:
             say(f"smhook: the run cannot be checked: {error}")
-        say(f"Run: {out_dir}", "bold")
-        say(f"For plots: smhook report {shlex.quote(out_dir)} --output report.html")
+            continue
+        result = _combined(trainings)
+        if result.ok:
+            calm[out_dir] = trainings
+        else:
+            say()
+            print_each([each for each in result.findings if each.severity != "info"])
+            say(f"smhook: {_verdict(trainings)}{remark} Run: {out_dir}", "bold")
+            say(f"For plots: smhook report {shlex.quote(out_dir)} --output report.html")
+    if calm:
+        more = f" and {len(calm) - 1} more" * (len(calm) > 1)
+        trainings = [each for of_run in calm.values() for each in of_run]
+        say(f"smhook: {_verdict(trainings)}{remark} Run: {next(iter(calm))}{more}")
+
+
+def _judge(out_dir: str, is_alone: bool) -> list[Judged]:
+    trial = create_trial(out_dir)
+    own = of_launch(trial._run.trainings, this_launch())
+    if not own and is_alone:  # else the chief had a `smhook run` of its own
+        raise RunNotFound
+    names = own or trial._run.covered
+    results = check_each(trial, names).values()
+    return [Judged(x, trial._still_of(name)) for x, name in zip(results, names, strict=True)]
+
+
+def _combined(trainings: Sequence[Judged]) -> Findings:
+    return verdicts.combine(dict(enumerate(each.result for each in trainings)))
+
+
+def _verdict(trainings: Sequence[Judged]) -> str:
+    """One sentence, with all that keeps it from being a clean bill of health."""
+    result, count = _combined(trainings), len(trainings)
+    headline = result.headline
+    if result.findings and result.ok:
+        rules = ", ".join(dict.fromkeys(each.rule for each in result.findings))
+        headline = f"No warnings, and {headline} for information ({rules})"
+    doubts = Counter(doubt for each in trainings for doubt in each.doubts())
+    if not (result.was_judged or result.findings):
+        del doubts[_NOTHING]  # the headline says so
+    said = [f"in {n} {doubt}" if n < count else doubt for doubt, n in doubts.items()]
+    where, but = f" in {count} trainings" * (count > 1), f", but {' and '.join(said)}" * bool(said)
+    return f"{headline}{where}{but}; {result.tally}."
 
 
 def _record_failure(arguments: dict[str, Any], ending: Ending) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from smhook.cluster.ascend import ascend_worker
+from smhook.cluster.ray import ray_worker
 from smhook.cluster.values import is_number, json_file, number, ranked, reading, variable
 from smhook.cluster.worker import Launch, Worker
 from smhook.config.settings import Settings
@@ -30,10 +31,13 @@ class _Launcher(NamedTuple):
 
 def resolve_worker(settings: Settings, from_framework: Worker | None) -> Worker:
     """Raises ConfigError if the source that decides is malformed."""
+    in_ray = ray_worker()
     if settings.world_size is not None:
         worker = Worker(settings.rank, settings.world_size, "arguments")
     else:
-        worker = _bystander() or from_framework or _from_launcher()[0]
+        worker = _bystander() or from_framework or in_ray or _from_launcher()[0]
+    if in_ray is not None:  # whose variables may be left over from the cluster's own launcher
+        return replace(worker, launch=in_ray.launch)
     names: tuple[str, ...] = ()
     with contextlib.suppress(ConfigError):  # of a launcher that did not decide
         launched, named_by = _from_launcher()

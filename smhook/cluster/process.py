@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from smhook.cluster.ray import driver_name
+
 #: Set by `smhook run`, so that all the processes of its script are one launch.
 LAUNCH_VARIABLE = "_SMHOOK_LAUNCH"
 
@@ -21,7 +23,7 @@ def this_process() -> dict[str, Any]:
 def this_launch() -> str:
     """A name for this start of the program. In a notebook, each run of a cell is one."""
     script = _script_process()
-    name = f"{socket.gethostname()}-{script.pid}-{script.create_time():.0f}"
+    name = driver_name() or f"{socket.gethostname()}-{script.pid}-{script.create_time():.0f}"
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     cell = f"-{shell.execution_count}" if shell else ""
     return os.environ.get(LAUNCH_VARIABLE, name) + cell

@@ -10,7 +10,8 @@ class Launch:
     #: The launcher's names for it. All its ranks see the same; another launch may too.
     names: tuple[str, ...] = ()
     #: How often the launcher has started the job again, after a failure or a preemption.
-    restarts: int = 0
+    #: None if it does not tell: the run then does, by the job's name.
+    restarts: int | None = 0
     #: Whether the ranks have formed a group, so that each was alive before any took a step.
     has_met: bool = False
     #: The launcher's name for the job, which its restarts keep.

@@ -20,6 +20,7 @@ from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, SMHookError, StorageError, StoreBusy
 from smhook.format import paths, run_file
 from smhook.job import joining, sigterm
+from smhook.job.announcement import announce
 from smhook.job.history import Evidence
 from smhook.job.training import Training
 from smhook.model.info import TensorInfo
@@ -207,9 +208,10 @@ class Attempt:
             if not self._claim.is_first:
                 log.warning(
                     "smhook: another process of this job is writing to %s, so this one records "
-                    "nothing, and only logs its findings. Give each its own out_dir, or pass "
-                    "rank= and world_size=.",
+                    "nothing, and only logs its findings.%s",
                     store.url,
+                    " Give each its own out_dir, or pass rank= and world_size=."
+                    * self._recorder.script_has_hook,
                 )
                 self._could_not_open = True
                 return
@@ -220,13 +222,8 @@ class Attempt:
         self._joining, self._start, ticket = way_in, way_in.start, way_in.ticket
         if ticket.training != self._training.name:
             self._training.name, self._training.trail = ticket.training, way_in.trail
-        if self._is_chief and ticket.is_resumed and (evidence.resume or not is_repeat):
-            log.warning(
-                "smhook: continuing the training in %s from step %d, as attempt %d.",
-                *(store.url, self._start.global_step, ticket.attempt.number),
-            )
-        elif self._is_chief and ticket.attempt.number and not (is_repeat or ticket.is_resumed):
-            log.info("smhook: a new training begins in %s. The earlier ones are kept.", store.url)
+        if self._is_chief:
+            announce(store.url, way_in, is_repeat and not (evidence.resume and ticket.is_resumed))
 
     def _open_writer(self, way_in: joining.Joining, is_committed: bool) -> BackgroundWriter:
         settings, worker = self._settings, self._worker

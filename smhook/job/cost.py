@@ -5,6 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, median
+from typing import Any
 
 from smhook._messages import human_bytes, log
 from smhook.capture.catalog import HEALTH
@@ -65,6 +66,16 @@ class Estimate:
         return Stretch(
             _power_of_two(selected_secs / max(room - health_secs / health, least)), health
         )
+
+
+def estimate_text(
+    seconds_per_step: float, share: float, bytes_per_hour: float, dearest: str | None
+) -> str:
+    return (
+        f"recording takes about {seconds_per_step * 1000:.2f} ms a step ({share:.1%}) and "
+        f"{human_bytes(bytes_per_hour)} an hour"
+        + (f"; the dearest collection is {dearest!r}." if dearest else ".")
+    )
 
 
 def _power_of_two(needed: float) -> int:
@@ -240,24 +251,21 @@ class CostMeter(Listener):
         recorder.show_timed_steps(self, False)
         if recorder.scope is not Scope.ALL:
             return
-        share, size = estimate.own_secs / estimate.training_secs, estimate.bytes_per_hour
-        recorder.note(
-            "estimate",
-            seconds_per_step=estimate.own_secs,
-            share=share,
-            bytes_per_hour=size,
-            dearest=dearest,
-        )
-        text = (
-            f"smhook{' dry run' * recorder.settings.dry_run}: recording takes about "
-            f"{estimate.own_secs * 1000:.2f} ms a step ({share:.1%}) and {human_bytes(size)} "
-            + (f"an hour; the dearest collection is {dearest!r}." if dearest else "an hour.")
-        )
+        figures: dict[str, Any] = {
+            "seconds_per_step": estimate.own_secs,
+            "share": estimate.own_secs / estimate.training_secs,
+            "bytes_per_hour": estimate.bytes_per_hour,
+            "dearest": dearest,
+        }
+        recorder.note("estimate", **figures)
+        text = f"smhook{' dry run' * recorder.settings.dry_run}: {estimate_text(**figures)}"
         advice = self._advice(estimate)
         if advice:
             log.warning("%s That is heavy: %s", text, advice)
-        else:
+        elif recorder.settings.dry_run:
             log.info("%s", text)
+        else:
+            log.debug("%s", text)
 
     def _advice(self, estimate: Estimate) -> str | None:
         """Only about what the user chose, even where `health` takes longer."""

@@ -136,6 +136,9 @@ class History:
             start = self._position_before(train_step, training)
         return Continued(training, start, earlier)
 
+    def has_job(self, job: str) -> bool:
+        return any(each.header.job == job for each in self._recent())
+
     def last_of(self, training: str) -> Earlier | None:
         return next((x for x in self._recent() if x.header.training == training), None)
 

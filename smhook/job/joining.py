@@ -17,6 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from smhook._messages import log
+from smhook.cluster.process import this_launch
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
@@ -48,6 +49,8 @@ class Ticket:
     #: Whether it continues that training, and whether from its end, knowing no other step.
     is_resumed: bool = False
     carries_on: bool = False
+    #: The name of the program's start, as the rank that opened it has it.
+    program: str = field(default_factory=this_launch)
     host: str = field(default_factory=socket.gethostname)
     opened: float = field(default_factory=time.time)
     token: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -66,7 +69,7 @@ class Ticket:
         with contextlib.suppress(FileNotFoundError, *records.MALFORMED):
             data = json.loads(store.read(paths.attempt_file(attempt), 0, 1 << 16))
             read = {"start": Position.from_json(data["start"]), "opened": float(data["opened"])}
-            return cls(attempt, **data | read)
+            return cls(attempt, **{"program": ""} | data | read)
         return None
 
 
@@ -74,7 +77,7 @@ class _Visit(NamedTuple):
     ticket: Ticket
     was_seated: bool
     end: Position
-    restarts: int
+    restarts: int | None
 
 
 #: This process's last attempt, by run and rank.
@@ -102,16 +105,14 @@ class Joining:
         self._worker = worker
         self._rank = worker.rank
         self._resume = evidence.resume or Resume()
-        self._overwrite = settings.overwrite and not (is_repeat or worker.launch.restarts)
+        self._overwrite = settings.overwrite and not is_repeat
         common = (worker.world_size, settings.chief_worker, settings.save_all_workers)
         self._launch = hashlib.sha256(repr((common, worker.launch.names)).encode()).hexdigest()[:16]
         self._visit = self._left = _visits.get((store.url, self._rank))
-        # A restart continues one training. Those that the process begins after it are new.
-        restarts = worker.launch.restarts
-        is_restart = restarts and not (self._visit and self._visit.restarts == restarts)
-        if is_restart and settings.resume is not False:
-            evidence = replace(evidence, restarted_job=worker.launch.job)
-        self._evidence = evidence
+        self._evidence, self._may_resume = evidence, settings.resume is not False
+        self.is_restart = False
+        if worker.launch.restarts:
+            self._take_as_restart()
         self.ticket = Ticket(AttemptId(0, 0), Position(), self._launch, self._rank)
         #: The weights of the training that is continued, so far.
         self.trail = Trail()
@@ -164,6 +165,22 @@ class Joining:
             restarts = self._worker.launch.restarts
             self._left = _visits[key] = _Visit(self.ticket, self._is_seated, end, restarts)
 
+    def follows_own_launch(self) -> bool:
+        """Whether this start of the program opened the attempt before, in any of its processes."""
+        attempt = self.ticket.attempt
+        if attempt.number and not self._is_guessed:
+            with contextlib.suppress(StorageError):
+                before = Ticket.read(self._store, AttemptId(attempt.generation, attempt.number - 1))
+                return before is not None and before.program == self.ticket.program
+        return False
+
+    def _take_as_restart(self) -> None:
+        """A restart continues one training. Those that the process begins after it are new."""
+        launch, self._overwrite = self._worker.launch, False
+        self.is_restart = not (self._visit and self._visit.restarts == launch.restarts)
+        if self.is_restart and self._may_resume:
+            self._evidence = replace(self._evidence, restarted_job=launch.job)
+
     def _take_seat(self, is_committed: bool) -> None:
         if is_committed:
             self._check_answers()
@@ -183,6 +200,8 @@ class Joining:
 
     def _find(self) -> None:
         history, self.trail = History(self._store, self._chief), Trail()
+        if self._worker.launch.restarts is None and history.has_job(self._worker.launch.job):
+            self._take_as_restart()
         waiting = self._attempt_to_join(history.attempts)
         self._is_opening = waiting is None
         self.ticket = waiting or self._next_attempt(history, history.attempts)

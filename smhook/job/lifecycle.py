@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from smhook._messages import log
-from smhook.job import ending
+from smhook.cluster import ray
+from smhook.job import ending, sigterm
 
 if TYPE_CHECKING:
     from smhook.job.session import Session
@@ -34,6 +35,10 @@ def register(hook: "Session") -> None:
         atexit.register(_close_all)
         if not is_main_process():  # multiprocessing's children leave without running atexit
             multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+        try:
+            ray.watch_end(_close_all, lambda: sigterm.flush_all(is_fatal=True))
+        except (AttributeError, KeyError) as error:
+            log.warning("smhook: this Ray may kill a worker whose hook is still open: %s", error)
 
 
 def register_before(hook: "Session", later: "Session") -> None:

@@ -239,7 +239,8 @@ class Session:
                     recorder.guard("opening the run", recorder.ensure_started)()
             is_unused = not (recorder.has_steps or has_failed or ending.outcome == VOID)
             if is_unused and lifecycle.is_main_process():
-                recorder.notice("unused", f"No step was recorded: {self.how_to_attach}.")
+                advice = f": {self.how_to_attach}" * recorder.script_has_hook
+                recorder.notice("unused", f"No step was recorded{advice}.")
             self._end_attempt(ending)
         finally:
             if self._attempt is None or not isinstance(sys.exc_info()[1], KeyboardInterrupt):

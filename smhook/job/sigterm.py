@@ -137,7 +137,7 @@ class _Handler:
                 return
             kills = self._kills()
             if message == _FLUSH or (message == signal.SIGTERM and kills):
-                _flush_all(kills)
+                flush_all(kills)
                 if kills:
                     _die()
                 self._flushed.set()
@@ -151,7 +151,7 @@ def _is_inside_smhook(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _flush_all(is_fatal: bool) -> None:
+def flush_all(is_fatal: bool) -> None:
     deadline = time.monotonic() + FLUSH_SECS
     threads = [
         threading.Thread(target=x.flush_for_signal, args=(is_fatal, FLUSH_SECS - 2), daemon=True)

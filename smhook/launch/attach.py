@@ -6,8 +6,8 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from smhook import hook as hooks
-from smhook._messages import log
 from smhook.adapter import Adapter
+from smhook.capture.reporter import Reporter
 from smhook.hook import BaseHook
 from smhook.job.ending import watch_exit
 from smhook.launch.order import ADAPTERS, Order, report
@@ -40,14 +40,11 @@ class _Hooks:
             arguments["out_dir"] = f"{arguments['out_dir'].rstrip('/')}-{hook_class.framework}"
         if hook_class in kinds:
             arguments |= {"overwrite": False, "resume": False}
-        self._is_making = True
+        self._is_making, Reporter.script_has_hook = True, False
         try:
-            hook = hook_class(**arguments)
+            return hook_class(**arguments)
         finally:
             self._is_making = False
-        if hook_class not in kinds:
-            log.info("smhook: recording to %s", hook.out_dir)
-        return hook
 
     def _saw(self, hook: BaseHook) -> None:
         is_copy = any(hook.out_dir == made.out_dir for made in self._made.values())
@@ -60,6 +57,7 @@ class _Hooks:
                 self.undo.pop()()
             for made in self._made.values():
                 made.close()
+            Reporter.script_has_hook = True
 
 
 _hooks: _Hooks | None = None

@@ -1,4 +1,4 @@
-"""Kills at random moments, a flaky S3, an outage of S3, and opening a run of many workers.
+"""Kills at random moments, a flaky S3, an outage of S3, and a run of many workers.
 
     python benchmarks/durability.py            200 kills, 40 flaky launches, 30 s out, 512 workers
     python benchmarks/durability.py --short    8 kills, 2 flaky launches, 3 s out, 32 workers
@@ -205,7 +205,22 @@ def many_workers(most, s3, folder, is_timed):
             f"open {most} workers on {kind}: {many:.3f} s, "
             f"{many / few:.1f} times the {few:.3f} s of {most // 8} workers"
         )
-    return holds or not is_timed
+    few, many = (restart_requests(urls["S3", size], size, s3) for size in (most // 8, most))
+    print(f"restart {most} workers on S3: {many:.1f} requests each, and {few:.1f} of {most // 8}")
+    return many <= few * TIMING_SLACK and (holds or not is_timed)
+
+
+def restart_requests(run, size, s3):
+    """For each rank, from making its hook to closing it after one step."""
+    with Proxy(s3.port) as proxy:
+        os.environ.update(s3.environment(proxy.endpoint))
+        for rank in range(size):
+            place = {"rank": rank, "world_size": size, "save_all_workers": True}
+            with saving_all(run, rules=[], resume=True, **place) as hook:
+                train(hook, 1)
+    os.environ.update(s3.environment())
+    assert smhook.create_trial(run).steps()[-1] == 100
+    return len(proxy.requests) / size
 
 
 def copy(source, target):

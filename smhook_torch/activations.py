@@ -84,7 +84,9 @@ class Activations:
             self._recorder.notice(
                 "too much to hold",
                 "Some inputs and outputs of the passes between two optimizers' updates are not "
-                "stored: they exceed queue_bytes. Raise it, or use `with hook.step():`.",
+                "stored: they exceed queue_bytes. Raise it.",
+                unseen=OF_LAYERS,
+                with_hook="Or use `with hook.step():`.",
             )
 
     def hold(self, step: OpenStep) -> None:

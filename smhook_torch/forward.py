@@ -25,6 +25,7 @@ _Kwargs = dict[str, Any]
 
 _INPUTS = frozenset({Kind.INPUT, Kind.BATCH, Kind.LABEL})
 _MOST_SEARCHES = 3
+_REGISTER_IT = "If you compile the model, register what torch.compile returns."
 
 
 class Forward:
@@ -145,18 +146,17 @@ class Forward:
                 self._tap_layers(model, False)
             self._activations.place_the_rest(model)
             if not KINDS.isdisjoint(step.plan.kinds):
-                self._tell_hidden(
-                    model,
-                    f"its forward pass at step {step.global_step} was out of sight, as in "
-                    "compiled code. If you compile the model, register what torch.compile returns",
-                )
+                why = f"its forward pass at step {step.global_step} was out of sight"
+                self._tell_hidden(model, f"{why}, as in compiled code", _REGISTER_IT)
         self._searches += 1
 
-    def _tell_hidden(self, model: Model, why: str) -> None:
+    def _tell_hidden(self, model: Model, why: str, advice: str = "") -> None:
         step = self._recorder.step
         if step and (step.plan.health or self._activations.are_selected(step.plan, model, True)):
             message = f"Layer inputs and outputs of {model.name} are not stored: {why}."
-            self._recorder.notice(f"hidden:{model.name}", message)
+            self._recorder.notice(
+                f"hidden:{model.name}", message, unseen=OF_LAYERS, with_hook=advice
+            )
 
     def _tap_wrappers(self, model: Model) -> list[OptimizedModule]:
         """Find what torch.compile made of a model that was registered bare."""
@@ -284,6 +284,7 @@ class Forward:
                     f"compiled:{model.name}",
                     f"{model.name} is compiled, so `health` leaves out its layers' outputs. "
                     "Select them to have it run eagerly on the steps that save them.",
+                    quiet=True,
                 )
             return False
         if can_be_eager:
@@ -294,11 +295,8 @@ class Forward:
             )
         else:
             self._tap_layers(model, False)
-            self._tell_hidden(
-                model,
-                f"at step {step.global_step} it ran inside compiled code. "
-                "If you compile the model, register what torch.compile returns",
-            )
+            why = f"at step {step.global_step} it ran inside compiled code"
+            self._tell_hidden(model, why, _REGISTER_IT)
         return can_be_eager
 
     def _after_call(self, layer: Layer, call: Call, output: Any) -> None:

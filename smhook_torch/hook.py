@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
-from smhook.adapter import Backend, BaseHook, Worker
+from smhook.adapter import Backend, BaseHook, Kind, Worker
 from smhook.current import current_hook
 from smhook.exceptions import ConfigError
 from smhook.hook import Location
@@ -105,6 +105,7 @@ class Hook(BaseHook):
                 f"flattened:{model.name}",
                 f"Weights and gradients of {model.name} are not stored, because "
                 "FullyShardedDataParallel flattens them. With fully_shard they are.",
+                unseen=[Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT],
             )
         self._forward.attach(model, module)
         patches.attach(self._resets, self._follower)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smhook._messages import log
 from smhook.adapter import Entry, Kind, OpenStep, Shard, Spec
 from smhook.model.mode import Mode
 from smhook_torch import devices, shards
@@ -16,6 +15,7 @@ from smhook_torch.observer import Job, Number
 from smhook_torch.reductions.norms import norm_of_norms, norms
 
 _SINGLE, _DOUBLE = Spec("float32", ()), Spec("float64", ())
+_RECORD_IT = "Call hook.record_loss(loss) to store it."
 
 
 class Source(IntEnum):
@@ -52,7 +52,7 @@ class Signals:
         self._settled: Losses | None = None
         self._loss_spec = _SINGLE
         self._is_stored = True
-        self._sees_backward = self._has_advised = False
+        self._sees_backward = False
         self._scale: Number | None = None
         #: The norm of what the step's optimizers have got so far.
         self._norm: Number | None = None
@@ -105,16 +105,18 @@ class Signals:
             self._recorder.notice(
                 "no loss",
                 f"Step {step.global_step} has no `loss`, because none was seen to be "
-                "backpropagated. Call hook.record_loss(loss) to store it.",
+                "backpropagated.",
+                unseen=[Kind.LOSS],
+                with_hook=_RECORD_IT,
             )
-        elif step.mode is Mode.EVAL and self._sees_backward and not self._has_advised:
-            self._has_advised = True
-            message = (
+        elif step.mode is Mode.EVAL and self._sees_backward:
+            self._recorder.notice(
+                "no evaluation loss",
                 f"Evaluation step {step.global_step} has no `loss`: it was not seen to compute "
-                "the loss that training uses. Call hook.record_loss(loss) to store it."
+                "the loss that training uses.",
+                quiet=True,
+                with_hook=_RECORD_IT,
             )
-            log.info("smhook: %s", message)
-            self._recorder.notice("no evaluation loss", message, quiet=True)
 
     def set_aside(self) -> None:
         """What follows may belong to the next step."""

@@ -164,7 +164,8 @@ class Steps(Listener):
             self._recorder.notice(
                 "endless step",
                 f"Step {step.global_step} has had {progress.forwards} forward passes and no "
-                "update. If the loop's steps are not detected, use `with hook.step():`.",
+                "update.",
+                with_hook="If the loop's steps are not detected, use `with hook.step():`.",
             )
         return step
 

@@ -125,6 +125,7 @@ class Variables:
             self._recorder.notice(
                 "no room for updates",
                 "Updates are not stored: the device has no room for a copy of the weights.",
+                unseen=[Kind.UPDATE],
             )
 
     def take_updates(self, step: OpenStep) -> None:

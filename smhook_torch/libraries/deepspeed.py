@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smhook.adapter import Kind
 from smhook_torch.backward import Backward
 from smhook_torch.libraries.interception import Interception
 from smhook_torch.models import Model
@@ -86,12 +87,16 @@ class DeepSpeed:
         return model, self._optimizers.claim(optimizer, model)
 
     def _tell_unseen(self, model: Model) -> None:
-        unseen = "Gradients, updates" if not _shows_updates(model) else "Gradients"
-        unseen = "Weights, gradients, updates" if model.is_flattened else unseen
+        kinds, unseen = [Kind.GRADIENT, Kind.OPTIMIZER], "Gradients"
+        if not _shows_updates(model):
+            kinds, unseen = [*kinds, Kind.UPDATE], "Gradients, updates"
+        if model.is_flattened:
+            kinds, unseen = [*kinds, Kind.WEIGHT, Kind.BIAS], "Weights, gradients, updates"
         self._job.recorder.notice(
             f"flattened:{model.name}",
             f"{unseen} and optimizer state of {model.name} are not stored, because DeepSpeed "
             "keeps them in flat partitions. The gradient norm is DeepSpeed's own.",
+            unseen=kinds,
         )
 
     def _begin_backward(
@@ -113,8 +118,6 @@ class DeepSpeed:
         is_skipped = bool(getattr(engine.optimizer, "overflow", False))
         self._job.loss_scale = scale if is_skipped or engine.fp16_enabled() else None
         norm = None if is_skipped else engine.get_global_grad_norm()
-        if norm is not None and type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer":
-            norm = norm / scale  # the only one to leave it scaled
         self._updates.end_hidden(engine.basic_optimizer, norm, is_skipped)
 
 

@@ -89,14 +89,14 @@ def test_modes_are_inferred(out_dir, calls_eval, registers_loss):
     assert vars(criterion).keys() == vars(nn.CrossEntropyLoss()).keys()
 
 
-def test_an_evaluation_loss_that_cannot_be_known_is_not_guessed(out_dir, caplog):
+def test_an_evaluation_loss_that_cannot_be_known_is_not_guessed(out_dir):
     model, first, second = seeded(), nn.L1Loss(), nn.MultiMarginLoss()
     with hook_on(out_dir, model):
         train(model, 1)
         evaluate(model.eval(), 2, lambda logits, y: logits.max())
         evaluate(model, 2, lambda logits, y: first(logits[:, 0], y) + 0.1 * second(logits, y))
     assert create_trial(out_dir).tensor("loss").steps() == [0]
-    assert caplog.text.count("record_loss") == 1
+    assert sum("record_loss" in text for text in notices(create_trial(out_dir))) == 1
 
 
 def test_evaluation_without_no_grad(out_dir):

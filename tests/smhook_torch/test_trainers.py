@@ -156,5 +156,7 @@ def test_trainer_resumes_at_the_checkpoints_step(tmp_path, out_dir, every):
     make_trainer(tmp_path, [hook()], 8).train()
     make_trainer(tmp_path, [hook()], 5).train(str(tmp_path / "checkpoint-3"))
     trial = smhook.create_trial(out_dir)
-    assert trial.steps(modes.TRAIN) == list(range(0, 5, every))
+    assert trial.steps(modes.TRAIN) == list(range(5))
+    bias = trial.tensor("GPT2LMHeadModel_transformer.ln_f.bias")
+    assert bias.steps(modes.TRAIN) == list(range(0, 5, every))
     assert trial.attempts()[-1].first_step == 5  # three of training, and two of evaluation

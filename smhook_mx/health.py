@@ -74,12 +74,14 @@ class Health:
         if not isinstance(loss, _SOFTMAX_LOSS | _SIGMOID_LOSS) or len(arguments) < 2:
             return
         scores, labels = map(classic, arguments[:2])
+        is_binary = isinstance(loss, _SIGMOID_LOSS)
+        self._probes.cross_entropy(step, 2 if is_binary else scores.shape[loss._axis])
         with unrecorded():
             self._probes.classes(step, labels, scores)
-            if isinstance(loss, _SIGMOID_LOSS) and loss._from_sigmoid:
+            if is_binary and loss._from_sigmoid:
                 return
             last = self._last_layer()
-            if isinstance(loss, _SIGMOID_LOSS):
+            if is_binary:
                 squashed_by = "sigmoid" if last and last.activation == "sigmoid" else None
             else:
                 squashed_by = "softmax" if _are_probabilities(scores, loss._axis) else None

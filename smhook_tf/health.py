@@ -53,6 +53,9 @@ class Health:
         for each in scores:
             self._logits(step, each)
         compared = [pair for pair in zip(labels, scores, strict=True) if _classifies(pair[0].owner)]
+        counts = {_count_classes(scores) for _, scores in compared if _is_numeric(scores.value)}
+        if len(counts) == 1:
+            self._probes.cross_entropy(step, counts.pop())
         # With several, there is no one set of classes to count.
         if len(compared) == 1 and all(_is_numeric(each.value) for each in compared[0]):
             self._probes.classes(step, *(_sliceable(each.value) for each in compared[0]))
@@ -129,9 +132,19 @@ def _has_channels_first(layer: Any, output: Any) -> bool:
     return layout == "channels_first" and output.shape.rank > 2 and not is_dense
 
 
+def _kind_of(loss: Any) -> str:
+    return f"{type(loss).__name__} {getattr(getattr(loss, 'fn', None), '__name__', '')}".lower()
+
+
 def _classifies(loss: Any) -> bool:
-    name = f"{type(loss).__name__} {getattr(getattr(loss, 'fn', None), '__name__', '')}".lower()
-    return any(word in name for word in _CLASSIFICATION_LOSSES)
+    return any(word in _kind_of(loss) for word in _CLASSIFICATION_LOSSES)
+
+
+def _count_classes(scores: Sighting) -> int:
+    kind, shape = _kind_of(scores.owner), scores.value.shape
+    if "crossentropy" not in kind or not shape.rank:
+        return 0
+    return 2 if "binary" in kind else int(shape[getattr(scores.owner, "axis", -1)])
 
 
 def _is_numeric(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """What `health` derives for the rules beyond statistics. docs/health.md is the adapter's guide."""
 
 from smhook.probes.loaders import Loaders
-from smhook.probes.names import ACTIVATIONS, Origin
+from smhook.probes.names import ACTIVATIONS, Motion, Origin
 from smhook.probes.probes import LayerMode, Probes
 from smhook.probes.samples import sample_batch, sample_rows, sample_units
 
@@ -9,6 +9,7 @@ __all__ = [
     "ACTIVATIONS",
     "LayerMode",
     "Loaders",
+    "Motion",
     "Origin",
     "Probes",
     "sample_batch",

@@ -18,6 +18,7 @@ BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"
 STALE_GRADIENTS = "probe/stale_gradients"
 RIVALS = "probe/rivals"
+CLASS_COUNT = "probe/classes"
 TREE_DEPTH = "probe/trees/depth"
 TREE_DEPTH_LIMIT = "probe/trees/depth_limit"
 TREE_LEAVES = "probe/trees/leaves"
@@ -31,13 +32,18 @@ SQUASHED_LOGITS = "squashed_logits"
 REPLICAS = "replicas"
 IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
+MOVING_LOSS = "moving_loss"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
+    | {MOVING_LOSS}
 )
 FINDING = "finding"
 
 #: The activation functions that have a flat region.
 ACTIVATIONS = ("relu", "relu6", "tanh", "sigmoid")
+
+#: Why a loss is not the same function of the weights from one step to the next.
+Motion = Literal["targets", "choices", "length"]
 
 #: Where a non-finite value first arose.
 Origin = Literal[

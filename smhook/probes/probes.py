@@ -142,10 +142,12 @@ class Probes(Listener):
         frozen: Iterable[str],
         optimized: Iterable[str],
         with_gradient: Iterable[str],
+        spare: Iterable[str] = (),
     ) -> None:
         """The registered parameters by stored name, at the end of a training step.
 
         `optimized` are those that some optimizer holds; `with_gradient` those that got one.
+        `spare` ones only make one of a module's several results, which the loss leaves aside.
         """
         self._optimized.update(optimized)
         self._reached.update(with_gradient)
@@ -155,6 +157,8 @@ class Probes(Listener):
             "outside_optimizer": [name for name in trainable if name not in self._optimized],
             "without_gradient": [name for name in trainable if name not in self._reached],
         }
+        if spare := list(spare):
+            state["spare"] = spare
         self._note_change(step, names.PARAMETERS, state)
 
     def stale_gradients(self, step: OpenStep, are_stale: bool) -> None:
@@ -164,6 +168,15 @@ class Probes(Listener):
     def rivals(self, step: OpenStep) -> None:
         """One model's loss ran through another, which is trained on a loss of its own."""
         self._store(step, names.RIVALS, 1)
+
+    def cross_entropy(self, step: OpenStep, classes: int) -> None:
+        """The loss is a cross-entropy among so many classes, or has one as a term."""
+        if classes > 1:
+            self._store(step, names.CLASS_COUNT, classes)
+
+    def moving_loss(self, step: OpenStep, cause: names.Motion | None) -> None:
+        """Why the loss need not fall. With None it has a fixed teacher or sum, which may change."""
+        self._note_change(step, names.MOVING_LOSS, {"cause": cause})
 
     def layer_modes(self, step: OpenStep, layers: Iterable[LayerMode]) -> None:
         """The dropout and batch-norm layers of the models that ran, in execution order."""

@@ -135,7 +135,8 @@ class _Feed:
             engine = self._engine or self._make_engine()
             has_news, self._last_time = True, max(self._last_time, step.wall_time)
             if engine.attempt is None or step.attempt > engine.attempt:
-                self._tell(engine.begin(step.attempt))
+                framework = self._trial._timeline.describe(step.attempt).framework
+                self._tell(engine.begin(step.attempt, framework))
             if step.attempt == engine.attempt:
                 self._tell(engine.observe(step) if is_chief else engine.observe_other(step))
         return has_news

@@ -17,7 +17,14 @@ _MOST_LAYOUTS = 64
 _FIRST_LOOKS, _LOOK_INTERVAL = 10, 25
 _EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
 _TRAINING = (Mode.TRAIN, Mode.GLOBAL)
-RIVALRY = "models are trained against each other, as in a GAN, so no loss need fall"
+_RIVALRY = "one model's loss runs through another that learns, as in a GAN or an actor-critic"
+_MOTIONS = {
+    "targets": "the loss's targets or inputs come from a network that learns or is refreshed",
+    "choices": "the model's own outputs chose the data, as in reinforcement learning",
+    "length": "the loss is a sum over ever more terms",
+}
+#: smdebug's name.
+_FRAMEWORKS = {"keras": "tensorflow"}
 
 
 def is_training(step: Step) -> bool:
@@ -59,7 +66,8 @@ class RateJump(NamedTuple):
 class Context:
     """The attempt so far, up to and including the step that rules are being shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: str = "") -> None:
+        self._framework = _FRAMEWORKS.get(framework, framework)
         #: This step's finite losses, if it has them, and their names.
         self.training_loss: float | None = None
         self.validation_loss: float | None = None
@@ -77,10 +85,12 @@ class Context:
         self.pace = math.nan
         #: The examples in a batch, at the last look.
         self.batch_rows = math.inf
-        #: The cross-entropy of guessing, if the model's output could be scores for classes.
+        #: The cross-entropy of guessing, if the loss is known to be a cross-entropy.
         self.chance = math.nan
-        #: Whether models are trained against each other, as in a GAN.
-        self.is_a_game = False
+        #: Why the loss is no measure of progress, if it is none. Rules about it are then skipped.
+        self.loss_moves: str | None = None
+        #: Whether the next look may yet show that it is none.
+        self.loss_may_move = False
         #: Whether predictions are right more often than guesses; None if that is not known.
         self.beats_guessing: bool | None = None
         #: Whether this is a step whose tensors all rules look at. See `Rule.every_step`.
@@ -89,7 +99,7 @@ class Context:
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
         self._outcomes = np.zeros(3)
-        self._trained = self._classes = 0
+        self._trained = 0
         self._latest_loss = math.nan
         self._output_variance = math.nan
         self._accuracy_is_high = False
@@ -102,7 +112,10 @@ class Context:
         own, validation = self.curves.choose(step)
         self.training_loss = self.validation_loss = None
         if step.mode is Mode.EVAL:
-            own, validation = None, own or validation
+            # A trainer may log its training loss at an epoch's end, after the validation.
+            is_measured = own is not None and step.infos[own].kind is not Kind.SCALAR
+            is_logged = validation is None and own is not None and "train" not in own
+            own, validation = None, own if is_measured or is_logged else validation
         if validation is not None and math.isfinite(value := per_example(step, validation)):
             self.validation_loss, self.validation_name = value, validation
         if step.mode not in _TRAINING:
@@ -156,10 +169,16 @@ class Context:
         for note in step.notes:
             if note.kind == names.CLASSES:
                 self._count_outcomes(step, np.array(note.data["counts"]))
+            elif note.kind == names.MOVING_LOSS:
+                self.loss_may_move = True
+                self._excuse_loss(_MOTIONS.get(note.data["cause"]))
+        if names.RIVALS in step.scalars:
+            self._excuse_loss(_RIVALRY)
+        if classes := step.scalars.get(names.CLASS_COUNT):
+            self.chance = math.log(classes)
         self.batch_rows = step.scalars.get(names.BATCH_ROWS) or self.batch_rows
         table = self.table(step)
         layout = table.layout
-        self.is_a_game |= names.RIVALS in step.scalars
         change, size = table.change[layout.matrices], table.l2[layout.matrices]
         if (change >= 0).any():
             self.pace = float(np.sqrt(np.nansum(change**2) / np.nansum(size**2)))
@@ -167,19 +186,25 @@ class Context:
         for row in outputs:
             # Of an encoder and a head, only the later makes predictions.
             is_last = layout.infos[row].model == layout.infos[outputs[-1]].model
-            if (
-                is_last
-                and len(shape := layout.spec(row).shape) in (1, 2, 3)
-                and table.size[row] > 1
-            ):
-                self.chance = math.log(max(shape[-1], 2) if len(shape) > 1 else 2)
+            if is_last and table.size[row] > 1:
                 self._output_variance = float(table.std[row]) ** 2
                 break
-        if self._classes:  # the loss knows better than the shape of an output
-            self.chance = math.log(self._classes)
+
+    def _excuse_loss(self, cause: str | None) -> None:
+        if cause and not self.loss_moves:
+            self.loss_moves = f"{cause}, so the loss need not fall or be smooth"
+
+    def worded(self, general: str, *, trees: str = "", **by_framework: str) -> str:
+        """Advice in the terms of this job. `general` must be true of any neural network."""
+        return trees if trees and self.has_trees else by_framework.get(self._framework, general)
+
+    @property
+    def has_trees(self) -> bool:
+        return self._framework == "xgboost" or self.curves.are_metrics
 
     def _count_outcomes(self, step: Step, counts: Array) -> None:
-        total, labels, self._classes = counts.sum(), counts.sum(axis=1), len(counts)
+        total, labels = counts.sum(), counts.sum(axis=1)
+        self.chance = math.log(len(counts))
         wrong = total - counts.trace()
         self._accuracy_is_high = bool(wrong + 2 * (wrong + 1) ** 0.5 < 0.6 * (total - labels.max()))
         # How many these same predictions would get right if they ignored their inputs.
@@ -208,11 +233,18 @@ class Context:
         variance = self._output_variance
         # Beside the faint outputs of an untrained model, a minute loss is one that was scaled.
         explains = self.level < variance and (variance > 1 or self.level > 1e-3 * variance)
-        return explains and self.level < min(0.7 * self.chance, 1.5 * self.first_loss)
+        return (
+            explains and self.level < 1.5 * self.first_loss and not self.level > 0.7 * self.chance
+        )
 
     @property
     def has_learnt(self) -> bool:
-        """Whether training has plainly worked, so that small gradients may mean convergence."""
+        """Whether training has plainly worked, so that small gradients may mean convergence.
+
+        Where the loss cannot tell, the model has the benefit of the doubt after its first steps.
+        """
+        if self.loss_moves:
+            return self._trained > _FIRST_LOOKS
         fell = self.level < self.first_loss - 0.5 * abs(self.first_loss)
         return self.looks_trained or (fell and not 0.8 < self.level / self.chance < 1.2)
 

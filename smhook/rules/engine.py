@@ -47,10 +47,10 @@ class Engine:
         self._failures: dict[str, str] = {}
         self._reasons: dict[str, str] = {}
 
-    def begin(self, attempt: int) -> list[Finding]:
+    def begin(self, attempt: int, framework: str = "") -> list[Finding]:
         """Conclude the attempt before, and start the rules afresh."""
         concluded = self.conclude()
-        self.attempt, self._context, self._watches = attempt, Context(), {}
+        self.attempt, self._context, self._watches = attempt, Context(framework), {}
         for choice in self._choices:
             try:
                 self._rules.append(self._start(choice, attempt))
@@ -109,6 +109,8 @@ class Engine:
                 self._judged.add(rule.name)
             else:
                 lack = f"it needs {rule.needs}" if rule.needs else "it got no values from any step"
+                if rule.of_networks and self._context.has_trees:
+                    lack = "it needs a neural network"
                 self._reasons.setdefault(rule.name, f"no data: {lack}")
         self._rules, self._on_every_step = [], []
         return found

@@ -101,7 +101,7 @@ class LiveRules(Listener):
         for finding in findings:
             recorder.note(names.FINDING, **finding.to_json())
             is_serious = finding.severity != "info"
-            level = logging.WARNING if is_serious else logging.INFO
+            level = logging.WARNING if is_serious else logging.DEBUG
             log.log(level, "smhook: %s %s", finding, finding.advice)
             reason = str(finding) if action == "stop" and is_serious else None
             if callable(action):

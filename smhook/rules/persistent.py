@@ -37,6 +37,7 @@ class PersistentRule(Rule, ABC):
     """
 
     every_step = False
+    of_networks = True
     looks: ClassVar[int]
 
     def start(self) -> None:

@@ -33,6 +33,8 @@ class Rule:
     #: What data the rule needs. If this is set, the rule is skipped unless it sets `has_data`;
     #: if not, unless it reads a value that exists.
     needs: ClassVar[str] = ""
+    #: True if it has nothing to look for in boosted trees.
+    of_networks: ClassVar[bool] = False
     #: False to see only steps with probes' notes, and of those with tensors or statistics
     #: the first 10 and then one in 25, however often they are saved. It is read after `start`.
     every_step = True

@@ -1,7 +1,7 @@
 """Reading autograd's graph without disturbing it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,15 +13,16 @@ def latest_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
-def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    """Each node that a backward pass from these tensors would reach, once, nearest first."""
-    waiting = deque(each.grad_fn for each in tensors if each.grad_fn is not None)
+def nodes_behind(ends: Iterable[Any], up_to: Container[Any] = ()) -> Iterator[Any]:
+    """Each node that a backward pass from these tensors or nodes reaches, once, nearest first."""
+    nodes = (each.grad_fn if isinstance(each, Tensor) else each for each in ends)
+    waiting = deque(each for each in nodes if each is not None and each not in up_to)
     seen = set(waiting)
     while waiting:
         node = waiting.popleft()
         yield node
         for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
+            if earlier is not None and earlier not in seen and earlier not in up_to:
                 seen.add(earlier)
                 waiting.append(earlier)
 

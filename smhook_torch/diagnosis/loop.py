@@ -1,7 +1,7 @@
 """Shows the probes how the loop treats the model: batches, modes, gradients and optimizers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +22,10 @@ _GRADIENTS_LOOKED_AT = 4
 
 
 class Loop(Observer):
-    def __init__(self, job: Job, probes: Probes) -> None:
+    def __init__(self, job: Job, probes: Probes, spare: Container[int]) -> None:
         self._job = job
         self._probes = probes
+        self._spare = spare
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
         self._learners: set[Model] = set()
         self._first_versions: dict[Variable, int] = {}
@@ -188,6 +189,7 @@ class Loop(Observer):
             frozen=frozen,
             optimized=optimized,
             with_gradient=with_gradient,
+            spare=[each.name for each in self._variables() if id(each.tensor) in self._spare],
         )
 
 

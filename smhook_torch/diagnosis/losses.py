@@ -16,6 +16,7 @@ from smhook_torch.diagnosis.activations import Activations
 from smhook_torch.diagnosis.graph import nodes_behind, saved
 from smhook_torch.diagnosis.naming import name_of
 from smhook_torch.diagnosis.nested import tensors_in, worst_value
+from smhook_torch.diagnosis.objective import REARRANGES, operation
 from smhook_torch.observer import Call, Job, Observer
 from smhook_torch.shards import PLAIN
 
@@ -28,10 +29,6 @@ _TAKES_LOGITS = {
 }
 _SQUASHES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 _BINARY = ("BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0")
-_REARRANGES = (
-    *("View", "UnsafeView", "Reshape", "Transpose", "TBackward", "Permute", "Squeeze", "Unsqueeze"),
-    *("Clone", "ToCopy", "Select", "Slice", "Alias", "IndexBackward", "_DDPSink"),
-)
 
 
 class Losses(Observer):
@@ -120,7 +117,7 @@ def has_bad_targets(roots: Sequence[Tensor]) -> bool:
 def _source_of(node: Any) -> Any:
     """The node that computed this one's first input, past those that only move values about."""
     source = node.next_functions[0][0]
-    while source is not None and source.name().startswith(_REARRANGES):
+    while source is not None and operation(source) in REARRANGES:
         source = source.next_functions[0][0]
     return source
 
@@ -128,7 +125,7 @@ def _source_of(node: Any) -> Any:
 def _compares_tokens(node: Any) -> bool:
     """Whether the rows were flattened from sequences or images, whose classes are never even."""
     source = node.next_functions[0][0]
-    while source is not None and source.name().startswith(("LogSoftmax", *_REARRANGES)):
+    while source is not None and operation(source) in ("LogSoftmax", *REARRANGES):
         sizes = getattr(source, "_saved_self_sym_sizes", ())
         if "View" in source.name() and sum(size > 1 for size in sizes) > 2:
             return True

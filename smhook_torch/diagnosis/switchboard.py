@@ -8,12 +8,14 @@ from smhook.capture.listener import Listener
 from smhook.model.mode import Mode
 from smhook.probes import Probes
 from smhook_torch.diagnosis.activations import Activations
+from smhook_torch.diagnosis.feedback import Feedback
 from smhook_torch.diagnosis.group_stop import GroupStop
 from smhook_torch.diagnosis.incidents import Incidents
 from smhook_torch.diagnosis.last_step import LastStep
 from smhook_torch.diagnosis.loop import Loop
 from smhook_torch.diagnosis.losses import Losses
 from smhook_torch.diagnosis.replicas import Replicas
+from smhook_torch.diagnosis.survey import Survey
 from smhook_torch.observer import Job, Observer
 
 _NONE: tuple[bool, ...] = (False, False, False)
@@ -28,9 +30,11 @@ class _Parts:
         self.last_step = LastStep(job)
         self.replicas = Replicas(job, probes)
         self.group_stop = GroupStop(job)
+        self.survey = Survey(job)
+        losses = [Losses(job, probes, activations), Feedback(job, probes, self.survey)]
         self.groups: tuple[list[Observer], ...] = (
-            [self.incidents, self.last_step],
-            [activations, Losses(job, probes, activations), Loop(job, probes), self.replicas],
+            [self.incidents, self.last_step, self.survey],
+            [activations, *losses, Loop(job, probes, self.survey.spare), self.replicas],
             [self.group_stop],
         )
 
@@ -78,4 +82,6 @@ class Switchboard(Observer):
         for group, is_wanted, was in zip(self._parts.groups, wanted, self._connected, strict=True):
             if is_wanted != was:
                 (job.add_observers if is_wanted else job.remove_observers)(group)
+        if not wanted[0]:
+            self._parts.survey.detach()
         self._connected = wanted

@@ -56,12 +56,15 @@ def test_a_loss_of_the_wrong_sign_runs_away(out_dir):
     assert "without bound" in finding.message
 
 
-def test_a_loss_that_settles_at_guessing(out_dir):
+@pytest.mark.parametrize("is_cross_entropy", [True, False])
+def test_only_a_cross_entropy_can_settle_at_guessing(out_dir, is_cross_entropy):
     run = Run(out_dir)
     for loss in (math.log(10) + 3 * np.exp(-np.arange(100) / 3)) * noise(100):
-        run.put(run.begin(loss), "Net_output_0", Kind.PREDICTION, run.normal(0.1, (8, 10)))
-    (finding,) = run.finish().findings
-    assert "guessing among 10 classes" in finding.message
+        run.put(step := run.begin(loss), "Net_output_0", Kind.PREDICTION, run.normal(0.1, (8, 10)))
+        if is_cross_entropy and run.probes.due(step):
+            run.probes.cross_entropy(step, 10)
+    messages = [finding.message for finding in run.finish().findings]
+    assert ["guessing among 10 classes" in x for x in messages] == [True] * is_cross_entropy
 
 
 def test_the_validation_loss_can_be_chosen(out_dir):
@@ -214,6 +217,8 @@ def test_a_fine_tune_that_stays_at_chance(out_dir, losses, fires, has_labels):
     for loss in losses * noise(100):
         run.network(step := run.begin(loss), updates=5e-5)
         run.put(step, "Net_output_0", Kind.PREDICTION, scores := run.normal(0.1, (16, 2)))
+        if run.probes.due(step):
+            run.probes.cross_entropy(step, 2)
         if has_labels and run.probes.due(step):
             run.probes.classes(step, np.arange(16) % 2, scores)
     assert run.found() == [("loss_not_decreasing", None, 99)] * fires

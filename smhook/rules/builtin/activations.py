@@ -105,7 +105,6 @@ class DeadRelu(_ActivationRule):
     def describe(self, streak: Streak) -> Finding | None:
         # Bold training prunes many units and may still learn well, so see how it goes first.
         is_pruned = streak.began.mode_step > 0 and streak.value < _NEARLY_ALL
-        is_pruned &= self.threshold_layer == DeadRelu.threshold_layer
         if is_pruned and streak.steps < LONG_ENOUGH and not self.is_over:
             return None
         return self._report_on(
@@ -195,10 +194,13 @@ class SaturatedActivation(_ActivationRule):
         return float(max(shares))
 
     def describe(self, streak: Streak) -> Finding:
+        # A critic saturates as returns grow, and its loss cannot show that this does harm.
+        is_harmless = self.context.loss_moves and streak.began.mode_step > 0
         return self._report_on(
             streak,
             f"{streak.first_value:.0%} of its values lie where the function is flat, and pass "
             "almost no gradient.",
             "Standardise the inputs, start the layer before it with smaller weights, add a "
             "normalisation layer, or lower the learning rate.",
+            "info" if is_harmless else "warning",
         )

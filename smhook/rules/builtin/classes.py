@@ -21,6 +21,7 @@ from smhook.rules.rule import Rule
 from smhook.rules.table import is_chosen
 
 _FEWEST_SAMPLES = 100
+_NO_LABELS = "the labels may be a network's own choices, and not data"
 _SETTLED = 40  # saved steps before a verdict inside the job: data may be sorted, and models learn
 
 
@@ -113,7 +114,8 @@ class ClassImbalance(Rule):
         return None if scores is None else confusion_matrix(labels, scores)
 
     def conclude(self) -> Finding | None:
-        if self._counts.last is None:
+        self.skip_reason = self.context.loss_moves and _NO_LABELS
+        if self._counts.last is None or self.skip_reason:
             return None
         labels = self._counts.since(0).sum(axis=1)
         total = int(labels.sum())
@@ -189,6 +191,9 @@ class Confusion(Rule):
 
     def _judge(self, counts: _Counts) -> Iterator[Finding]:
         matrix = counts.later_half()
+        if self.context.loss_moves:
+            self.skip_reason = _NO_LABELS
+            return
         if counts.last is None or matrix.sum() < _FEWEST_SAMPLES:
             return
         totals = matrix.sum(axis=1)

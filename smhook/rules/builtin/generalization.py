@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from smhook.model.mode import Mode
 from smhook.model.step import Step
-from smhook.rules.context import RIVALRY, place_of
+from smhook.rules.context import place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Pattern
 from smhook.rules.rule import Rule
@@ -52,7 +52,8 @@ class _ValidationRule(Rule, ABC):
 
     def conclude(self) -> Finding | None:
         step, self._last = self._last, None
-        if step is None:
+        self.skip_reason = self.context.loss_moves or self.skip_reason
+        if step is None or self.context.loss_moves:
             return None
         validation = self._validation_sum / self._validation_count
         training = self._training_sum / self._training_count if self._training_count else math.nan
@@ -108,7 +109,11 @@ class Overfit(_ValidationRule):
             step,
             f"At training step {self.trained_steps} the validation loss is {validation:.3g} and "
             f"the training loss {training:.3g}. Its best was {min(self.best, validation):.3g}.",
-            "Use more data, dropout, weight decay or a smaller model, and stop early.",
+            self.context.worded(
+                "Use more data, dropout, weight decay or a smaller model, and stop early.",
+                trees="Use more data or shallower trees, raise min_child_weight, subsample rows "
+                "and columns, and stop early.",
+            ),
             tensor=self.context.validation_name,
         )
 
@@ -141,7 +146,6 @@ class Overtraining(_ValidationRule):
 
     def judge(self, step: Step, training: float, validation: float) -> Finding | None:
         self.has_data = self.validations > self.patience_validation
-        self.skip_reason = RIVALRY if self.context.is_a_game else None
         if self.validations == 1:
             self._first = abs(validation)
         if validation < self.best:
@@ -153,7 +157,7 @@ class Overtraining(_ValidationRule):
         margin = max(0.15 * scale, 0.1 * abs(self.best)) if self.delta is None else self.delta
         # If the training loss rose too, training has gone wrong in some other way.
         is_worse = validation > self.best + margin and not training > self._training_at_best
-        self._worse = self._worse + 1 if is_worse and not self.context.is_a_game else 0
+        self._worse = self._worse + 1 if is_worse else 0
         if self._worse == self.patience_validation:
             message = (
                 f"The validation loss was best at training step {self.best_step}, with "

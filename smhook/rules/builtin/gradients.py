@@ -52,13 +52,12 @@ class VanishingGradient(PersistentRule):
             return None
         sizes = table.typical[rows]
         faint = (sizes < self.threshold) | (sizes < self.threshold_ratio * sizes.max())
-        if self.threshold <= VanishingGradient.threshold:
-            # One faint layer among strong ones is a gated or zero-initialised branch, and small
-            # gradients after a large fall of the loss are convergence.
-            fades = faint[0] and (len(rows) < 3 or faint[1] or sizes[1] < 1e-2 * sizes.max())
-            is_converged = self.context.has_learnt and not self.streaks
-            if not fades or not sizes[0] or is_converged:
-                return {}
+        # One faint layer among strong ones is a gated or zero-initialised branch, and small
+        # gradients after a large fall of the loss are convergence.
+        fades = faint[0] and (len(rows) < 3 or faint[1] or sizes[1] < 1e-2 * sizes.max())
+        is_converged = self.context.has_learnt and not self.streaks
+        if not fades or not sizes[0] or is_converged:
+            return {}
         found = table.where(rows, faint & (sizes > 0), sizes)
         for name, size in found.items():
             if name in self.streaks and size > _RECOVERY * self.streaks[name].first_value:

@@ -21,7 +21,7 @@ from smhook.rules.table import Table
 
 _CONNECTS = re.compile("linear|dense|conv", re.IGNORECASE)
 _KAIMING = math.sqrt(2)
-_TRAINED_TAILS = 7.0  # no random initialisation has a weight so many deviations out
+_OUTLYING = 1.5  # deviations beyond the largest weight that a normal draw would give
 _FAINT, _SILENT = 0.02, 1e-3
 _SPREAD = 3.3  # deviations between the 5th and the 95th percentile
 _ADVICE = "Use the framework's default, or Kaiming's or Xavier's initialisation."
@@ -46,6 +46,7 @@ class PoorWeightInitialization(Rule):
     steps: Count = 10
 
     needs = "weights or their statistics at step 0"
+    of_networks = True
     every_step = False
     explains = (
         *("dead_relu", "saturated_activation", "vanishing_gradient", "weight_update_ratio"),
@@ -88,15 +89,14 @@ class PoorWeightInitialization(Rule):
 
     def _judge(self, step: Step, table: Table) -> Iterator[Finding]:
         layers = list(_trained_layers(table))
-        self.has_data = bool(layers)
-        rows = table.layout.matrices
         if not layers:
             return
-        if (table.abs_max[rows] > _TRAINED_TAILS * table.rms[rows]).any():
-            if not self.activation_inputs_regex and self.distribution_range is None:
-                self.skip_reason = "the first weights look pretrained"
-            return
-        constant = [layer for layer in layers if layer.std <= 1e-6 * abs(layer.mean)]
+        new = _new_weights(table)
+        drawn = [layer for layer in layers if layer.weight in new]
+        self.has_data = bool(drawn)
+        if not drawn and not self.activation_inputs_regex and self.distribution_range is None:
+            self.skip_reason = "the first weights look pretrained"
+        constant = [layer for layer in drawn if layer.std <= 1e-6 * abs(layer.mean)]
         if len(constant) == len(layers) > 1 or any(x.mean for x in constant if x != layers[-1]):
             for layer in constant:
                 yield self._at(
@@ -104,7 +104,7 @@ class PoorWeightInitialization(Rule):
                 )
             return
         self._zeroed = [layer.weight for layer in constant if layer != layers[-1]]
-        random = [layer for layer in layers if layer not in constant]
+        random = [layer for layer in drawn if layer not in constant]
         loud = [layer for layer in random if layer.gain > 2 * _KAIMING]
         faint = [layer for layer in random if layer.gain < _FAINT]
         if math.prod(min(layer.gain / _KAIMING, 1e3) for layer in loud[:16]) <= self.threshold:
@@ -152,6 +152,19 @@ class PoorWeightInitialization(Rule):
         for name, spread in narrow.items() if self._narrow >= self.patience else ():
             message = f"Nine in ten values of {name} lie within {spread:.2g} of each other."
             yield self.finding(step, message, _ADVICE, tensor=name)
+
+
+def _new_weights(table: Table) -> set[str]:
+    """Those that were initialised, not loaded. Training leaves outliers, which no draw does.
+
+    Not in every layer, though: where many have them, only what follows the last is new.
+    """
+    rows = table.layout.matrices
+    usual = np.sqrt(2 * np.log(table.size[rows])) + _OUTLYING
+    is_loaded = table.abs_max[rows] > usual * table.rms[rows]
+    if is_loaded.sum() >= max(2, len(rows) / 4):
+        is_loaded[: np.flatnonzero(is_loaded)[-1]] = True
+    return {table.names[row] for row in rows[~is_loaded]}
 
 
 def _trained_layers(table: Table) -> Iterator[_Layer]:

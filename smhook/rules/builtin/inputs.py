@@ -31,6 +31,7 @@ class CheckInputImages(Rule):
     channel: int = 1
 
     needs = "a model input that is a batch of images"
+    of_networks = True
     every_step = False
     explains = (
         *("saturated_activation", "dead_relu", "weight_update_ratio", "half_precision_range"),
@@ -148,6 +149,7 @@ class RepeatedBatch(Rule):
     """The same batch comes step after step, or on several ranks at once."""
 
     needs = "`health` on five training steps"
+    of_networks = True
     every_step = False
     all_workers = True
     explains = ("overfit", "overtraining", "class_imbalance", "confusion")
@@ -169,6 +171,8 @@ class RepeatedBatch(Rule):
         self._chief = self._chief or step.worker
         if step.worker != self._chief:
             return self._compare_ranks(step, fingerprint)
+        if self.context.loss_moves:
+            return None
         self._looks += 1
         self.has_data = self._looks >= _SAME_LOOKS
         rows, self._rows = self._rows, step.scalars[names.BATCH_ROWS]
@@ -194,6 +198,9 @@ class RepeatedBatch(Rule):
         return None
 
     def conclude(self) -> Finding | None:
+        if self.context.loss_moves:
+            self.skip_reason = "where a network makes the data, a batch is often used several times"
+            return None
         if self._same > 1 and self._batches < 2:
             self.skip_reason = "each batch is all of the data"
         elif self._same >= _SAME_LOOKS:
@@ -228,5 +235,7 @@ class RepeatedBatch(Rule):
         return self.finding(
             step,
             f"{step.worker} gets the same batches as {self._chief}.",
-            "Use a distributed sampler, unless these ranks share one model between them.",
+            "Give each rank its own part of the data"
+            + self.context.worded("", torch=" with a DistributedSampler")
+            + ", unless these ranks share one model between them.",
         )

@@ -33,11 +33,13 @@ class ParameterNotUpdated(PersistentRule):
     def start(self) -> None:
         super().start()
         self._outside: set[str] = set()
+        self._spare: set[str] = set()
         self._suspects: dict[str, float] | None = None
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         for state in _noted(step, names.PARAMETERS):
             self._outside = set(state["outside_optimizer"])
+            self._spare = set(state.get("spare", ())) - self._outside
             # With neither an optimizer nor a gradient, it is a teacher or a fixed backbone.
             faulty = self._outside.symmetric_difference(state["without_gradient"])
             listed = [*state["outside_optimizer"], *state["without_gradient"]]
@@ -48,18 +50,29 @@ class ParameterNotUpdated(PersistentRule):
         name, others = streak.name, int(streak.first_value) - 1
         if name in self._outside:
             fault = "gets gradients, but no optimizer holds it"
-            advice = "Make the optimizer after the model is complete, from all its parameters."
+            advice = self.context.worded(
+                "Make the optimizer after the model is complete, from all its parameters.",
+                tensorflow="Give the optimizer the gradients of all trainable variables.",
+                mxnet="Make the Trainer from collect_params() of the complete model.",
+            )
+        elif name in self._spare:
+            fault = "gets no gradient: it makes a result of the model that the loss does not use"
+            advice = "If that result is wanted, give it a term in the loss."
         else:
             fault = "is in the optimizer, but gets no gradient: the loss does not depend on it"
-            advice = "Look after this layer for detach, no_grad, a copy through NumPy or an "
-            advice += "unused result, and for zero_grad between backward and step."
+            cut = self.context.worded(
+                "a stopped gradient",
+                torch="detach, no_grad, zero_grad between backward and step",
+                tensorflow="stop_gradient, code outside the tape",
+                mxnet="detach, code outside autograd.record()",
+            )
+            advice = f"Look after this layer for {cut}, a copy through NumPy or an unused result."
         count = f" {others} more parameters are not updated either." if others else ""
         return self.finding(
             streak.began,
             f"{name} {fault}.{count}",
             f"{advice} If it is meant to stay fixed, freeze it.",
-            # Pretrained encoders come with a pooler that most heads leave unused.
-            severity="info" if "pooler" in name and name not in self._outside else "warning",
+            severity="info" if name in self._spare else "warning",
             tensor=name,
         )
 
@@ -89,7 +102,11 @@ class MissingZeroGrad(PersistentRule):
             streak.began,
             f"On {streak.looks} saved steps in a row, the backward pass added to gradients that "
             f"the last update had already used.{growth if streak.value > 0 else ''}",
-            "Call zero_grad() once between each update and the next backward pass.",
+            self.context.worded(
+                "Clear the gradients once between each update and the next backward pass.",
+                torch="Call zero_grad() once between each update and the next backward pass.",
+                mxnet="With grad_req='add', call collect_params().zero_grad() after each update.",
+            ),
         )
 
 
@@ -98,6 +115,7 @@ class DoubleSoftmax(Rule):
     """A loss that takes logits is given probabilities."""
 
     needs = "`health` and a loss that takes logits, or that loss's whole input"
+    of_networks = True
     every_step = False
     explains = ("vanishing_gradient", "saturated_activation", *_SLOW_LEARNING)
 
@@ -118,7 +136,10 @@ class DoubleSoftmax(Rule):
             step,
             f"{loss} takes logits, but gets the output of a {function}: values from 0 to 1. "
             "The loss cannot come near 0, and its gradient is weak.",
-            f"Remove the {function} from the model, and apply it only to make predictions.",
+            f"Remove the {function} from the model, "
+            + self.context.worded(
+                "and apply it only to make predictions.", tensorflow="or set from_logits=False."
+            ),
             layer=layer,
         )
 
@@ -130,6 +151,7 @@ class WrongMode(Rule):
     patience: Count = 2
 
     needs = "`health`, and a model with dropout or batch norm"
+    of_networks = True
     every_step = False
     explains = ("overfit", "overtraining", "loss_spike", *_SLOW_LEARNING)
 
@@ -157,13 +179,24 @@ class WrongMode(Rule):
         only_norms = all("norm" in kind.lower() for _, kind in wrong)
         if is_training(step):
             fault = f"is in evaluation mode during training, as are {count}"
-            advice = "Call model.train() before training, and again after each evaluation."
+            advice = self.context.worded(
+                "Put the model in training mode before training, and again after each evaluation.",
+                torch="Call model.train() before training, and again after each evaluation.",
+                tensorflow="Call the model with training=True in the training step.",
+                mxnet="Run the forward pass under autograd.record(), without train_mode=False.",
+            )
             # Fine-tuning often holds the running statistics still and leaves dropout on.
             is_meant = only_norms and len(wrong) < state["layers"]
         else:
             fault = f"is in training mode during evaluation, as are {count}"
-            advice = "Call model.eval() before evaluating."
-            is_meant = self.context.is_a_game  # generators are commonly sampled this way
+            advice = self.context.worded(
+                "Put the model in evaluation mode before evaluating.",
+                torch="Call model.eval() before evaluating.",
+                tensorflow="Do not pass training=True in evaluation.",
+                mxnet="Evaluate outside autograd.record() and autograd.train_mode().",
+            )
+            # Generators, policies and teachers are commonly run this way.
+            is_meant = bool(self.context.loss_moves)
         for layer, kind in wrong:
             message = f"{layer} ({kind}) {fault}."
             yield self.finding(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from smhook.model.mode import Mode
 from smhook.model.step import Step
-from smhook.rules.context import RIVALRY, place_of
+from smhook.rules.context import place_of
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Names, Pattern
@@ -89,8 +89,8 @@ class LossNotDecreasing(Rule):
         course, steps = Course(self._series), step.mode_step - first.mode_step + 1
         fewest = _FEWEST_POINTS if context.curves.are_metrics else _FEWEST_STEPS
         self.skip_reason = fault = None
-        if self._is_plain and context.is_a_game:
-            self.skip_reason = RIVALRY
+        if self._is_plain and context.loss_moves:
+            self.skip_reason = context.loss_moves
         elif self._runs_away(course):
             fault = f"has gone from {course.starts[0].mean:.3g} to {self._latest:.3g} and falls "
             fault += "without bound, as if its sign were wrong"
@@ -101,24 +101,23 @@ class LossNotDecreasing(Rule):
         if fault is None:
             return None
         name = self._name or context.training_name
-        return self.finding(
-            step,
-            f"After {steps} steps, {name} {fault}.",
+        advice = context.worded(
             "Check the sign of each term of the loss, and the order and range of its arguments."
             if self._runs_away(course)
-            else "Check that labels match their inputs, try a learning rate ten times higher and "
+            else "Check that targets match their inputs, try a learning rate ten times higher and "
             "lower, and try to fit one batch.",
-            tensor=name,
+            trees="Check that labels match their rows and the metric, and the learning rate. In a "
+            "custom objective, check the sign of the gradient.",
         )
+        return self.finding(step, f"After {steps} steps, {name} {fault}.", advice, tensor=name)
 
     def _runs_away(self, course: Course) -> bool:
         """A likelihood may go far below 0 too, but it starts above, or slows as it converges."""
         late, before, early = course.late.mean, course.before.mean, course.starts[-1].mean
         if late < min(1.5 * before, -_ANY_RUNAWAY * max(abs(course.starts[0].mean), 1)):
             return True
-        # A cross-entropy with its sign flipped begins at minus that of guessing, and gets worse.
-        first, context = course.starts[0].mean, self.context
-        is_negated = context.beats_guessing is False and abs(first / context.chance + 1) < 0.25
+        # A cross-entropy with its sign flipped is below 0 throughout, and never learns to predict.
+        is_negated = self.context.beats_guessing is False and self.context.peak_loss < 0
         if is_negated and course.has_fallen_from(course.starts[-1], 0.1):
             return True
         return self._is_far_below_zero(course) and before - late > 0.75 * (early - late) / 3 > 0
@@ -142,8 +141,7 @@ class LossNotDecreasing(Rule):
         if any(course.has_fallen_from(start, least) for start in course.starts):
             return None
         # Plain SGD is slow to leave its first plateau, but surely on its way.
-        is_default = self._is_plain and self.diff_percent == LossNotDecreasing.diff_percent
-        if is_default and not has_travelled and course.has_fallen_from(early, least / 4):
+        if self._is_plain and not has_travelled and course.has_fallen_from(early, least / 4):
             return None
         # A model that moves at a sane pace, and has not got far yet, is merely slow.
         is_young = _CRAWLING < context.pace < _BARELY_MOVED / series.count

@@ -56,7 +56,7 @@ _ORIGINS = {
         "Check the learning rate and its schedule, the optimizer's epsilon and state, and "
         "anything that changes the gradients after the backward pass.",
     ),
-    "other_rank": ("on another rank", "Give every rank a hook, and read that rank's finding."),
+    "other_rank": ("on another rank", "Record every rank, and read that rank's finding."),
     "unknown": (
         "in this step, and could not be reproduced",
         "Lower the learning rate, clip the gradients, and check this step's batch.",
@@ -202,6 +202,8 @@ class ExplodingTensor(Rule):
             self._lead_up(),
         ]
         message, advice = " ".join(filter(None, sentences)), _ORIGINS[origin or "unknown"][1]
+        for_trees = "Check the labels against the objective and the metric, and a custom objective."
+        advice = self.context.worded(advice, trees=for_trees)
         return self.finding(step, message, advice, severity="error", tensor=first)
 
     def _bad_numbers(self, step: Step) -> dict[str, str]:

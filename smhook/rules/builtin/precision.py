@@ -33,6 +33,7 @@ class HalfPrecisionRange(Rule):
     patience: Count = 10
 
     needs = "float16 tensors on four saved steps, or a loss scaler on `patience` steps"
+    of_networks = True
     explains = (
         *("vanishing_gradient", "all_zero", "unchanged_tensor", "weight_update_ratio"),
         "loss_not_decreasing",

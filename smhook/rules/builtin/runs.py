@@ -20,10 +20,6 @@ from smhook.rules.table import Table, is_chosen
 
 _COMPARED = ("min", "max", "mean", "std", "l2")
 _NOT_COMPARED = (Kind.TIMING, Kind.PROBE, Kind.TABLE)
-_SYNC = (
-    "Call the distributed wrapper and not the module inside it, end each accumulation outside "
-    "no_sync(), and apply every change to the weights on all ranks."
-)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -33,6 +29,7 @@ class ReplicaDivergence(Rule):
     rtol: Amount = 1e-6
 
     needs = "several ranks: `health` under PyTorch, or the weights of each"
+    of_networks = True
     every_step = False
     all_workers = True
 
@@ -63,7 +60,16 @@ class ReplicaDivergence(Rule):
                 message = (
                     f"{name} differs between {worker} and {step.worker}, by {gap:.1g} or more."
                 )
-                yield self.finding(step, message, _SYNC, severity="error", tensor=name)
+                yield self._describe(step, message, name)
+
+    def _describe(self, step: Step, message: str, name: str) -> Finding:
+        advice = self.context.worded(
+            "Start all ranks from the same weights, reduce the gradients across them",
+            torch="Call the distributed wrapper and not the module inside it, end each "
+            "accumulation outside no_sync()",
+        )
+        advice += ", and apply every change to the weights on all ranks."
+        return self.finding(step, message, advice, severity="error", tensor=name)
 
     def _from_note(
         self, at: Step, step: int, worker: str, differing: list[str]
@@ -76,8 +82,7 @@ class ReplicaDivergence(Rule):
             message = (
                 f"{name} differs between {at.worker} and {worker}; {len(differing)} parameters do."
             )
-            finding = self.finding(began, message, _SYNC, severity="error", tensor=name)
-            yield replace(finding, worker=worker)
+            yield replace(self._describe(began, message, name), worker=worker)
 
 
 @dataclass(kw_only=True, eq=False)

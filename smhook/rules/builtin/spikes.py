@@ -38,10 +38,11 @@ class LossSpike(Rule):
         self._spike: tuple[Step, str] | None = None
         self._peak = (0.0, 0)
         self._report_at = 0
+        self._is_in_doubt = False
 
     def observe(self, step: Step) -> Finding | None:
         loss = self.context.training_loss
-        if loss is None:
+        if loss is None or self.context.loss_moves:
             return None
         self._count += 1
         self._recent.append(loss)
@@ -56,12 +57,16 @@ class LossSpike(Rule):
         if self._spike is not None:
             if loss > self._peak[0]:
                 self._peak = (loss, step.mode_step)
-            return self.conclude() if self._count >= self._report_at else None
+            # The jump may be a teacher's first refresh, which only the next look will show.
+            self._is_in_doubt &= not self.context.is_looking
+            is_due = self._count >= self._report_at and not self._is_in_doubt
+            return self.conclude() if is_due else None
         if self._count >= self.min_steps:
             self.has_data = True
             if loss - self._level > self.threshold * self._rise and self._is_large(step, loss):
                 self._spike = (place_of(step), self._describe(step, loss))
                 self._peak, self._report_at = (loss, step.mode_step), self._count + self._LAG
+                self._is_in_doubt = self.context.loss_may_move
         self._norm = step.scalars.get(names.GRADIENT_NORM, 0.0)
         return None
 
@@ -88,18 +93,23 @@ class LossSpike(Rule):
             return False
         is_smooth = self._rise < 0.25 * abs(level) and jump > 10 * self._jitter
         rate_jump = self._rate_jump(step)
-        if is_smooth and not context.is_a_game and not (rate_jump and rate_jump.is_restart):
+        if is_smooth and not (rate_jump and rate_jump.is_restart):
             return jump > 0.3 * abs(untrained - level)
         return jump > max(1.25, self._HARD_EXAMPLE / context.batch_rows) * untrained
 
     def conclude(self) -> Finding | None:
-        if self._spike is None:
+        self.skip_reason = self.context.loss_moves
+        if self._spike is None or self.skip_reason:
             return None
         (step, message), (peak, at), self._spike = self._spike, self._peak, None
         return self.finding(
             step,
             message + (f" It reached {peak:.3g} at step {at}." if at != step.mode_step else ""),
-            "Look at this step's batch and learning rate. Clip the gradients, or resume from "
-            "before it with a lower rate.",
+            self.context.worded(
+                "Look at this step's batch and learning rate. Clip the gradients, or resume from "
+                "before it with a lower rate.",
+                trees="Lower the learning rate, or set max_delta_step. In a custom objective, "
+                "check the gradient and the Hessian.",
+            ),
             tensor=self.context.training_name,
         )

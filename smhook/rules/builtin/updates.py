@@ -79,11 +79,10 @@ class WeightUpdateRatio(PersistentRule):
         does_well = context.level < 0.9 * first or context.looks_trained
         has_blown_up = context.peak_loss > 3 * first
         is_harmless = does_well or (streak.looks < _LOOKS_FOR_HARM and not has_blown_up)
-        is_tuned = self.large_threshold != WeightUpdateRatio.large_threshold
         if self.is_over and is_harmless and not does_well:
             self.skip_reason = "no data: too few saved steps to tell whether large updates do harm"
         # A runaway ends in exploding_tensor, which says it better.
-        if is_running_away or (is_harmless and not math.isnan(first) and not is_tuned):
+        if is_running_away or (is_harmless and not math.isnan(first)):
             return None
         loss_went = f" By step {streak.began.mode_step + streak.steps} the loss had gone from "
         loss_went += f"{first:.3g} up to {context.peak_loss:.3g}."

@@ -9,6 +9,7 @@ GRADIENT_NORM = "gradient_norm"
 LOSS_SCALE = "loss_scale"
 UPDATE_SKIPPED = "update_skipped"
 BATCH_SIZE = "batch_size"  # only where the loss is a sum over the batch
+SHORT_BATCH = "short_batch"  # only where the batch is half of the last one, or less
 
 # Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
 DEAD = "probe/dead/"

@@ -33,7 +33,7 @@ class LayerMode(NamedTuple):
 
 
 class Probes(Listener):
-    """Call these on a step for which `due` is true; `non_finite` on any step.
+    """Call these on a step for which `due` is true; `non_finite` and `short_batch` on any.
 
     Tensors are the framework's own, detached, or NumPy arrays. They are sampled and copied at
     once, and read with the step's other values.
@@ -114,6 +114,10 @@ class Probes(Listener):
                     self._store(step, names.BATCHES, known)
 
         self._on_host(step, [sample_batch(each) for each in inputs[:4]], fingerprint)
+
+    def short_batch(self, step: OpenStep, share: float) -> None:
+        """On any training step: its batch is only this share of the one before."""
+        step.scalar(self._recorder.declare(names.SHORT_BATCH, Kind.SIGNAL), share)
 
     def classes(self, step: OpenStep, labels: Any, scores: Any) -> None:
         """What a classification loss compared, an example a row. Anything else is passed over."""

@@ -85,6 +85,7 @@ class Context:
         self.pace = math.nan
         #: The examples in a batch, at the last look.
         self.batch_rows = math.inf
+        self._batches_in_epoch = math.nan
         #: The cross-entropy of guessing, if the loss is known to be a cross-entropy.
         self.chance = math.nan
         #: Why the loss is no measure of progress, if it is none. Rules about it are then skipped.
@@ -177,6 +178,7 @@ class Context:
         if classes := step.scalars.get(names.CLASS_COUNT):
             self.chance = math.log(classes)
         self.batch_rows = step.scalars.get(names.BATCH_ROWS) or self.batch_rows
+        self._batches_in_epoch = step.scalars.get(names.BATCHES, self._batches_in_epoch)
         table = self.table(step)
         layout = table.layout
         change, size = table.change[layout.matrices], table.l2[layout.matrices]
@@ -193,6 +195,15 @@ class Context:
     def _excuse_loss(self, cause: str | None) -> None:
         if cause and not self.loss_moves:
             self.loss_moves = f"{cause}, so the loss need not fall or be smooth"
+
+    def share_of_a_batch(self, step: Step) -> float:
+        """How small this step's batch is, or may be, beside a usual one."""
+        if (rows := step.scalars.get(names.BATCH_SIZE)) and rows < self.batch_rows < math.inf:
+            return rows / self.batch_rows
+        ends_epoch = (
+            self._batches_in_epoch > 1 and not (step.mode_step + 1) % self._batches_in_epoch
+        )
+        return step.scalars.get(names.SHORT_BATCH, 1 / self.batch_rows if ends_epoch else 1.0)
 
     def worded(self, general: str, *, trees: str = "", **by_framework: str) -> str:
         """Advice in the terms of this job. `general` must be true of any neural network."""

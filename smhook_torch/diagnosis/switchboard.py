@@ -15,6 +15,7 @@ from smhook_torch.diagnosis.last_step import LastStep
 from smhook_torch.diagnosis.loop import Loop
 from smhook_torch.diagnosis.losses import Losses
 from smhook_torch.diagnosis.replicas import Replicas
+from smhook_torch.diagnosis.short_batches import ShortBatches
 from smhook_torch.diagnosis.survey import Survey
 from smhook_torch.observer import Job, Observer
 
@@ -33,7 +34,7 @@ class _Parts:
         self.survey = Survey(job)
         losses = [Losses(job, probes, activations), Feedback(job, probes, self.survey)]
         self.groups: tuple[list[Observer], ...] = (
-            [self.incidents, self.last_step, self.survey],
+            [self.incidents, self.last_step, self.survey, ShortBatches(probes)],
             [activations, *losses, Loop(job, probes, self.survey.spare), self.replicas],
             [self.group_stop],
         )

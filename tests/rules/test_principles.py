@@ -96,3 +96,12 @@ def test_a_logged_training_loss_is_no_validation_loss(out_dir):
         run.hook.save_scalar("train_loss", losses.mean())
         run.hook.save_scalar("val_loss", 1 + number / 5)
     assert [finding.tensor for finding in run.finish().findings] == ["scalar/val_loss"]
+
+
+@pytest.mark.parametrize(("at", "fires"), [(199, False), (198, True)])
+def test_the_last_batch_of_an_epoch_may_be_one_example(out_dir, at, fires):
+    run = Run(out_dir)
+    for number, loss in enumerate(falling(220)):
+        if run.probes.due(step := run.begin(4 if number == at else loss)):
+            run.probes.batch(step, [run.normal(1, (64, 4))], rows=64, batches=20)
+    assert run.found() == [("loss_spike", None, at)] * fires

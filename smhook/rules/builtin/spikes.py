@@ -89,6 +89,7 @@ class LossSpike(Rule):
         context, level = self.context, self._level
         # A loss that goes below 0 can fall by more than it began with.
         untrained, jump = max(context.untrained_loss, context.first_loss - level), loss - level
+        jump *= context.share_of_a_batch(step)  # had the batch been filled up with usual examples
         if jump < 0.5 * abs(level):
             return False
         is_smooth = self._rise < 0.25 * abs(level) and jump > 10 * self._jitter

@@ -356,3 +356,16 @@ def test_a_smdebug_rule_stops_the_loop(out_dir):
     with pytest.raises(smhook.StopTraining, match="third at TRAIN step 3"):
         train(out_dir, Net(), rules=["default", Third])
     assert smhook.create_trial(out_dir).status == "stopped"
+
+
+@pytest.mark.parametrize(("rows", "fires"), [(2, False), (64, True)])
+def test_hard_examples_in_an_epochs_short_last_batch_are_no_spike(out_dir, rows, fires):
+    def data(number):
+        x, y = batch(number, rows if number == 37 else 64)
+        return (3 * x, x[:, :4].argmin(1)) if number == 37 else (x, y)
+
+    model = Mlp(nn.ReLU())
+    train(
+        out_dir, model, data=data, optimizer=torch.optim.Adam(model.parameters(), 0.004), steps=45
+    )
+    assert alarms(out_dir) == [("loss_spike", None)] * fires

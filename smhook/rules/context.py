@@ -1,6 +1,7 @@
 """What all rules want to know, worked out once for each step."""
 
 import math
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -106,6 +107,7 @@ class Context:
         self._accuracy_is_high = False
         self._layouts: dict[object, Layout] = {}
         self._table: tuple[tuple[str, int], Table] | None = None
+        self._weights: deque[Table] = deque(maxlen=2)
         self._earlier: dict[str, tuple[int, Table]] = {}
 
     def advance(self, step: Step) -> None:
@@ -181,6 +183,8 @@ class Context:
         self._batches_in_epoch = step.scalars.get(names.BATCHES, self._batches_in_epoch)
         table = self.table(step)
         layout = table.layout
+        if len(layout.of(Kind.WEIGHT, Kind.BIAS)):
+            self._weights.append(table)
         change, size = table.change[layout.matrices], table.l2[layout.matrices]
         if (change >= 0).any():
             self.pace = float(np.sqrt(np.nansum(change**2) / np.nansum(size**2)))
@@ -195,6 +199,12 @@ class Context:
     def _excuse_loss(self, cause: str | None) -> None:
         if cause and not self.loss_moves:
             self.loss_moves = f"{cause}, so the loss need not fall or be smooth"
+
+    def may_have_changed(self, parameter: str) -> bool:
+        """Whether its values are hidden, or differ from the last look's, whoever changed them."""
+        seen = [(x, x.layout.row[parameter]) for x in self._weights if parameter in x.layout.row]
+        states = {(table.l2[row], table.mean[row]) for table, row in seen if table.l2[row] >= 0}
+        return len(states) != 1
 
     def share_of_a_batch(self, step: Step) -> float:
         """How small this step's batch is, or may be, beside a usual one."""

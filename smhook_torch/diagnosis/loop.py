@@ -1,7 +1,7 @@
 """Shows the probes how the loop treats the model: batches, modes, gradients and optimizers."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from smhook.model.mode import Mode
 from smhook.probes import LayerMode, Loaders, Probes
 from smhook_torch.diagnosis.graph import nodes_behind
 from smhook_torch.diagnosis.nested import tensors_in, values_of
+from smhook_torch.diagnosis.survey import Survey
 from smhook_torch.models import Layer, Model, Variable
 from smhook_torch.observer import Call, Job, Observer
 from smhook_torch.shards import PLAIN
@@ -22,10 +23,10 @@ _GRADIENTS_LOOKED_AT = 4
 
 
 class Loop(Observer):
-    def __init__(self, job: Job, probes: Probes, spare: Container[int]) -> None:
+    def __init__(self, job: Job, probes: Probes, survey: Survey) -> None:
         self._job = job
         self._probes = probes
-        self._spare = spare
+        self._survey = survey
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
         self._learners: set[Model] = set()
         self._first_versions: dict[Variable, int] = {}
@@ -170,6 +171,10 @@ class Loop(Observer):
         held = {id(x) for each in self._optimizers() for x in self._parameters_of(each)}
         # A layer that runs seldom, as an expert does, may have learnt between the probed steps.
         with_state = {id(x) for each in optimizers for x, state in each.state.items() if state}
+        # A target network gets gradients if the script does not trouble to stop them.
+        copies = {
+            x.layer.model for x in self._variables() if id(x.tensor) in self._survey.passes.copies
+        }
         trainable: list[str] = []
         frozen: list[str] = []
         optimized = []
@@ -178,9 +183,10 @@ class Loop(Observer):
             has_changed = self._first_versions.setdefault(each, tensor._version) != tensor._version
             if id(tensor) in held:
                 optimized.append(name)
-            if id(tensor) in with_state or has_changed:
+            if id(tensor) in with_state or (has_changed and id(tensor) in held):
                 with_gradient.add(name)
             is_learner = each.layer.model in self._learners or tensor.grad is not None
+            is_learner &= each.layer.model not in copies
             is_meant_to_learn = is_learner or (bool(optimizers) and id(tensor) in held)
             (trainable if tensor.requires_grad and is_meant_to_learn else frozen).append(name)
         self._probes.parameters(
@@ -189,7 +195,9 @@ class Loop(Observer):
             frozen=frozen,
             optimized=optimized,
             with_gradient=with_gradient,
-            spare=[each.name for each in self._variables() if id(each.tensor) in self._spare],
+            spare=[
+                each.name for each in self._variables() if id(each.tensor) in self._survey.spare
+            ],
         )
 
 

@@ -59,6 +59,8 @@ class Passes:
         self.step = 0
         #: Whether a backward pass has gone through many calls of a layer, each on data.
         self.has_episodes = False
+        #: The ids of weights outside the optimizers that began as copies of some inside.
+        self.copies: set[int] = set()
         self._layers: dict[int, _Layer] = {}
         self._recent: list[tuple[_Layer, _Call]] = []
         self._counts: Counter[_Layer] = Counter()
@@ -102,11 +104,19 @@ class Passes:
             self.step += 1
             self._counts.clear()
 
-    def conclude(self, may_have_targets: bool) -> Motion | None:
+    def conclude(self, may_have_targets: bool, optimized: set[int]) -> Motion | None:
         """Only a network's first layer tells whether the inputs are new."""
         layers, self._layers = list(self._layers.values()), {}
         trained = {x: [call for call in x.calls if call.node in self._trained] for x in layers}
         learners = [x for x in layers if trained[x] and x.has_changed]
+        originals = [x for x in learners if id(matrix_of(x.module)) in optimized]
+        for layer in layers:
+            is_outside = trained[layer] and id(matrix_of(layer.module)) not in optimized
+            if is_outside and any(map(layer.began_as, originals)):
+                self.copies.add(id(matrix_of(layer.module)))
+                self._trained.difference_update(call.node for call in trained[layer])
+                trained[layer] = []
+        learners = [x for x in learners if trained[x]]
         regular = [x for x in layers if _count_steps(self._aside(x)) >= _REGULARLY]
         for layer in [x for x in regular if x in learners][:1]:
             if motion := self._judge_own(layer, trained[layer], may_have_targets):

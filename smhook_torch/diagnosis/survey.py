@@ -73,7 +73,9 @@ class Survey(Observer):
         if self.passes.step >= _STEPS or self._is_over:
             self._is_over = True
             self.detach()
-            self.motion = self.passes.conclude(self._may_have_targets)
+            groups = (group for each in self._job.optimizers for group in each.param_groups)
+            optimized = {id(each) for group in groups for each in group["params"]}
+            self.motion = self.passes.conclude(self._may_have_targets, optimized)
 
     def detach(self) -> None:
         watch_calls(self._watcher, False)

@@ -35,7 +35,7 @@ class _Parts:
         losses = [Losses(job, probes, activations), Feedback(job, probes, self.survey)]
         self.groups: tuple[list[Observer], ...] = (
             [self.incidents, self.last_step, self.survey, ShortBatches(probes)],
-            [activations, *losses, Loop(job, probes, self.survey.spare), self.replicas],
+            [activations, *losses, Loop(job, probes, self.survey), self.replicas],
             [self.group_stop],
         )
 

@@ -20,6 +20,7 @@ class Run:
     def __init__(self, out_dir, **arguments):
         self.out_dir = out_dir
         self.live = []
+        self.still = {}
         self.hook = smhook.BaseHook(out_dir, **{"on_finding": self.live.append, **arguments})
         self.recorder = self.hook.recorder
         self.probes = Probes(self.recorder)
@@ -55,6 +56,9 @@ class Run:
                 ("update/", Kind.UPDATE, updates),
             ):
                 value = given[order] if isinstance(given, tuple) else given
+                update = updates[order] if isinstance(updates, tuple) else updates
+                if kind is Kind.WEIGHT and update == 0 and np.isscalar(value):
+                    value = self.still.setdefault(name, self.normal(value))
                 if value is not None:
                     value = value if isinstance(value, np.ndarray) else self.normal(value)
                     self.put(step, prefix + name, kind, value, **place)

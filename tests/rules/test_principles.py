@@ -8,7 +8,7 @@ from smhook.model.info import Kind
 from smhook.probes import LayerMode
 from tests.rules.helpers import EVAL, Run, falling, skipped
 from tests.rules.test_losses import noise
-from tests.rules.test_probed import probed
+from tests.rules.test_probed import WEIGHTS, probed
 
 
 def said(result):
@@ -105,3 +105,15 @@ def test_the_last_batch_of_an_epoch_may_be_one_example(out_dir, at, fires):
         if run.probes.due(step := run.begin(4 if number == at else loss)):
             run.probes.batch(step, [run.normal(1, (64, 4))], rows=64, batches=20)
     assert run.found() == [("loss_spike", None, at)] * fires
+
+
+@pytest.mark.parametrize("says", ["optimized", "with_gradient", None])
+def test_weights_that_change_are_updated_whatever_else_is_known(out_dir, says):
+    run = Run(out_dir)
+
+    def show(step):
+        run.network(step, weights=run.normal(0.25), updates=0)
+        lists = {"optimized": WEIGHTS, "with_gradient": WEIGHTS} | ({says: []} if says else {})
+        run.probes.parameters(step, trainable=WEIGHTS, frozen=[], **lists)
+
+    assert probed(run, show).found() == []

@@ -24,7 +24,7 @@ def _noted(step: Step, kind: str) -> Iterator[Mapping[str, Any]]:
 
 @dataclass(kw_only=True, eq=False)
 class ParameterNotUpdated(PersistentRule):
-    """A trainable parameter is in no optimizer, or the loss does not depend on it."""
+    """A trainable parameter stands still: it is in no optimizer, or the loss ignores it."""
 
     needs = "`health` on three training steps of a neural network"
     explains = ("unchanged_tensor", "all_zero", "vanishing_gradient", *_SLOW_LEARNING)
@@ -34,7 +34,8 @@ class ParameterNotUpdated(PersistentRule):
         super().start()
         self._outside: set[str] = set()
         self._spare: set[str] = set()
-        self._suspects: dict[str, float] | None = None
+        self._suspects: list[str] | None = None
+        self._changed: set[str] = set()
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         for state in _noted(step, names.PARAMETERS):
@@ -43,8 +44,16 @@ class ParameterNotUpdated(PersistentRule):
             # With neither an optimizer nor a gradient, it is a teacher or a fixed backbone.
             faulty = self._outside.symmetric_difference(state["without_gradient"])
             listed = [*state["outside_optimizer"], *state["without_gradient"]]
-            self._suspects = {name: len(faulty) for name in listed if name in faulty}
-        return None if step.scalars.get(names.UPDATE_SKIPPED) else self._suspects
+            self._suspects = [name for name in listed if name in faulty]
+        if self._suspects is None:
+            return None
+        # A sharded optimizer works on copies, and an average is set by hand.
+        self._changed.update(filter(self.context.may_have_changed, self._suspects))
+        still = [name for name in self._suspects if name not in self._changed]
+        faults = [name for name in still if name not in self._spare]
+        if step.scalars.get(names.UPDATE_SKIPPED):
+            return None
+        return dict.fromkeys(still, len(still)) | dict.fromkeys(faults, len(faults))
 
     def describe(self, streak: Streak) -> Finding:
         name, others = streak.name, int(streak.first_value) - 1

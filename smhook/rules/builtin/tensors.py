@@ -138,10 +138,12 @@ class UnchangedTensor(_Selecting, PersistentRule):
         if not is_known.any() or step.scalars.get(names.UPDATE_SKIPPED):
             return None
         allowed = self.atol * np.sqrt(table.size[rows]) + self.rtol * table.l2[rows]
+        is_exact = not (self.atol or self.rtol)
         is_still = table.change[rows] <= allowed
         found = table.where(rows, is_still & (gradients > 0), gradients)
         # Weights that moved and then came to rest have converged, or their schedule has ended.
         self._excused.update(table.where(rows, is_known & ~is_still, gradients))
+        self._excused.update(filter(self.context.may_have_changed, found if is_exact else ()))
         if is_still.all() and (self.context.resumed or self.context.is_warming_up):
             if not self._has_moved:
                 self.skip_reason = "no weight has moved, as in warm-up or at a schedule's end"

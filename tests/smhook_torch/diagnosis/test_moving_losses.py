@@ -149,3 +149,33 @@ def test_only_a_cross_entropy_has_classes(out_dir, loss_of, classes):
     run(out_dir, net := mlp(), lambda step: loss_of(net(states())), 1)
     (step,) = smhook.create_trial(out_dir).iter_steps()
     assert step.scalars.get("probe/classes") == classes
+
+
+@pytest.mark.parametrize("every", [1, 1000])
+def test_a_target_network_whose_gradients_are_not_stopped(out_dir, every):
+    net = mlp()
+    target, optimizer = copy.deepcopy(net), torch.optim.Adam(net.parameters())
+    with hooked(out_dir, net, target):
+        for step in range(1, 13):
+            optimizer.zero_grad()
+            F.mse_loss(net(states())[:, 0], 1 + target(states()).amax(1)).backward()
+            optimizer.step()
+            if step % every == 0:
+                refresh(target, net, 0.1)
+    result = smhook.check(out_dir)
+    assert "parameter_not_updated" in result.passed
+    assert "targets" in reasons(result)["loss_spike"]
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_a_layer_that_is_updated_by_hand_beside_an_optimizer(out_dir, by_hand):
+    net = mlp()
+    optimizer = torch.optim.Adam(net[0].parameters())
+    with hooked(out_dir, net):
+        for _ in range(12):
+            net.zero_grad()
+            F.mse_loss(net(states()), noise()).backward()
+            optimizer.step()
+            for each in net[2].parameters() if by_hand else ():
+                each.data -= 0.01 * each.grad
+    assert alarms(out_dir) == [("parameter_not_updated", "2")] * (not by_hand)

@@ -9,6 +9,7 @@ GRADIENT_NORM = "gradient_norm"
 LOSS_SCALE = "loss_scale"
 UPDATE_SKIPPED = "update_skipped"
 BATCH_SIZE = "batch_size"  # only where the loss is a sum over the batch
+SHORT_BATCH = "short_batch"  # only where the batch is half of the last one, or less
 
 # Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
 DEAD = "probe/dead/"
@@ -18,6 +19,7 @@ BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"
 STALE_GRADIENTS = "probe/stale_gradients"
 RIVALS = "probe/rivals"
+CLASS_COUNT = "probe/classes"
 TREE_DEPTH = "probe/trees/depth"
 TREE_DEPTH_LIMIT = "probe/trees/depth_limit"
 TREE_LEAVES = "probe/trees/leaves"
@@ -31,13 +33,18 @@ SQUASHED_LOGITS = "squashed_logits"
 REPLICAS = "replicas"
 IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
+MOVING_LOSS = "moving_loss"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
+    | {MOVING_LOSS}
 )
 FINDING = "finding"
 
 #: The activation functions that have a flat region.
 ACTIVATIONS = ("relu", "relu6", "tanh", "sigmoid")
+
+#: Why a loss is not the same function of the weights from one step to the next.
+Motion = Literal["targets", "choices", "length"]
 
 #: Where a non-finite value first arose.
 Origin = Literal[

@@ -1,0 +1,1 @@
+"""The field trial: other people's training code, with and without smhook. See docs/field.md."""

@@ -56,6 +56,8 @@ def losses(evidence: Evidence) -> Iterator[str]:
     for label, truth, found in evidence.pairs():
         curve = found["curves"].get(truth["loss_name"], [])
         stored = {count - 1: value for count, mode, value in curve if mode == "TRAIN"}
+        # A step that backpropagated nothing has a sum of 0, which need not be stored.
+        stored = {step: 0.0 for step, loss in enumerate(truth["losses"]) if loss == 0} | stored
         wrong = [
             f"step {step} has {stored.get(step)}, not {loss}"
             for step, loss in enumerate(truth["losses"])

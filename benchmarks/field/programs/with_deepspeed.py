@@ -57,6 +57,12 @@ def deepspeed_zero_2():
 
 
 @program(ranks=2)
+def deepspeed_fp16():
+    """ZeRO stage 2, in float16, with a loss scale that starts too high."""
+    fit(2, torch.float16, fp16={"enabled": True, "initial_scale_power": 20})
+
+
+@program(ranks=2)
 def deepspeed_zero_3():
     """ZeRO stage 3, which splits the weights."""
     fit(3, epochs=3)

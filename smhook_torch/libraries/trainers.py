@@ -33,7 +33,7 @@ class Trainers:
         self.log = recorder.guard("saving metrics", self._log)
 
     def interceptions(self) -> list[Interception]:
-        wanted = [
+        wanted: list[tuple[str, str, Method]] = [
             ("transformers.trainer", "Trainer.evaluation_loop", self._around_evaluation),
             ("transformers.trainer", "Trainer.log", self._around_log),
         ]

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, is_grad_enabled
 
@@ -71,7 +71,7 @@ class Criteria:
             size = 1.0 if mean is result else result.detach().float().sum() / mean
             formula.mark(result, _FUNCTION, function.name, size)
         # `__torch_function__` makes a second call, inside the first.
-        latest, self._latest = self._latest and self._latest(), weakref.ref(result)
+        latest, self._latest = self._latest() if self._latest else None, weakref.ref(result)
         if latest is None or latest.data_ptr() != result.data_ptr():
             reduction = "mean" if mean is result else "none" if result.dim() else "sum"
             self._collect(_FUNCTION, function.name, mean, reduction)
@@ -200,7 +200,7 @@ def _name(layer: Layer) -> str:
     return f"{layer.model.name}/{layer.path}"
 
 
-def _is_readable(value: Any) -> bool:
+def _is_readable(value: Any) -> TypeGuard[Tensor]:
     if not isinstance(value, Tensor) or shards.is_distributed(value):
         return False
     return value.is_floating_point() and not (value.is_meta or value.is_nested)

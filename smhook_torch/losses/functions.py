@@ -62,7 +62,7 @@ class LossFunction:
         with torch.no_grad():
             if self.name == CROSS_ENTROPY and not given["target"].is_floating_point():
                 # A second call would copy the logits, which can be the largest tensor of all.
-                return result.sum(dtype=_wide(result)) / _weight_of_targets(given)
+                return torch.div(result.sum(dtype=_wide(result)), _weight_of_targets(given))
             return self.original(**{**given, "reduction": mean})  # type: ignore[no-any-return]
 
 

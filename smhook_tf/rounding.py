@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 _FAMILIES = {"Add": "sum", "AddV2": "sum", "AddN": "sum", "Mul": "product"}
-#: Grappler removes these before it regroups.
-_TRANSPARENT = ("Identity", "StopGradient")
+#: Grappler removes these before it regroups. Each gradient passes an IdentityN in the optimizer.
+_TRANSPARENT = ("Identity", "IdentityN", "StopGradient")
 _FOLDED = ("Shape", "ShapeN", "Size", "Rank")
 
 
@@ -48,16 +48,18 @@ def _is_partial_result(op: Any) -> bool:
 
 
 def _consumers(tensor: Any) -> list[Any]:
+    """An op is listed once for each of its inputs that this is."""
     found = []
-    for op in tensor.consumers():
+    for op in dict.fromkeys(tensor.consumers()):
+        places = [place for place, each in enumerate(op.inputs) if each is tensor]
         if op.type in _TRANSPARENT:
-            found += _consumers(op.outputs[0])
+            found += [each for place in places for each in _consumers(op.outputs[place])]
         elif op.type not in _FOLDED:
-            found.append(op)
+            found += [op] * len(places)
     return found
 
 
 def _source(tensor: Any) -> Any:
     while tensor.op.type in _TRANSPARENT:
-        tensor = tensor.op.inputs[0]
+        tensor = tensor.op.inputs[tensor.value_index]
     return tensor

@@ -38,7 +38,7 @@ def as_number(value: Any) -> Number:
     tensor = value if type(value) is Tensor else shards.local(value)
     if devices.is_on_host(tensor):
         return float(tensor.item())
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
     return tensor.detach().reshape(()).to(dtype, copy=True)
 
 

@@ -72,7 +72,7 @@ def test_inspect_shows_the_step_that_raised(out_dir):
         hook.recorder.note(
             "last_step", exception="Boom", inputs=[batch], traceback=["a.py:3"], **place
         )
-    assert run_cli("inspect", out_dir).stdout.splitlines()[-3:] == [
+    assert run_cli("inspect", out_dir).stdout.splitlines()[-5:-2] == [
         "  Attempt 0, worker_0, TRAIN step 0, forward of fc (Linear): Boom",
         "    input 0: float32 [8, 3] on cpu",
         "    raised at a.py:3",

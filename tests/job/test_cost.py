@@ -35,7 +35,7 @@ def test_one_estimate_of_time_size_and_the_dearest_collection(out_dir, caplog):
     assert estimate["bytes_per_hour"] == pytest.approx(4180 / 10 * 3600 / 0.01051, rel=0.01)
     assert estimate["dearest"] == "all"
     assert trial.notes("cost")[0].data["steps"] == 50
-    assert [entry.levelno for entry in estimates(caplog)] == [logging.INFO]
+    assert not estimates(caplog)  # a light cost is for `inspect`
 
 
 def test_saving_everything_on_every_step_gets_a_warning(out_dir, caplog):

@@ -61,7 +61,8 @@ def test_parameter_not_updated(out_dir, optimized, with_gradient, expected):
     run = Run(out_dir)
 
     def show(step):
-        run.network(step, updates=tuple(1e-3 * (name in optimized) for name in WEIGHTS))
+        moving = set(optimized) & set(with_gradient)
+        run.network(step, updates=tuple(1e-3 * (name in moving) for name in WEIGHTS))
         lists = {"optimized": optimized, "with_gradient": with_gradient}
         run.probes.parameters(step, trainable=WEIGHTS, frozen=[], **lists)
 

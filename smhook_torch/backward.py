@@ -113,6 +113,9 @@ class Backward:
             return False
         # Reentrant checkpointing hides its parameters inside a node.
         is_opaque |= any(isinstance(node, BackwardCFunction) for node in seen)
+        # A gradient cache gives a detached loss, whose hook makes the real pass.
+        leaves = [*roots, *(node.variable for node in seen if type(node) is _Accumulator)]
+        is_opaque |= any(x.is_leaf and not x.dim() and x._backward_hooks for x in leaves)
         self._variables.refresh()
         return is_opaque or (self._variables.identities != identities and self._is_ours(roots))
 

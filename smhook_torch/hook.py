@@ -232,7 +232,7 @@ class Hook(BaseHook):
         backward = Backward(job, steps, variables, signals, criteria, unseen)
         forward = self._forward = Forward(job, steps, activations, criteria, unseen)
         self._follower = patches.Follower(backward, updates, criteria.hear, job)
-        self._trainers = Trainers(job, forward, signals)
+        self._trainers = Trainers(job, steps, forward, signals)
         engines = DeepSpeed(job, optimizers, backward, updates)
         self._libraries = Interceptions([*self._trainers.interceptions(), *engines.interceptions()])
         steps.catch_up, steps.on_ending = unseen.catch_up, forward.step_ending

@@ -71,6 +71,8 @@ class Steps(Listener):
         #: Works out the loss of a step that had no backward pass.
         self.settle_loss: Callable[[], None] = lambda: None
         self.on_ending: Callable[[OpenStep, set[Layer]], None] = lambda step, called: None
+        #: Whether a trainer says that these passes are for an update.
+        self.is_in_training_step = False
         #: Whether the last step that opened in each way went on to train.
         self._led_to_training: dict[_Opening | None, bool] = {}
         #: What the last step called, if it was a batch of evaluation without `eval()`.
@@ -189,6 +191,8 @@ class Steps(Listener):
             return not self._is_another_batch(layer)
         if progress.is_training or fixed is Mode.TRAIN:
             return True
+        if self.is_in_training_step:
+            return step.mode is Mode.TRAIN
         if progress.backwards:
             # Gradients were taken in evaluation mode: for a saliency map, or to accumulate.
             return not (training and progress.opening == (layer, True, False))
@@ -225,7 +229,7 @@ class Steps(Listener):
 
     def _expects_training(self, opening: _Opening) -> bool:
         layer, has_grad, training = opening
-        if has_grad and training:
+        if (has_grad and training) or self.is_in_training_step:
             return True
         if not has_grad and len(self._job.models) > 1:
             # A teacher or a generator that runs ahead of the model that is being trained.

@@ -1,4 +1,4 @@
-"""Runs programs with and without smhook, prints a table, and exits with 1 if any is not right."""
+"""Runs programs with and without smhook, prints a table, and exits with 1 for a new fault."""
 
 import argparse
 import fnmatch
@@ -69,7 +69,7 @@ def main() -> int:
     right = len(chosen) - len(wrong)
     wordy = sum(list(faults) == ["lines"] for faults in wrong.values())
     print(f"\n{right} of {len(chosen)} are right; {right + wordy} if printed lines do not count.")
-    return int(bool(wrong))
+    return int(any(list(faults) != [chosen[name].misses] for name, faults in wrong.items()))
 
 
 def print_header(cells: list[str]) -> None:

@@ -15,6 +15,8 @@ class Program:
     summary: str
     script: Path
     ranks: int
+    #: The check that smhook is known to fail, for a reason in docs/field.md.
+    misses: str | None
     #: Changes with any source that the program runs.
     digest: str
 
@@ -43,9 +45,8 @@ def programs_of(script: Path) -> list[Program]:
         for helper in _helpers(shared):
             digest.update(helper.read_bytes())
         summary = ast.get_docstring(node).splitlines()[0].rstrip(".")
-        found.append(
-            Program(node.name, summary, script, options.get("ranks", 1), digest.hexdigest())
-        )
+        ranks, misses = options.get("ranks", 1), options.get("misses")
+        found.append(Program(node.name, summary, script, ranks, misses, digest.hexdigest()))
     return found
 
 

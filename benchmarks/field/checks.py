@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -94,12 +94,8 @@ def findings(evidence: Evidence) -> Iterator[str]:
 
 
 def lines(evidence: Evidence) -> Iterator[str]:
-    own = Counter(map(_without_numbers, evidence.plain.output.splitlines()))
-    added = []
-    for line in evidence.hooked.output.splitlines():
-        own[_without_numbers(line)] -= 1
-        if own[_without_numbers(line)] < 0:
-            added.append(line)
+    own = set(map(_without_numbers, evidence.plain.output.splitlines()))
+    added = [x for x in evidence.hooked.output.splitlines() if _without_numbers(x) not in own]
     if len(added) != 2 or "recording to" not in added[0]:
         yield f"{len(added)} lines: {[line[:60] for line in added[:4]]}"
 
@@ -125,5 +121,5 @@ def _means(points) -> dict[int, float]:
 
 
 def _without_numbers(line: str) -> str:
-    """Times, ports and process ids differ between launches."""
-    return re.sub(r"\s*\d[\d.]*", "0", line)
+    """Times, ports, ids and the working folder differ between launches."""
+    return re.sub(r"/plain|/hooked|[0-9a-f]{16,}|\s*\d[\d.]*", "0", line)

@@ -54,6 +54,16 @@ class Layout:
             self._rows[kinds] = np.flatnonzero(np.isin(self._kinds, [x.value for x in kinds]))
         return self._rows[kinds]
 
+    @functools.cached_property
+    def main_outputs(self) -> Array:
+        """Each layer's first real-valued one. Others hand on masks, token types or biases."""
+        first: dict[object, int] = {}
+        for row in self.of(Kind.OUTPUT, Kind.PREDICTION):
+            info = self.infos[row]
+            if "float" in self.spec(row).dtype:
+                first.setdefault(row if info.order is None else (info.layer, info.order), row)
+        return np.array(list(first.values()), int)
+
     def chosen(self, collections: Sequence[str], pattern: str | None) -> Array:
         """The rows that are in one of the collections, or match the pattern."""
         key = (pattern, *collections)

@@ -43,12 +43,19 @@ class Survey(Observer):
         self._generators: tuple[torch.device, object] | None = None
         #: The nodes of the latest results of each module that returns several.
         self._results: dict[int, list[Any]] = {}
+        #: Each layer's parent, by id; and the child that ran last, of each that has not returned.
+        self._parents: dict[int, nn.Module] = {}
+        self._last_children: dict[int, nn.Module] = {}
 
     def forward_began(self, call: Call) -> None:
         if call.compiled:
             self.detach()
         elif torch.is_grad_enabled() and not self._is_over:
             watch_calls(self._watcher, True)
+            if id(call.model.module) not in self._parents:
+                modules = list(call.model.module.modules())
+                self._parents |= {id(x): parent for parent in modules for x in parent.children()}
+                self._parents[id(modules[0])] = modules[0]
 
     def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
         if not self._calls:
@@ -66,6 +73,16 @@ class Survey(Observer):
                 self.spare.update(id(x.variable) for x in behind if hasattr(x, "variable"))
         self._results.clear()
 
+    def backward_ended(self) -> None:
+        """The results of a module whose `forward` was called directly are out of sight.
+
+        What its last layer made is taken to be one of them.
+        """
+        for last in self._last_children.values():
+            if not _has_gradients(last) and _has_gradients(self._parents[id(last)]):
+                self.spare.update(map(id, last.parameters()))
+        self._last_children.clear()
+
     def step_ending(self, step: OpenStep) -> None:
         is_training = step.mode is Mode.TRAIN
         self.passes.settle(not is_training and self._job.loss is not None, is_training)
@@ -80,7 +97,8 @@ class Survey(Observer):
     def detach(self) -> None:
         watch_calls(self._watcher, False)
         self._job.remove_observers([self])
-        self._results.clear()
+        for each in (self._results, self._parents, self._last_children):
+            each.clear()
 
     def _saw(self, module: nn.Module, arguments: tuple[Any, ...], result: Any) -> None:
         job = self._job
@@ -90,6 +108,9 @@ class Survey(Observer):
         if self._calls >= _MOST_CALLS:
             self._is_over = True
             watch_calls(self._watcher, False)
+        if (parent := self._parents.get(id(module))) is not None:
+            self._last_children[id(parent)] = module
+            self._last_children.pop(id(module), None)
         # Inside an autograd.Function, as under a reentrant checkpoint, the graph comes later.
         if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
             return
@@ -102,6 +123,10 @@ class Survey(Observer):
             self._generators = (device, _random_state(device)) if nodes else None
             for given in list(tensors_in(arguments).values())[:1]:
                 self.passes.add(module, matrix, given, results[0])
+
+
+def _has_gradients(module: nn.Module) -> bool:
+    return any(each.grad is not None for each in module.parameters())
 
 
 def _random_state(device: torch.device) -> object:

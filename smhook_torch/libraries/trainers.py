@@ -14,6 +14,7 @@ from smhook_torch.libraries.interception import Interception
 from smhook_torch.observer import Job
 from smhook_torch.patching import Method
 from smhook_torch.signals import Signals, Source, as_number
+from smhook_torch.steps import Steps
 
 _LIGHTNING_MODES = {
     "validation_step": Mode.EVAL,
@@ -24,8 +25,9 @@ _LIGHTNING_LOGS = "trainer.connectors.logger_connector.logger_connector"
 
 
 class Trainers:
-    def __init__(self, job: Job, forward: Forward, signals: Signals) -> None:
+    def __init__(self, job: Job, steps: Steps, forward: Forward, signals: Signals) -> None:
         self._job = job
+        self._steps = steps
         self._recorder = recorder = job.recorder
         self._signals = signals
         self._begin = recorder.guard("beginning a step", forward.begin_manual_step)
@@ -35,6 +37,7 @@ class Trainers:
     def interceptions(self) -> list[Interception]:
         wanted: list[tuple[str, str, Method]] = [
             ("transformers.trainer", "Trainer.evaluation_loop", self._around_evaluation),
+            ("transformers.trainer", "Trainer.training_step", self._around_training),
             ("transformers.trainer", "Trainer.log", self._around_log),
         ]
         for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -59,6 +62,14 @@ class Trainers:
             if own is not None:
                 trainer.prediction_step = own
 
+    def _around_training(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """A pass without gradients, to sample or for a baseline, is no evaluation here."""
+        self._steps.is_in_training_step = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._steps.is_in_training_step = False
+
     def _around_log(
         self, original: Method, trainer: Any, logs: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -71,6 +82,8 @@ class Trainers:
     def _around_strategy(
         self, original: Method, trainer: Any, hook_name: str, *args: Any, **kwargs: Any
     ) -> Any:
+        if hook_name == "training_step":
+            return self._around_training(original, trainer, hook_name, *args, **kwargs)
         mode = _LIGHTNING_MODES.get(hook_name)
         if mode is None or self._job.model_of(trainer.lightning_module) is None:
             return original(trainer, hook_name, *args, **kwargs)

@@ -112,6 +112,9 @@ class Criteria:
         self._collect(level, name, number, "mean")
 
     def _collect(self, level: str, name: str, mean: Tensor, reduction: str) -> None:
+        progress = self._steps.progress
+        if mean.requires_grad and progress.called and not progress.awaits_backward:
+            return  # a student's loss, after a teacher's pass without gradients
         if self._needs_a_loss:
             batch = self._current()
             batch.kinds.setdefault(name, (level, reduction))

@@ -198,3 +198,33 @@ def test_training_may_be_compiled_whole_and_evaluation_eager(out_dir):
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
     stored, expected = trained(out_dir, compiled, loss)
     assert stored == expected
+
+
+def test_a_teacher_does_not_get_its_students_loss(out_dir):
+    def distilled(teacher, x, y):
+        teacher(x)
+        with torch.enable_grad():
+            return cross_entropy(Net()(x), y).detach()
+
+    assert trained(out_dir, of_logits(cross_entropy), distilled)[0] == []
+
+
+def test_a_gradient_caches_loss_is_stored(out_dir):
+    model, expected = seeded(Net), []
+    with hook_on(out_dir, model):
+        optimizer = sgd(model)
+        for x, y in batches(3):
+            with torch.no_grad():
+                cached = model(x).requires_grad_()
+            (loss := cross_entropy(cached, y)).backward()
+            expected.append(loss.item() / 2)
+
+            def second_pass(factor, x=x, cached=cached):
+                with torch.enable_grad():
+                    model(x).backward(factor * cached.grad)
+
+            (loss := loss.detach().requires_grad_()).register_hook(second_pass)
+            (loss / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert series(create_trial(out_dir), "loss", modes.TRAIN) == pytest.approx(expected)

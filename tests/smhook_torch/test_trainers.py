@@ -160,3 +160,19 @@ def test_trainer_resumes_at_the_checkpoints_step(tmp_path, out_dir, every):
     bias = trial.tensor("GPT2LMHeadModel_transformer.ln_f.bias")
     assert bias.steps(modes.TRAIN) == list(range(0, 5, every))
     assert trial.attempts()[-1].first_step == 5  # three of training, and two of evaluation
+
+
+def test_a_pass_without_gradients_in_a_training_step_is_no_evaluation(
+    tmp_path, out_dir, monkeypatch
+):
+    def after_a_baseline(model, batch, *args, **kwargs):
+        with torch.no_grad():
+            model(**batch)
+        return compute(model, batch, *args, **kwargs)
+
+    trainer = make_trainer(tmp_path, [HuggingFaceHook(out_dir, strict=True)], 3)
+    compute = trainer.compute_loss
+    monkeypatch.setattr(trainer, "compute_loss", after_a_baseline)
+    trainer.train()
+    trial = smhook.create_trial(out_dir)
+    assert (trial.steps(modes.TRAIN), trial.steps(modes.EVAL)) == ([0, 1, 2], [0, 1])

@@ -53,7 +53,7 @@ class Training:
             assert loss < to * first, (first, loss)
 
 
-def program(function=None, *, ranks=1):
+def program(function=None, *, ranks=1, misses=None):
     """Marks a program. The runner starts one with several `ranks` under torchrun."""
     return _PROGRAMS.setdefault(function.__name__, function) if function else program
 

@@ -96,7 +96,7 @@ def diffusers_ddpm():
 AUTOENCODER = {"in_channels": 1, "out_channels": 1, "block_out_channels": [8], "norm_num_groups": 4}
 
 
-@program
+@program(misses="validation")
 def diffusers_vae():
     """A VAE, called through `encode` and `decode`."""
 

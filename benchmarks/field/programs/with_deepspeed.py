@@ -59,6 +59,7 @@ def deepspeed_zero_2():
 @program(ranks=2)
 def deepspeed_fp16():
     """ZeRO stage 2, in float16, with a loss scale that starts too high."""
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # on any CPU, if slowly
     fit(2, torch.float16, fp16={"enabled": True, "initial_scale_power": 20})
 
 

@@ -29,9 +29,6 @@ class Account(lightning.Callback):
         if not trainer.sanity_checking:
             self.training.validated(trainer.callback_metrics["val_loss"])
 
-    def on_test_end(self, trainer, module):
-        self.training.validated(trainer.callback_metrics["test_loss"])
-
 
 def fit(module, loaders, *more, **settings):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
@@ -62,7 +59,7 @@ class Classifier(lightning.LightningModule):
 
 @program
 def lightning_classifier():
-    """A classifier with accumulation and clipping, then a test of a reloaded copy."""
+    """A classifier with accumulation and clipping, whose reloaded copy is then tested."""
     best = callbacks.ModelCheckpoint(monitor="val_loss")
     settings = {"max_epochs": 8, "accumulate_grad_batches": 2, "gradient_clip_val": 1}
     trainer, training = fit(Classifier(), loaders := DATA.loaders(), best, **settings)

@@ -40,7 +40,7 @@ def train(config):
 def start_on_loopback():
     # Without this file Ray asks the clouds' metadata services, even with its usage reports off.
     Path("ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(HOME=os.getcwd(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.update(HOME=os.getcwd(), RAY_DEDUP_LOGS="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
 
     sizes = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 100_000_000}

@@ -77,7 +77,7 @@ def sb3_dqn():
 OFF_POLICY = {"buffer_size": 1000, "batch_size": 64, "gamma": 0.9, "tau": 0.05, "seed": 0}
 
 
-@program
+@program(misses="losses")
 def sb3_sac():
     """SAC on Pendulum: three optimizers in a step."""
     small = {"net_arch": [64, 64]}

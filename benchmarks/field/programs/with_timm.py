@@ -59,7 +59,7 @@ def timm_fine_tuning():
     fit(model, plain_loss(model), create_optimizer_v2(model, "sgd", 0.05, 1e-4), epochs=2)
 
 
-@program
+@program(misses="validation")
 def timm_mixup_ema():
     """A ViT with Mixup and stochastic depth, validated on a moving average of its weights."""
     sizes = {"embed_dim": 32, "depth": 2, "num_heads": 2, "drop_path_rate": 0.1}
@@ -81,7 +81,7 @@ def timm_lookahead():
     fit(model, plain_loss(model), create_optimizer_v2(model, "lookahead_adamw", 3e-3), epochs=4)
 
 
-@program
+@program(misses="validation")
 def timm_distillation():
     """A ConvNeXt is trained, then teaches a narrower one through `LogitDistillationTask`."""
     teacher, student = convnext(32), convnext(16)

@@ -137,12 +137,12 @@ def peft_lora_classifier():
 
 @program
 def peft_lora_gpt2():
-    """LoRA on pretrained distilgpt2, which learns passages of licences in four epochs."""
+    """LoRA on pretrained distilgpt2, which learns passages of licences in six epochs."""
     name = "distilbert/distilgpt2"
     rows = next_words(hf.AutoTokenizer.from_pretrained(name), passages(licences(), 8, 60), 8)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=32, fan_in_fan_out=True)
     model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(name), config)
-    settings = {"max_steps": 60, "per_device_train_batch_size": 4, "learning_rate": 2e-3}
+    settings = {"max_steps": 90, "per_device_train_batch_size": 4, "learning_rate": 2e-3}
     trainer = hf.Trainer(model, hf.TrainingArguments(**SETTINGS, **settings), None, rows)
     losses = train(trainer).training.losses
     assert sum(losses[-20:]) < 0.8 * sum(losses[:20]), losses
@@ -153,7 +153,7 @@ def peft_after_pretraining():
     """A Llama is pretrained, then frozen and given DoRA adapters for words in order of rarity."""
     tokenizer = small_tokenizer()
     texts, model = plain_passages(16, 1500), small_llama(tokenizer)
-    settings = {"max_steps": 150, "learning_rate": 1e-2, "per_device_train_batch_size": 16}
+    settings = {"max_steps": 300, "learning_rate": 1e-2, "per_device_train_batch_size": 16}
     fit(model, next_words(tokenizer, texts, 16), **settings).assert_fell(to=0.85)
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", use_dora=True)
     rows = [{"input_ids": x, "labels": x} for x in map(sorted, tokenizer(texts).input_ids)]

@@ -75,7 +75,7 @@ class AllZero(_Selecting, PersistentRule):
         batch = layout.of(Kind.BATCH)
         # Token types, masks and first states are zero on purpose, but never all the inputs.
         self._is_at_the_source = bool(len(batch) and is_zero[batch].all())
-        weights, outputs = layout.matrices, layout.of(Kind.OUTPUT, Kind.PREDICTION)
+        weights, outputs = layout.matrices, layout.main_outputs
         gradients = gradients_of_matrices(table)[::-1]
         if len(gradients):  # a frozen weight may be anything
             weights = weights[layout.gradient_of[weights] >= 0]

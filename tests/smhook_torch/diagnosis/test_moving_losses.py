@@ -127,12 +127,22 @@ class TwoResults(nn.Module):
         return {"all": x, "summary": self.summary(x).tanh() if self.returns_both else None}
 
 
+@pytest.mark.parametrize("call", ["__call__", "forward"])
 @pytest.mark.parametrize(("is_returned", "severity"), [(True, "info"), (False, "warning")])
-def test_a_result_that_the_script_leaves_aside_is_no_fault(out_dir, is_returned, severity):
+def test_a_result_that_the_script_leaves_aside_is_no_fault(out_dir, is_returned, severity, call):
     net = nn.ModuleDict({"encoder": TwoResults(is_returned), "pooler": nn.Linear(4, 4)})
-    net.forward = lambda x: net.pooler(net.encoder(x)["all"])
+    net.forward = lambda x: net.pooler(getattr(net.encoder, call)(x)["all"])
     (finding,) = run(out_dir, net, lambda step: F.mse_loss(net(states()), noise()), 10).findings
     assert (finding.layer, finding.severity) == ("encoder.summary", severity)
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, []), (0, ["all_zero"])])
+def test_only_a_layers_main_output_must_not_be_zero(out_dir, factor, found):
+    net = nn.ModuleDict({"body": mlp(), "side": nn.Module()})
+    net.side.forward = lambda x: (torch.zeros(32).long(), factor * x, torch.zeros(32, 4))
+    net.forward = lambda x: net.body(x + net.side(x)[1])
+    result = run(out_dir, net, lambda step: F.mse_loss(net(states()), noise()), 12)
+    assert [each.rule for each in result.findings] == found
 
 
 @pytest.mark.parametrize(

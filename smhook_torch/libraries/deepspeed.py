@@ -36,7 +36,6 @@ class DeepSpeed:
     def interceptions(self) -> list[Interception]:
         methods: dict[str, Method] = {
             "forward": self._around_forward,
-            "scale": self._around_scale,
             "backward": self._around_backward,
             "_take_model_step": self._around_update,
         }
@@ -44,15 +43,13 @@ class DeepSpeed:
         return [Interception(module, f"DeepSpeedEngine.{x}", methods[x]) for x in methods]
 
     def _around_forward(self, original: Method, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            self._claim(engine)
-        return original(engine, *args, **kwargs)
-
-    def _around_scale(self, original: Method, engine: Any, loss: Tensor) -> Any:
-        """For a loop that calls `backward` on the scaled loss itself."""
-        if self._claim(engine) is not None:
-            self._job.loss_scale = _scale_of(engine)
-        return original(engine, loss)
+        if torch.compiler.is_dynamo_compiling() or self._claim(engine) is None:
+            return original(engine, *args, **kwargs)
+        result = original(engine, *args, **kwargs)
+        if torch.is_grad_enabled():
+            # For a loop that scales the loss itself, or took `backward` before it was wrapped.
+            self._job.loss_scale = _scale_of(engine) if engine.fp16_enabled() else None
+        return result
 
     def _around_backward(self, original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
         is_scaled_by_torch = getattr(engine, "torch_autocast_z0_gradscaler", None) is not None
@@ -103,6 +100,7 @@ class DeepSpeed:
         self, engine: Any, loss: Tensor, *_: Any, scale_wrt_gas: bool = True, **__: Any
     ) -> Any:
         self._claim_optimizer(engine)
+        self._job.loss_scale = None
         share = loss / engine.gradient_accumulation_steps() if scale_wrt_gas else loss
         return self._backward.before(share, None)
 

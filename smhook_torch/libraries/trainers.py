@@ -51,7 +51,7 @@ class Trainers:
 
     def _around_evaluation(self, original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """Subclasses replace `prediction_step`, so it is wrapped on the instance."""
-        if self._job.model_of(trainer.model) is None:
+        if not self._follows(trainer.model):
             return original(trainer, *args, **kwargs)
         own, predict = vars(trainer).get("prediction_step"), trainer.prediction_step
         trainer.prediction_step = functools.partial(self._run_batch, Mode.EVAL, _first, predict)
@@ -73,7 +73,7 @@ class Trainers:
     def _around_log(
         self, original: Method, trainer: Any, logs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._job.model_of(trainer.model) is not None:
+        if self._follows(trainer.model):
             self.log(logs)
         return original(trainer, logs, *args, **kwargs)
 
@@ -85,18 +85,23 @@ class Trainers:
         if hook_name == "training_step":
             return self._around_training(original, trainer, hook_name, *args, **kwargs)
         mode = _LIGHTNING_MODES.get(hook_name)
-        if mode is None or self._job.model_of(trainer.lightning_module) is None:
+        if mode is None or not self._follows(trainer.lightning_module):
             return original(trainer, hook_name, *args, **kwargs)
         return self._run_batch(mode, _returned, original, trainer, hook_name, *args, **kwargs)
 
     def _around_logs(
         self, original: Method, connector: Any, metrics: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if metrics and self._job.model_of(connector.trainer.lightning_module) is not None:
+        if metrics and self._follows(connector.trainer.lightning_module):
             self.log(metrics)
         return original(connector, metrics, *args, **kwargs)
 
     # Both
+
+    def _follows(self, module: Any) -> bool:
+        """A loss module may hold the trainer's model, and be what was registered."""
+        layers = (x for model in self._job.models for x in model.layers.values())
+        return self._job.model_of(module) is not None or any(x.module is module for x in layers)
 
     def _run_batch(
         self, mode: Mode, loss_in: Callable[[Any], Any], run: Method, /, *args: Any, **kwargs: Any

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import smhook
+import smhook_torch
 from smhook import SaveConfig, modes
 from smhook_torch.huggingface import HuggingFaceHook
 from smhook_torch.lightning import LightningHook
@@ -176,3 +177,13 @@ def test_a_pass_without_gradients_in_a_training_step_is_no_evaluation(
     trainer.train()
     trial = smhook.create_trial(out_dir)
     assert (trial.steps(modes.TRAIN), trial.steps(modes.EVAL)) == ([0, 1, 2], [0, 1])
+
+
+def test_a_loss_module_that_holds_the_trainers_model(tmp_path, out_dir):
+    trainer = make_trainer(tmp_path, [], 3)
+    holder = nn.ModuleDict({"model": trainer.model})
+    with smhook_torch.Hook(out_dir, strict=True) as hook:
+        hook.register_module(holder)
+        trainer.train()
+    (logged,) = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert list(curve(out_dir, modes.EVAL, "scalar/eval_loss").values()) == [logged]

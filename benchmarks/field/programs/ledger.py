@@ -44,6 +44,12 @@ class Training:
                 digest.update(np.asarray(each).tobytes())
         self.weights = digest.hexdigest()
 
+    def go_on_as(self, later):
+        """A further fit of the same model is the same training."""
+        self.validations += [(len(self.losses) + n, loss) for n, loss in later.validations]
+        self.losses, self.weights = self.losses + later.losses, later.weights
+        _TRAININGS.remove(later)
+
     def assert_fell(self, to):
         """The last tenth's losses, and the last validation, are below this share of the first."""
         tenth = max(1, len(self.losses) // 10)

@@ -154,10 +154,13 @@ def peft_after_pretraining():
     tokenizer = small_tokenizer()
     texts, model = plain_passages(16, 1500), small_llama(tokenizer)
     settings = {"max_steps": 300, "learning_rate": 1e-2, "per_device_train_batch_size": 16}
-    fit(model, next_words(tokenizer, texts, 16), **settings).assert_fell(to=0.85)
+    training = fit(model, next_words(tokenizer, texts, 16), **settings)
+    training.assert_fell(to=0.85)
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", use_dora=True)
     rows = [{"input_ids": x, "labels": x} for x in map(sorted, tokenizer(texts).input_ids)]
-    fit(peft.get_peft_model(model, config), rows, **settings).assert_fell(to=0.8)
+    tuning = fit(peft.get_peft_model(model, config), rows, **settings)
+    tuning.assert_fell(to=0.8)
+    training.go_on_as(tuning)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ class Trail:
         limit = 0.0 if is_expected else min(_BEYOND_CHANCE, counts[best] * math.log(0.5))
         return self.samples[best + 1] if scores[best] < limit else None
 
+    @np.errstate(invalid="ignore")  # weights may be infinite
     def was_left(self, values: Floats, train_step: int) -> bool:
         """Whether a model that was on the trail has been given other weights."""
         if len(self.samples) < _FEWEST_TO_SEE_A_JUMP:

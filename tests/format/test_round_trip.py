@@ -11,6 +11,8 @@ from smhook.format import dtypes, events, frames
 from smhook.model.info import Kind
 from tests.helpers import record, saving_all
 
+# The ml_dtypes that TensorFlow 2.16 allows has no float8_e8m0fnu.
+NUMERIC = sorted(name for name in dtypes.NUMPY if dtypes.NUMPY.get(name) is not None)
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 shapes = st.lists(st.integers(0, 4), max_size=4).map(tuple)
 names = st.text(st.characters(blacklist_categories=["Cs"]), min_size=1, max_size=30)
@@ -19,7 +21,7 @@ names = st.text(st.characters(blacklist_categories=["Cs"]), min_size=1, max_size
 @st.composite
 def arrays(draw):
     """Any bit pattern of any dtype, in any memory order."""
-    dtype, shape = dtypes.NUMPY[draw(st.sampled_from(sorted(dtypes.NUMPY)))], draw(shapes)
+    dtype, shape = dtypes.NUMPY[draw(st.sampled_from(NUMERIC))], draw(shapes)
     size = int(np.prod(shape)) * dtype.itemsize
     raw = np.frombuffer(draw(st.binary(min_size=size, max_size=size)), np.uint8)
     array = (raw & 1 if dtype.kind == "b" else raw).view(dtype).reshape(shape)
@@ -54,7 +56,7 @@ def test_frames_give_back_their_payloads(payloads):
     assert [bytes(payload) for payload in frames.payloads(data)] == payloads
 
 
-@pytest.mark.parametrize("name", sorted(dtypes.NUMPY))
+@pytest.mark.parametrize("name", NUMERIC)
 def test_every_dtype_as_tensor_and_as_scalar(out_dir, name):
     array = np.array([[1, 2], [4, 8]]).astype(dtypes.NUMPY[name])
     with saving_all(out_dir) as hook:

@@ -1,9 +1,11 @@
 import keras
 import pytest
 
+from tests.smhook_tf.support import clear_session
+
 
 @pytest.fixture(autouse=True)
 def fresh_keras():
-    keras.backend.clear_session(free_memory=False)
+    clear_session()
     yield
     keras.config.set_dtype_policy("float32")

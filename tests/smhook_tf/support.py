@@ -1,5 +1,7 @@
 """Tiny models, data and hooks."""
 
+import inspect
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -8,6 +10,12 @@ from keras import layers
 import smhook_tf
 
 BATCH = 8
+
+
+def clear_session():
+    """With no slow garbage collection, in the versions of Keras that can leave it out."""
+    options = inspect.signature(keras.backend.clear_session).parameters
+    keras.backend.clear_session(**dict.fromkeys(options, False))
 
 
 def data(batches=4, features=5):

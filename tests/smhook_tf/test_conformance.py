@@ -5,7 +5,7 @@ import tensorflow as tf
 from smhook_tf import KerasHook
 from tests.conformance.driver import Driver
 from tests.conformance.suite import Conformance
-from tests.smhook_tf.support import BATCH, batch_of, compiled, crossentropy, data
+from tests.smhook_tf.support import BATCH, batch_of, clear_session, compiled, crossentropy, data
 
 DATA = data(12)
 
@@ -16,7 +16,7 @@ class FitDriver(Driver):
     tolerance = 1e-5  # the reference runs op by op
 
     def __init__(self):
-        keras.backend.clear_session(free_memory=False)  # or the optimizer's name would count up
+        clear_session()  # or the optimizer's name would count up
         self.model = compiled()
         self.model.make_train_function()
         self.steps = 0

@@ -16,6 +16,7 @@ from smhook_tf.cluster import local_replicas
 from smhook_tf.graphs import roots_in
 from smhook_tf.loop import Loop
 from smhook_tf.patching import as_written
+from smhook_tf.rounding import detour
 from smhook_tf.sightings import NUMBERS, Role, Sighting, with_role
 from smhook_tf.watch import Watch, is_unwatched
 
@@ -103,7 +104,7 @@ class Embedded:
                 sightings = [each.holding(filled.get(i)) for i, each in enumerate(outline)]
                 receive(with_role(sightings, *roles))
 
-            self._call_back(arrive, [seen[index].value for index in kept])
+            self._call_back(arrive, detour([seen[index].value for index in kept], may_grow=True))
 
         is_wanted = self._call_back(self._loop.wants_tensors)
         tf.cond(is_wanted, lambda: send(list(Role)), lambda: send(NUMBERS))

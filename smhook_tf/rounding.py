@@ -16,15 +16,15 @@ _TRANSPARENT = ("Identity", "IdentityN", "StopGradient")
 _FOLDED = ("Shape", "ShapeN", "Size", "Rank")
 
 
-def detour(tensors: list[Any]) -> list[Any]:
-    """The same values, for a graph that is complete but for returning them."""
+def detour(tensors: list[Any], may_grow: bool = False) -> list[Any]:
+    """The same values. In a graph that `may_grow`, a tensor's one consumer may be still to come."""
     sources = [_source(each) if tf.is_symbolic_tensor(each) else None for each in tensors]
     # Found before any copy is made, since copies are consumers too.
     partial: set[Any] = set()
     waiting = [each.op for each in sources if each is not None]
     while waiting:
         op = waiting.pop()
-        if op not in partial and _is_partial_result(op):
+        if op not in partial and _is_partial_result(op, may_grow):
             partial.add(op)
             waiting += [_source(each).op for each in op.inputs]
 
@@ -40,11 +40,12 @@ def detour(tensors: list[Any]) -> list[Any]:
     return [copy(x) if source is not None and source.op in partial else x for x, source in pairs]
 
 
-def _is_partial_result(op: Any) -> bool:
+def _is_partial_result(op: Any, may_grow: bool) -> bool:
     family = _FAMILIES.get(op.type)
     if family is None or not op.outputs[0].dtype.is_floating:
         return False
-    return [_FAMILIES.get(each.type) for each in _consumers(op.outputs[0])] == [family]
+    families = [_FAMILIES.get(each.type) for each in _consumers(op.outputs[0])]
+    return families == [family] or (may_grow and not families)
 
 
 def _consumers(tensor: Any) -> list[Any]:

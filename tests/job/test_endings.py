@@ -17,6 +17,7 @@ SCRIPT = """
 import contextlib, os, signal, sys
 import smhook
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 hook = smhook.BaseHook(sys.argv[1], resume=len(sys.argv) > 2 or None)
 
 def train(steps=30, fail_at=None):
@@ -41,7 +42,7 @@ def ending_of(tmp_path, ending, *arguments):
 def test_an_exception_is_an_error_with_its_step_and_the_users_line(tmp_path):
     status, (finding,) = ending_of(tmp_path, "train(fail_at=12)")
     assert (status, finding.severity, finding.step) == ("exception", "error", 12)
-    assert 'train.py:12 in train: raise RuntimeError("bad batch")' in finding.message
+    assert 'train.py:13 in train: raise RuntimeError("bad batch")' in finding.message
     assert "RuntimeError: bad batch" in finding.message
     done = run_cli("check", tmp_path / "run")
     assert (done.returncode, done.stdout.split(" at ")[0]) == (1, "error: job_failed")

@@ -269,8 +269,8 @@ def test_a_trainers_script_broken_resumed_and_run_afresh_in_one_folder(tmp_path,
     assert "error: job_failed in net.0 at TRAIN step 20\n" in broken.stderr
     assert "in the forward pass, at " in broken.stderr and "is_broken else 4" in broken.stderr
     resumed = run(tmp_path, script, "resumed")
-    assert "No findings" in resumed.stderr
+    assert "No warnings, and 1 finding for information (job_failed)" in resumed.stderr
     found = smhook.check(tmp_path / "run").findings
     assert [(each.rule, each.severity) for each in found] == [("job_failed", "info")]
-    assert "No findings;" in run(tmp_path, script, "mended").stderr
+    assert "No findings" in run(tmp_path, script, "mended").stderr
     assert steps_of(tmp_path / "run") == [(2, 45), (1, 45)]

@@ -81,13 +81,17 @@ class Embedded:
         def after(seen: list[Sighting]) -> None:
             loop.end_pass(seen if applied else [], applied, goes_on=not applied)
 
-        with contextlib.ExitStack() as ordered:
-            watch.before_update = lambda _, variables: ordered.enter_context(
-                tf.control_dependencies([self._call_back(lambda: before(variables))])
-            )
-            known = len(graph.get_operations())
-            result = watch.apply(apply, optimizer, *args, **kwargs)
-        updates = [op for op in graph.get_operations()[known:] if op.op_def.is_stateful]
+        begun: list[Any] = []
+        watch.before_update = lambda _, variables: begun.append(
+            self._call_back(lambda: before(variables)).op
+        )
+        known = len(graph.get_operations())
+        result = watch.apply(apply, optimizer, *args, **kwargs)
+        added = graph.get_operations()[known:]
+        later = added[added.index(begun[-1]) + 1 :] if begun else added
+        updates = [op for op in later if op.op_def.is_stateful]
+        for op in updates:  # only these: Grappler rounds arithmetic otherwise if it has to wait
+            op._add_control_inputs(begun)
         with tf.control_dependencies(updates):
             self._send(watch.take(), after)
         return result

@@ -25,6 +25,7 @@ def drive(folder, *fits, launcher=(), status=0):
         "HOME": str(folder),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: the node's address is 127.0.0.1
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # or a busy machine starves the workers
         "GLOO_SOCKET_IFNAME": "lo",
     }
     done = subprocess.run(

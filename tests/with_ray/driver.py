@@ -45,6 +45,7 @@ def train(job):
                 state = model.state_dict(), optimizer.state_dict(), step + 1
                 torch.save(state, Path(folder, "state.pt"))
                 ray.train.report({}, Checkpoint.from_directory(folder))
+            ray.train.get_all_reported_checkpoints()  # waits, or a kill could overtake it
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 
 import smhook
 from smhook.adapter import Kind, Spec
-from smhook.model.statistics import HEALTH
+from smhook.values.statistics import HEALTH
 
 SCALES = {Kind.WEIGHT: 0.05, Kind.GRADIENT: 0.01, Kind.UPDATE: 1e-4, Kind.OUTPUT: 1.0}
 

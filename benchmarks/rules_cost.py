@@ -10,10 +10,10 @@ import time
 import numpy as np
 
 import smhook
-from smhook.model.info import Kind, Spec
-from smhook.model.statistics import HEALTH, measure
 from smhook.rules.engine import Engine
 from smhook.rules.registry import choose
+from smhook.values.info import Kind, Spec
+from smhook.values.statistics import HEALTH, measure
 
 
 def write_run(out_dir: str, steps: int, tensors: int) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import smhook
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 
 MOST_GROWTH = 12  # for ten times the size
 MOST_OPEN_SECS, MOST_OPEN_MB, MOST_WRITER_GROWTH_MB = 2.0, 500, 20

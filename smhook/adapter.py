@@ -13,7 +13,7 @@ from smhook.capture.recorder import Recorder
 from smhook.cluster.worker import Worker
 from smhook.hook import BaseHook
 from smhook.job.training import Trainee
-from smhook.model.info import Kind, Shard, Spec
+from smhook.values.info import Kind, Shard, Spec
 
 __all__ = [
     "NETWORK_COLLECTIONS",

@@ -22,8 +22,8 @@ from smhook.exceptions import ConfigError, StopTraining
 from smhook.job import lifecycle
 from smhook.job.attempt import Attempt
 from smhook.job.succession import Succession
-from smhook.model.info import Kind, Spec
 from smhook.model.mode import Mode, as_mode
+from smhook.values.info import Kind, Spec
 
 H = TypeVar("H", bound="BaseHook")
 Location = str | os.PathLike[str]

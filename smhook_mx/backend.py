@@ -12,8 +12,8 @@ from mxnet.ndarray import NDArray
 from smhook.adapter import Allocate, Backend, Spec
 from smhook.exceptions import UnsupportedTensor
 from smhook.format import dtypes
-from smhook.model import statistics
-from smhook.model.statistics import Array
+from smhook.values import statistics
+from smhook.values.statistics import Array
 from smhook_mx import device_statistics
 from smhook_mx.arrays import classic, is_on_host, unrecorded
 

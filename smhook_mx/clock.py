@@ -6,7 +6,7 @@ from mxnet import gluon
 
 from smhook import StopTraining, modes
 from smhook.adapter import OpenStep, Recorder
-from smhook.job.group_stop import GroupStop
+from smhook.job.stopping import GroupStop
 from smhook_mx.models import Models
 
 

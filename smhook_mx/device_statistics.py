@@ -7,8 +7,8 @@ import numpy as np
 from mxnet import nd
 from mxnet.ndarray import NDArray
 
-from smhook.model import statistics
-from smhook.model.statistics import Array
+from smhook.values import statistics
+from smhook.values.statistics import Array
 
 _PIECE = 1 << 22  # elements that are widened to float64 at a time
 

@@ -8,8 +8,8 @@ from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import OpenStep
-from smhook.model.statistics import Array
 from smhook.probes import ACTIVATIONS, LayerMode, Loaders, Probes, sample_rows, sample_units
+from smhook.values.statistics import Array
 from smhook_mx.arrays import classic, leaves, unrecorded
 from smhook_mx.backend import to_numpy
 from smhook_mx.models import Layer, Models

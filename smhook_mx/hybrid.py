@@ -26,7 +26,7 @@ class CannotWatch(Exception):
     """Why a block's inside cannot be seen."""
 
 
-class Twin:
+class TwinGraph:
     """A second compiled copy of the block's graph, which reports its operators' outputs.
 
     MXNet cannot take an op hook off again, and misreports under `static_alloc`. So the block's

@@ -8,7 +8,7 @@ from mxnet.ndarray import NDArray
 
 from smhook.adapter import Recorder
 from smhook_mx.arrays import leaves
-from smhook_mx.hybrid import CannotWatch, Twin
+from smhook_mx.hybrid import CannotWatch, TwinGraph
 from smhook_mx.models import Layer, Models
 
 #: Takes an array at the moment when it is made. Its memory may be reused after that.
@@ -23,7 +23,7 @@ class Viewer(Protocol):
 class _State(threading.local):
     is_inside = False
     viewer: Viewer | None = None
-    twin_in_making: Twin | None = None
+    twin_in_making: TwinGraph | None = None
 
 
 class Passes:
@@ -33,7 +33,7 @@ class Passes:
         self._recorder = recorder
         self._models = models
         self.state = _State()
-        self._twins: dict[Layer, tuple[object, Twin | None]] = {}
+        self._twins: dict[Layer, tuple[object, TwinGraph | None]] = {}
         self._twin_for = recorder.guard("tracing a hybridized block", self._find_twin)
 
     def run(
@@ -96,14 +96,14 @@ class Passes:
             self._say_lost(layer, ", ".join(lost), "they are not in the graph that runs")
         return result
 
-    def _find_twin(self, layer: Layer, arguments: Sequence[Any]) -> Twin | None:
+    def _find_twin(self, layer: Layer, arguments: Sequence[Any]) -> TwinGraph | None:
         block = layer.block
         if block._callback:
             self._say_lost(layer, "its children", "it has an op hook of its own")
             return None
         if self._twins.get(layer, (None,))[0] is not block._cached_op:
             self._twins[layer] = (block._cached_op, None)
-            twin = self.state.twin_in_making = Twin(block)
+            twin = self.state.twin_in_making = TwinGraph(block)
             try:
                 twin.build(arguments)
                 self._twins[layer] = (block._cached_op, twin)

@@ -8,7 +8,7 @@ from mxnet.ndarray import NDArray
 
 from smhook.adapter import Kind, OpenStep, Recorder
 from smhook.capture.listener import Listener
-from smhook.job.group_stop import GroupStop
+from smhook.job.stopping import GroupStop
 from smhook.probes import Probes
 from smhook_mx.arrays import leaves
 from smhook_mx.clock import Clock

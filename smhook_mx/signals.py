@@ -8,7 +8,7 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Kind, OpenStep, Recorder, Spec
-from smhook.probes import names
+from smhook.values import names
 from smhook_mx.arrays import classic, leaves, sum_over_devices, unrecorded
 from smhook_mx.backend import fetch_together
 from smhook_mx.gradient_norm import Grouping, Squares

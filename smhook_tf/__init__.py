@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
 
 from smhook_tf.hook import KerasHook
 from smhook_tf.lookup import get_hook
-from smhook_tf.session import EstimatorHook, SessionHook
+from smhook_tf.v1.session import EstimatorHook, SessionHook
 
 __all__ = [
     "Collection",

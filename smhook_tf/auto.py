@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from smhook.adapter import Adapter, HookFactory
 from smhook.model.mode import Mode
-from smhook_tf.fit import VERBS
+from smhook_tf.fit.runner import VERBS
 from smhook_tf.hook import KerasHook
-from smhook_tf.patching import Undo, wrap_method
+from smhook_tf.watching.patching import Undo, wrap_method
 
 Method = Callable[..., Any]
 
@@ -104,7 +104,7 @@ class _Finder:
             if self._has_new_optimizer and tf.executing_eagerly():
                 self._has_new_optimizer = False
                 hook.recorder.guard("beginning a loop", hook._begin_loop)()
-            self._has_loop = hook._shared.expects_optimizer = True
+            self._has_loop = hook._recording.expects_optimizer = True
             hook.wrap_tape(tape)
 
     def _use_optimizer(

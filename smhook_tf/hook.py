@@ -16,20 +16,20 @@ import tensorflow as tf
 from smhook.adapter import Backend, Kind, OpenStep, Worker
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode, as_mode
-from smhook_tf.backend import KerasVariable, keras_backend
 from smhook_tf.base import TensorFlowHook
-from smhook_tf.callback import Calls
-from smhook_tf.capture import Shared
-from smhook_tf.cluster import worker_of
-from smhook_tf.ending import StepEnder
-from smhook_tf.loop import Loop
-from smhook_tf.names import path_of
-from smhook_tf.on_batch import OnBatch
-from smhook_tf.patching import as_written
-from smhook_tf.profiling import Phases
-from smhook_tf.step_function import StepFunction
-from smhook_tf.taps import Taps
+from smhook_tf.fit.callback import Calls
+from smhook_tf.fit.on_batch import OnBatch
+from smhook_tf.loops.loop import Loop
+from smhook_tf.loops.step_function import StepFunction
+from smhook_tf.loops.taps import Taps
+from smhook_tf.steps.capture import Recording
+from smhook_tf.steps.ending import StepEnder
+from smhook_tf.steps.names import path_of
+from smhook_tf.steps.profiling import Phases
+from smhook_tf.tensors.backend import KerasVariable, keras_backend
 from smhook_tf.trainee import KerasTrainee
+from smhook_tf.watching.cluster import worker_of
+from smhook_tf.watching.patching import as_written
 
 T = TypeVar("T")
 Logs = Mapping[str, Any] | None
@@ -45,14 +45,14 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def _setup(self) -> None:
         keras.callbacks.Callback.__init__(self)
         recorder = self.recorder
-        self._shared = Shared(recorder, self._recorded_loss)
+        self._recording = Recording(recorder, self._recorded_loss)
         ender, phases = StepEnder(recorder), Phases(recorder)
-        self._calls = Calls(self._shared, ender, phases)
-        self._on_batch = OnBatch(self._shared, self._calls)
-        self._loop = Loop(self._shared, ender, phases)
-        self._taps = Taps(self._shared, self._loop)
+        self._calls = Calls(self._recording, ender, phases)
+        self._on_batch = OnBatch(self._recording, self._calls)
+        self._loop = Loop(self._recording, ender, phases)
+        self._taps = Taps(self._recording, self._loop)
         self._strategy = tf.distribute.get_strategy()
-        self._trainee = KerasTrainee(self._loop.models, self._shared.wrapped_optimizers)
+        self._trainee = KerasTrainee(self._loop.models, self._recording.wrapped_optimizers)
         self._training.trainee = self._trainee
         #: The frame of the `fit` that is under way: an exception leaves it without a word.
         self._fit_frame: FrameType | None = None
@@ -64,7 +64,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         return keras_backend()
 
     def _framework_worker(self) -> Worker | None:
-        owners = [self._model, *self._loop.models, *self._shared.wrapped_optimizers]
+        owners = [self._model, *self._loop.models, *self._recording.wrapped_optimizers]
         strategies = [getattr(x, "distribute_strategy", None) for x in owners]
         strategies += [getattr(x, "_distribution_strategy", None) for x in owners]
         strategies += [tf.distribute.get_strategy(), self._strategy]
@@ -186,7 +186,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 f"wrap_step takes a tf.function, not {type(function).__name__}: put it above "
                 "@tf.function. In an eager loop, use wrap_tape or `with hook.step():`."
             )
-        return StepFunction(self._shared, self._loop, function, as_mode(mode) if mode else None)
+        return StepFunction(self._recording, self._loop, function, as_mode(mode) if mode else None)
 
     @contextlib.contextmanager
     def step(self, mode: Mode | str = Mode.TRAIN) -> Iterator[None]:
@@ -214,7 +214,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         if isinstance(variable, keras.Layer):
             collection.add_keras_layer(variable)
         elif isinstance(variable, KerasVariable | tf.Variable):
-            self._shared.extra_variables.append(variable)
+            self._recording.extra_variables.append(variable)
             collection.add_tensor_name(path_of(variable))
         else:
             raise ConfigError(

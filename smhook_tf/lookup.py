@@ -4,7 +4,7 @@ from smhook.config import checks
 from smhook.current import current_hook
 from smhook.hook import Location
 from smhook_tf.hook import KerasHook
-from smhook_tf.session import SessionHook
+from smhook_tf.v1.session import SessionHook
 
 
 def get_hook(

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from smhook.adapter import Trainee
-from smhook_tf import optimizers
-from smhook_tf.backend import dense
+from smhook_tf.steps import optimizers
+from smhook_tf.tensors.backend import dense
 
 
 class KerasTrainee(Trainee):

@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 from smhook.adapter import Adapter, HookFactory
 from smhook.job import lifecycle
 from smhook.job.training import ESTABLISHED
-from smhook_torch import patches
-from smhook_torch.diagnosis.graph import nodes_behind
-from smhook_torch.discovery import live_instances
 from smhook_torch.hook import Hook
-from smhook_torch.models import Model
+from smhook_torch.models.discovery import live_instances
+from smhook_torch.models.model import Model
+from smhook_torch.models.taps import Tap, is_not_a_real_pass
 from smhook_torch.profiling import watch_early
-from smhook_torch.taps import Tap, is_not_a_real_pass
-from smhook_torch.trainee import held_by
+from smhook_torch.steps import patches
+from smhook_torch.steps.trainee import held_by
+from smhook_torch.tensors.graph import nodes_behind
 
 #: For a loop with no optimizer, the calls after which every model has had its turn.
 _MOST_CALLS = 2000

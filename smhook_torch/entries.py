@@ -4,7 +4,7 @@ from typing import Any
 
 from smhook.adapter import Entry, Kind, Plan, Recorder
 from smhook.capture.catalog import HEALTH
-from smhook_torch.models import Layer
+from smhook_torch.models.model import Layer
 
 
 def declare(

@@ -15,25 +15,26 @@ from smhook.exceptions import ConfigError
 from smhook.hook import Location
 from smhook.job.history import Resume
 from smhook.model.mode import Mode
-from smhook_torch import diagnosis, patches, profiling
-from smhook_torch.activations import Activations
-from smhook_torch.backend import TorchBackend
-from smhook_torch.backward import Backward
-from smhook_torch.discovery import live_instances
-from smhook_torch.forward import Forward
-from smhook_torch.libraries.deepspeed import DeepSpeed
-from smhook_torch.libraries.interception import Interceptions
-from smhook_torch.libraries.trainers import Trainers
-from smhook_torch.losses.criteria import Criteria
-from smhook_torch.models import Model, class_name, unwrap
-from smhook_torch.observer import Job
-from smhook_torch.optimizers import Optimizers
-from smhook_torch.signals import Signals, Source
-from smhook_torch.steps import Steps
-from smhook_torch.trainee import Resets, TorchTrainee, held_by
-from smhook_torch.unseen import UnseenUpdates
-from smhook_torch.updates import Updates
-from smhook_torch.variables import Variables
+from smhook_torch import diagnosis, profiling
+from smhook_torch.models.discovery import live_instances
+from smhook_torch.models.model import Model, class_name, unwrap
+from smhook_torch.steps import patches
+from smhook_torch.steps.activations import Activations
+from smhook_torch.steps.backward import Backward
+from smhook_torch.steps.clock import Steps
+from smhook_torch.steps.criteria import Criteria
+from smhook_torch.steps.forward import Forward
+from smhook_torch.steps.job import Job
+from smhook_torch.steps.optimizers import Optimizers
+from smhook_torch.steps.signals import LossOrigin, Signals
+from smhook_torch.steps.trainee import Resets, TorchTrainee, held_by
+from smhook_torch.steps.unseen import UnseenUpdates
+from smhook_torch.steps.updates import Updates
+from smhook_torch.steps.variables import Variables
+from smhook_torch.tensors.backend import TorchBackend
+from smhook_torch.trainers.batches import Trainers
+from smhook_torch.trainers.deepspeed import DeepSpeed
+from smhook_torch.trainers.interception import Interceptions
 
 
 class Hook(BaseHook):
@@ -184,7 +185,7 @@ class Hook(BaseHook):
             loss = float(np.mean(loss, dtype=np.float64))
         elif loss.numel() != 1:
             loss = loss.detach().mean(dtype=torch.promote_types(loss.dtype, torch.float32))
-        self._signals.add_loss(Source.RECORDED, loss)
+        self._signals.add_loss(LossOrigin.RECORDED, loss)
         if step.finished_at is not None:
             self._signals.store_loss(step)
 

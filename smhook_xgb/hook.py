@@ -14,8 +14,8 @@ from smhook.current import current_hook
 from smhook.hook import Location
 from smhook.job import lifecycle
 from smhook.job.ending import FINISHED, ending_of
-from smhook.job.group_stop import GroupStop
 from smhook.job.history import Resume, position_at
+from smhook.job.stopping import GroupStop
 from smhook.probes import Probes
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase

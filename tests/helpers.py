@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import smhook
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 
 
 def record(hook, tensors, mode=smhook.modes.TRAIN, kind=Kind.WEIGHT):

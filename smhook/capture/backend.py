@@ -8,9 +8,9 @@ import numpy as np
 
 from smhook.exceptions import UnsupportedTensor
 from smhook.format import dtypes
-from smhook.model import statistics
-from smhook.model.info import Spec
-from smhook.model.statistics import Array
+from smhook.values import statistics
+from smhook.values.info import Spec
+from smhook.values.statistics import Array
 
 #: Gives a uint8 array of that many bytes, which is reused once its step has been written.
 Allocate = Callable[[int], Array]

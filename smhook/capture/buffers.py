@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from smhook.model.statistics import Array
+from smhook.values.statistics import Array
 
 _WORTH_REUSING = 128 << 10
 

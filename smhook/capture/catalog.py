@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from smhook.config.collection import Collection
-from smhook.model.info import Kind, TensorInfo
+from smhook.values.info import Kind, TensorInfo
 
 HEALTH = "health"
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from smhook.config.settings import Settings
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step, TimedSteps
+from smhook.values.step import Note, Step, TimedSteps
 
 if TYPE_CHECKING:
     from smhook.capture.open_step import OpenStep

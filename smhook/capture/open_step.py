@@ -12,11 +12,11 @@ from smhook.capture.backend import Backend
 from smhook.capture.catalog import Entry
 from smhook.capture.plan import Plan, Scope
 from smhook.format import dtypes
-from smhook.model import statistics
-from smhook.model.info import FLOAT, NUMBER_KINDS, Spec
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Block, Step
+from smhook.values import statistics
+from smhook.values.info import FLOAT, NUMBER_KINDS, Spec
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Block, Step
 
 if TYPE_CHECKING:
     from smhook.capture.recorder import Recorder

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from smhook.capture.catalog import HEALTH, Catalog, Entry
 from smhook.config.reductions import ReductionConfig
-from smhook.model import statistics
-from smhook.model.info import NUMBER_KINDS, Kind
 from smhook.model.mode import Mode
+from smhook.values import statistics
+from smhook.values.info import NUMBER_KINDS, Kind
 
 _EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL})
 _OF_PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT, Kind.UPDATE})

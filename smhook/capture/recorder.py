@@ -18,8 +18,8 @@ from smhook.capture.selection import Selection
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.model.mode import Mode, Position
-from smhook.model.statistics import Array
-from smhook.model.step import Note, Step, TimedRow, TimedSteps, join_parts
+from smhook.values.statistics import Array
+from smhook.values.step import Note, Step, TimedRow, TimedSteps, join_parts
 
 _MOST_TIMED_STEPS_HELD = 256
 

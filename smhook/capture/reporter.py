@@ -13,7 +13,7 @@ from smhook.capture.plan import Scope
 from smhook.capture.selection import Selection
 from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, StopTraining
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,7 +12,7 @@ from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.exceptions import ConfigError, UnsupportedTensor
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 
 #: In the year 5138. The present, counted in milliseconds, is beyond it.
 _LATEST_TIMESTAMP = 1e11

@@ -18,11 +18,11 @@ from smhook.cli.output import (
     with_progress,
 )
 from smhook.exceptions import ConfigError
-from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode
 from smhook.reader import tabular
 from smhook.reader.trial import Trial, create_trial
 from smhook.storage import LocalStore, open_store
+from smhook.values.info import TensorInfo
 from smhook.writer.destination import Destination
 from smhook.writer.tensorboard import TensorBoardExport
 

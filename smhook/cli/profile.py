@@ -24,10 +24,10 @@ from smhook.format import paths
 from smhook.profiler import Breakdown, Spread, breakdown
 from smhook.profiler.dftracer import read_pfw, write_pfw
 from smhook.profiler.reading import duration
-from smhook.profiler.rules import RULES
 from smhook.profiler.timeline import Timeline, write_trace
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules import Findings, check
+from smhook.rules.profiled import RULES
 
 #: An option takes one value, so the rest of `--merge a b c` comes as extra arguments.
 OPTIONS = {"context_settings": {"allow_extra_args": True}}

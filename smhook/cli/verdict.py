@@ -17,7 +17,7 @@ from smhook.config.settings import Settings
 from smhook.exceptions import RunNotFound, SMHookError
 from smhook.hook import BaseHook
 from smhook.job.history import Resume
-from smhook.launch.order import Order, take_reports
+from smhook.job.order import Order, take_reports
 from smhook.reader.journal import Ending
 from smhook.reader.trainings import of_launch
 from smhook.reader.trial import Trial, create_trial

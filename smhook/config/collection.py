@@ -9,7 +9,7 @@ from smhook.config import checks
 from smhook.config.reductions import ReductionConfig, as_reduction_config
 from smhook.config.schedule import SaveConfig, as_save_config
 from smhook.exceptions import ConfigError
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "include_regex": checks.patterns,

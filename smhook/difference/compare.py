@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smhook.model import statistics
-from smhook.model.info import UNKNOWN_SHAPE
-from smhook.model.statistics import Array
-from smhook.model.step import Step
+from smhook.values import statistics
+from smhook.values.info import UNKNOWN_SHAPE
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _PIECE = 1 << 20
 #: A statistic that a device computed and one computed by the reader differ by their rounding.

@@ -9,10 +9,10 @@ from smhook.config import checks
 from smhook.difference.compare import Mismatch, Side, Tolerance, compare
 from smhook.difference.result import Comparison, Difference
 from smhook.exceptions import ConfigError, SMHookError
-from smhook.model.info import Kind, TensorInfo
 from smhook.model.mode import Mode, as_mode
-from smhook.model.step import Step
 from smhook.reader.trial import Trial, create_trial
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.step import Step
 
 Location = Trial | str | os.PathLike[str]
 

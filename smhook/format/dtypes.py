@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from smhook.model.info import Spec
+from smhook.values.info import Spec
 
 STRING = "string"
 

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from smhook.format import dtypes, frames
 from smhook.format.event_pb2 import Dim, Event, Shape, Tensor, Value
 from smhook.format.frames import Buffer
-from smhook.model.statistics import Array
+from smhook.values.statistics import Array
 
 #: A protobuf message ends at 2 GiB. Larger tensors are cut into records of PART_BYTES.
 LARGEST_CONTENT = 2**31 - 2**20

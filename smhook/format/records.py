@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smhook.format import dtypes
-from smhook.model.info import Kind, Shard, Spec, TensorInfo
 from smhook.model.mode import Mode
-from smhook.model.step import Block, Step
+from smhook.values.info import Kind, Shard, Spec, TensorInfo
+from smhook.values.step import Block, Step
 
 STEP = "smhook/step"
 BEGIN, TENSORS, LAYOUT = "smhook/begin", "smhook/tensors", "smhook/layout"

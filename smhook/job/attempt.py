@@ -23,11 +23,11 @@ from smhook.job import joining, sigterm
 from smhook.job.announcement import announce
 from smhook.job.history import Evidence
 from smhook.job.training import Training
-from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode, Position
-from smhook.model.step import Note, Step, TimedSteps
 from smhook.reader.journal import Ending
 from smhook.storage import LocalStore, Store, open_store
+from smhook.values.info import TensorInfo
+from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.background import BackgroundWriter, Export
 from smhook.writer.cap import SizeCap
 from smhook.writer.destination import Destination
@@ -216,7 +216,7 @@ class Attempt:
                 self._could_not_open = True
                 return
         way_in = joining.Joining(store, self._settings, worker, evidence, is_repeat)
-        way_in.look()
+        way_in.find_attempt()
         if self._scope is Scope.ALL:
             self._writer = self._open_writer(way_in, is_committed=False)
         self._joining, self._start, ticket = way_in, way_in.start, way_in.ticket
@@ -227,7 +227,7 @@ class Attempt:
 
     def _open_writer(self, way_in: joining.Joining, is_committed: bool) -> BackgroundWriter:
         settings, worker = self._settings, self._worker
-        undelivered = way_in.sit(is_committed)
+        undelivered = way_in.take_seat(is_committed)
         if settings.max_bytes is not None:
             self._cap = SizeCap(self._store, settings.max_bytes, self._recorder.notice)
         destinations = [self._destination(self._store, self._cap)]

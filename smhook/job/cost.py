@@ -14,9 +14,9 @@ from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.capture.selection import NO_STRETCH, Stretch
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
-from smhook.model.step import Step
+from smhook.values.info import Kind
+from smhook.values.step import Step
 from smhook.writer.dry_run import stored_bytes
 
 _ESTIMATE_AFTER_STEPS, _ESTIMATE_AFTER_SECS, _FEWEST_STEPS = 20, 60.0, 3

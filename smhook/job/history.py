@@ -14,12 +14,12 @@ from smhook.format.paths import AttemptId
 from smhook.job import trail
 from smhook.job.trail import Trail
 from smhook.model.mode import Mode, Position
-from smhook.model.statistics import Floats
 from smhook.reader import smdebug
 from smhook.reader.journal import Header, Journal
 from smhook.reader.native_source import NativeSource, list_writers
 from smhook.reader.timeline import Timeline
 from smhook.storage import Store
+from smhook.values.statistics import Floats
 
 #: How far back a start is looked for, since other jobs may have used the run in between.
 _MOST_ATTEMPTS_SEARCHED = 4

@@ -129,7 +129,7 @@ class Joining:
             return _furthest(agreed, visit.end)
         return agreed
 
-    def look(self) -> None:
+    def find_attempt(self) -> None:
         """Find the launch's attempt, or work out what it will be. Nothing is written."""
         try:
             self._check_answers()
@@ -138,7 +138,7 @@ class Joining:
             self._guess()
         self.leave(self.start)
 
-    def sit(self, is_committed: bool) -> dict[str, bytes]:
+    def take_seat(self, is_committed: bool) -> dict[str, bytes]:
         """Enter the attempt, and return the files that an outage kept from the store.
 
         A rank that loses the race to open it looks again, unless it `is_committed` to its number

@@ -27,9 +27,9 @@ from smhook.job.ending import FINISHED, cause_of, ending_of, is_on_its_way_up
 from smhook.job.history import Evidence, Resume
 from smhook.job.listeners import build_listeners
 from smhook.job.training import Training
-from smhook.model.info import Kind
 from smhook.model.mode import Position
 from smhook.reader.journal import VOID, Ending
+from smhook.values.info import Kind
 
 H = TypeVar("H", bound="Session")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smhook.format.records import MALFORMED
-from smhook.model.statistics import Floats
+from smhook.values.statistics import Floats
 
 NOTE = "weights"
 TENSORS, VALUES_EACH = 16, 8

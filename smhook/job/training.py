@@ -13,8 +13,8 @@ from smhook.capture.recorder import Recorder
 from smhook.job import trail
 from smhook.job.trail import Sample, Trail
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array, Floats
 from smhook.reader.trainings import HYPERPARAMETERS
+from smhook.values.statistics import Array, Floats
 
 #: A sample follows the last after this share of the steps so far, and at the latest after so many.
 _SPACING, _MOST_STEPS_APART = 0.05, 2000

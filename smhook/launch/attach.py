@@ -10,7 +10,7 @@ from smhook.adapter import Adapter
 from smhook.capture.reporter import Reporter
 from smhook.hook import BaseHook
 from smhook.job.ending import watch_exit
-from smhook.launch.order import ADAPTERS, Order, report
+from smhook.job.order import ADAPTERS, Order, report
 
 
 class _Hooks:

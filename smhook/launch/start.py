@@ -19,7 +19,7 @@ from smhook.config.settings import Settings
 from smhook.config.sources import MissingOutDir, resolve_settings
 from smhook.exceptions import ConfigError
 from smhook.job.attempt import Attempt
-from smhook.launch.order import ADAPTERS, VARIABLE, Order
+from smhook.job.order import ADAPTERS, VARIABLE, Order
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 

@@ -1,1 +1,1 @@
-"""The values that pass between capture, writer, reader and rules."""
+"""Users' pickles name `smhook.model.mode.Mode`, so that stays here. The rest is in `values`."""

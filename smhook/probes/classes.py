@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from smhook.model.statistics import Array
+from smhook.values.statistics import Array
 
 #: With more classes than this, as with tokens, uneven counts are the rule.
 MOST_CLASSES = 32

@@ -9,13 +9,13 @@ import numpy as np
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array
-from smhook.probes import names
 from smhook.probes.classes import MOST_CLASSES, confusion_matrix
-from smhook.probes.samples import sample_batch, sample_rows, sample_units
-from smhook.probes.units import RESPONSIVE, UnitWindow, responsive_share
+from smhook.rules.units import RESPONSIVE, UnitWindow, responsive_share
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.samples import sample_batch, sample_rows, sample_units
+from smhook.values.statistics import Array
 
 _DEAD_BELOW = 0.01
 _MOST_CHANGES = 32

@@ -6,9 +6,9 @@ import numpy as np
 
 from smhook.exceptions import TensorUnavailableForStep
 from smhook.model.mode import Mode
-from smhook.model.statistics import Floats
-from smhook.model.step import Step
 from smhook.profiler import stored
+from smhook.values.statistics import Floats
+from smhook.values.step import Step
 
 _MOST_AWAITED = 1000
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from smhook.exceptions import SMHookError
 from smhook.model.mode import Mode, as_mode
-from smhook.model.statistics import Floats
-from smhook.model.step import Step
 from smhook.profiler import stored
 from smhook.profiler.phases import PHASE_NAMES
 from smhook.profiler.reading import loaded_batches, read_columns
 from smhook.reader.trial import Trial, create_trial
+from smhook.values.statistics import Floats
+from smhook.values.step import Step
 
 #: Each batch of events is a read of its own, so a long run is summarised from a spread of them.
 _MOST_BATCHES_READ = 100

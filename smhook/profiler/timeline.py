@@ -9,11 +9,11 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from smhook.model.step import Step
 from smhook.profiler import stored
 from smhook.profiler.phases import PHASE_NAMES
 from smhook.profiler.reading import Place, read_columns
 from smhook.reader.trial import Trial
+from smhook.values.step import Step
 
 #: A trace event. It carries the name of its machine as "host", which a writer takes out.
 Event = dict[str, Any]

@@ -12,8 +12,6 @@ import numpy as np
 from smhook.capture.backend import NUMPY
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
-from smhook.model.info import Kind
-from smhook.model.statistics import Floats
 from smhook.profiler import stored
 from smhook.profiler.phases import (
     DeviceClock,
@@ -24,6 +22,8 @@ from smhook.profiler.phases import (
     totals_on_device,
 )
 from smhook.profiler.system import ResidentMemory, Sampler
+from smhook.values.info import Kind
+from smhook.values.statistics import Floats
 
 _MEMORY_SECS = 0.01
 #: Batches come this often at first, then less often: a reader fetches each one by itself.

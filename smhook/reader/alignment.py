@@ -11,9 +11,9 @@ import numpy as np
 
 from smhook.format.records import Detail
 from smhook.model.mode import Mode, Position
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Note
 from smhook.reader.journal import Integers, Journal
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Note
 
 
 def aligned(journal: Journal, chief: Journal) -> Journal:

@@ -8,9 +8,9 @@ from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
 from smhook.config.schedule import SaveConfig, SaveConfigMode
 from smhook.format.records import MALFORMED
-from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode
-from smhook.model.step import Note
+from smhook.values.info import TensorInfo
+from smhook.values.step import Note
 
 
 def stored_collections(notes: Sequence[Note], infos: Iterable[TensorInfo]) -> dict[str, Collection]:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from smhook.exceptions import DamagedData
 from smhook.format.index import ROW
 from smhook.format.records import Detail, Layout
-from smhook.model.info import TensorInfo
 from smhook.model.mode import Position
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Note
+from smhook.values.info import TensorInfo
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Note
 
 Integers = NDArray[np.int64]
 

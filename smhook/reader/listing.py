@@ -9,8 +9,8 @@ import functools
 import numpy as np
 
 from smhook.format.records import Layout
-from smhook.model.statistics import Array
 from smhook.reader.timeline import Timeline, View
+from smhook.values.statistics import Array
 
 HEALTH_HINT = "trial.with_health() shows what `health` stored beside the selection."
 

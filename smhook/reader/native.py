@@ -13,15 +13,15 @@ from smhook.format import events, frames, paths, records
 from smhook.format.frames import Buffer
 from smhook.format.index import ROW, Index, step_heads
 from smhook.format.records import Detail, Layout
-from smhook.model.info import Kind, TensorInfo
 from smhook.model.mode import Mode, Position
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Note
 from smhook.reader.journal import Ending, Header, Integers, Journal
 from smhook.reader.stored import Fault, StoredTensor, decode_stored
 from smhook.reader.stream import SCAN_BYTES, Segment, StepStream
 from smhook.storage import Store
 from smhook.storage.store import Span
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Note
 
 _NO_DETAIL = Detail([], ())
 _MOST_FAULTS_LOGGED = 10

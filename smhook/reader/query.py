@@ -9,14 +9,14 @@ import numpy as np
 from smhook._messages import nearest
 from smhook.exceptions import DamagedData, InvalidWorker
 from smhook.format.records import Layout
-from smhook.model import statistics
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Step
 from smhook.reader.journal import Integers
 from smhook.reader.listing import Listing
 from smhook.reader.shards import assemble
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import Timeline, View
+from smhook.values import statistics
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Step
 
 _MOST_RECORDS_HELD = 16384
 

@@ -15,7 +15,7 @@ from smhook.reader.trainings import newest_launch, sort_into_trainings
 from smhook.storage import Store
 
 
-class Source(Protocol):
+class JournalSource(Protocol):
     """The journals of a run in one format."""
 
     @property
@@ -101,7 +101,7 @@ class Run:
         self.timeline = Timeline(self.trainings.get(self.name, ()), self._attempt, self._window)
 
 
-def _open_sources(store: Store) -> list[Source]:
+def _open_sources(store: Store) -> list[JournalSource]:
     """What smdebug wrote in the folder, if anything, is attempt 0. smhook's own come after."""
     earlier = [smdebug.SmdebugSource(store)] if smdebug.is_present(store) else []
     try:

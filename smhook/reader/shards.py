@@ -8,11 +8,11 @@ from typing import cast
 import numpy as np
 
 from smhook.exceptions import DamagedData
-from smhook.model import statistics
-from smhook.model.info import Shard, Spec
-from smhook.model.statistics import Array
-from smhook.model.step import Block, Step
 from smhook.reader.steps import LazyTensors, without
+from smhook.values import statistics
+from smhook.values.info import Shard, Spec
+from smhook.values.statistics import Array
+from smhook.values.step import Block, Step
 
 _Parts = list[tuple[Shard, Step]]
 

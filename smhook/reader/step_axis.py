@@ -16,13 +16,13 @@ from smhook.exceptions import (
     WaitTimeout,
 )
 from smhook.model.mode import Mode, as_mode
-from smhook.model.step import Note, Step
 from smhook.reader import query
 from smhook.reader.listing import HEALTH_HINT, Listing
 from smhook.reader.run import Run
 from smhook.reader.timeline import AttemptInfo, Timeline
 from smhook.reader.trainings import HYPERPARAMETERS, TrainingInfo
 from smhook.storage import LocalStore
+from smhook.values.step import Note, Step
 
 DEFAULT_WAIT_SECS = 600.0
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from smhook.format.records import TIMESTAMP
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array
-from smhook.model.step import Note, Step
 from smhook.reader.journal import Integers
 from smhook.reader.timeline import View
+from smhook.values.statistics import Array
+from smhook.values.step import Note, Step
 
 _BATCH = 4096
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from smhook.format import events, frames
 from smhook.format.frames import Buffer
-from smhook.model.statistics import Array
 from smhook.storage import Store
+from smhook.values.statistics import Array
 
 
 class Fault(NamedTuple):

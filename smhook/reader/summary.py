@@ -11,12 +11,12 @@ import numpy as np
 from smhook._messages import log
 from smhook.exceptions import DamagedData
 from smhook.format import dtypes
-from smhook.model.info import UNKNOWN_SHAPE, Spec, TensorInfo
 from smhook.model.mode import Mode
-from smhook.model.step import Note
 from smhook.reader import query
 from smhook.reader.timeline import Timeline
 from smhook.reader.trial import Trial
+from smhook.values.info import UNKNOWN_SHAPE, Spec, TensorInfo
+from smhook.values.step import Note
 
 _MOST_INPUTS = 4
 _STATUS = {

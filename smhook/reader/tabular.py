@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from smhook._messages import install_hint
 from smhook.model.mode import Mode
-from smhook.model.step import Step
 from smhook.reader.steps import without
+from smhook.values.step import Step
 
 if TYPE_CHECKING:
     import pandas

@@ -6,16 +6,16 @@ import numpy as np
 
 from smhook._messages import nearest
 from smhook.exceptions import ShapeUnavailableForStep, TensorUnavailableForStep
-from smhook.model import statistics
-from smhook.model.info import UNKNOWN_SHAPE, TensorInfo
 from smhook.model.mode import Mode, as_mode
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Step
 from smhook.reader import query
 from smhook.reader.journal import Integers
 from smhook.reader.listing import HEALTH_HINT
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import View
+from smhook.values import statistics
+from smhook.values.info import UNKNOWN_SHAPE, TensorInfo
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Step
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial

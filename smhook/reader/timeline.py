@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from smhook.cluster.process import is_alive
-from smhook.model.info import TensorInfo
 from smhook.model.mode import Mode, Position
-from smhook.model.statistics import Array
-from smhook.model.step import Note
 from smhook.reader.alignment import Postponed, aligned
 from smhook.reader.journal import Header, Integers, Journal
+from smhook.values.info import TensorInfo
+from smhook.values.statistics import Array
+from smhook.values.step import Note
 
 #: The first global step to show and the first not to; None for no limit.
 Window = tuple[int | None, int | None]

@@ -16,9 +16,7 @@ from smhook.exceptions import (
     RunNotFound,
     TensorUnavailable,
 )
-from smhook.model.info import Kind, TensorInfo
 from smhook.model.mode import Mode, as_mode
-from smhook.model.statistics import Array, Floats
 from smhook.reader import query, tabular
 from smhook.reader.collections import stored_collections
 from smhook.reader.journal import Integers
@@ -26,6 +24,8 @@ from smhook.reader.run import Run
 from smhook.reader.step_axis import StepAxis, polls
 from smhook.reader.tensor import Tensor
 from smhook.storage import open_store
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.statistics import Array, Floats
 
 if TYPE_CHECKING:
     import pandas

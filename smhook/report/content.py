@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from smhook._messages import human_bytes
-from smhook.model.info import Kind, TensorInfo
-from smhook.probes.names import TREE_DEPTH
 from smhook.profiler import breakdown, stored
-from smhook.profiler.rules import RULES as PROFILER_RULES
 from smhook.reader.summary import summarize
 from smhook.reader.trial import Trial
 from smhook.report import histories
 from smhook.report.curves import curves, scalar_names
 from smhook.report.trainings import table_of_trainings
 from smhook.rules import Finding, check
+from smhook.rules.profiled import RULES as PROFILER_RULES
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.names import TREE_DEPTH
 
 #: What all runs' histories and all their curves may take of the file, beside plotly's 5 MB.
 _HISTORY_BYTES, _CURVE_BYTES = 6_000_000, 2_500_000

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from smhook.model.info import Kind, TensorInfo
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array, Floats
-from smhook.probes.names import DEAD
 from smhook.reader import query
 from smhook.reader.journal import Integers
 from smhook.reader.timeline import Timeline
 from smhook.report.thinning import MISSING, bucket_starts, pack, standouts
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.names import DEAD
+from smhook.values.statistics import Array, Floats
 
 COLUMNS = ("min", "max", "mean", "std", "l2")
 _MEAN, _STD, _L2 = 2, 3, 4

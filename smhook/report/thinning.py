@@ -4,8 +4,8 @@ import base64
 
 import numpy as np
 
-from smhook.model.statistics import Array, Floats
 from smhook.reader.journal import Integers
+from smhook.values.statistics import Array, Floats
 
 #: Stands for "not saved" in packed values, where NaN means that the value was NaN.
 MISSING = float(np.finfo(np.float32).min)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from smhook.model.mode import Mode
-from smhook.model.statistics import Floats
 from smhook.reader.trial import Trial
 from smhook.rules.checking import check_each
 from smhook.rules.curves import Curves
 from smhook.rules.finding import Findings
+from smhook.values.statistics import Floats
 
 
 def table_of_trainings(trial: Trial) -> list[dict[str, Any]]:

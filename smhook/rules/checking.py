@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from smhook.cluster.process import is_alive
-from smhook.model.step import Step
-from smhook.probes.names import FINDING
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules import verdicts
 from smhook.rules.engine import Engine
 from smhook.rules.failure import JobFailed
 from smhook.rules.finding import Finding, Findings
 from smhook.rules.registry import choose
+from smhook.values.names import FINDING
+from smhook.values.step import Step
 
 Run = Trial | str | os.PathLike[str]
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.curves import Curves, per_example
 from smhook.rules.table import Layout, Table, whole_names
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _MOST_LAYOUTS = 64
 _FIRST_LOOKS, _LOOK_INTERVAL = 10, 25

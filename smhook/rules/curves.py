@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
-from smhook.model.step import Step
-from smhook.probes import names
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 _VALIDATION = re.compile(r"(^|[^a-z])(val|valid|validation|eval|test|dev)[^a-z]?loss", re.I)
 _OF_A_SET = re.compile(r"(?P<set>.+?)-(?P<metric>[a-z][\w@.-]*)")

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from smhook._messages import log
-from smhook.model.info import Kind
-from smhook.model.step import Step
 from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
 from smhook.rules.causes import Causes
 from smhook.rules.context import Context, has_only_timings
@@ -17,6 +15,8 @@ from smhook.rules.recent import RecentTrial
 from smhook.rules.registry import Choice
 from smhook.rules.rule import Rule
 from smhook.rules.watched import Watch
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial

@@ -11,15 +11,15 @@ from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.config.settings import Settings
 from smhook.exceptions import StopTraining
-from smhook.model.info import Kind
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
 from smhook.rules.builtin import RULES
 from smhook.rules.engine import Engine
 from smhook.rules.finding import Finding
 from smhook.rules.registry import Choice, choose
 from smhook.rules.rule import Rule
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 #: Steps that hold only finite numbers are judged together. A training step empties the
 #: processor's caches, so that judging one alone costs several times as much.

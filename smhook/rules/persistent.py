@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from smhook.model.step import Step
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.rule import Rule
+from smhook.values.step import Step
 
 _FEWEST_LOOKS = 3
 LONG_ENOUGH = 50  # steps

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from smhook.exceptions import StepUnavailable, TensorUnavailable, TensorUnavailableForStep
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array
-from smhook.model.step import Step
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _KEPT = 256
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from smhook._messages import log, nearest
 from smhook.config import values
 from smhook.exceptions import ConfigError
+from smhook.rules import profiled
 from smhook.rules.builtin import RULES
 from smhook.rules.failure import JobFailed
 from smhook.rules.parameters import read_parameters
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 ENTRY_POINTS = "smhook.rules"
 _BUILT_IN = {rule.name: rule for rule in RULES}
+_OUTSIDE_THE_JOB = {rule.name: rule for rule in (JobFailed, *profiled.RULES)}
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
     for item in _items(rules):
         if item == "default":
             defaults = [*_BUILT_IN.values(), *_installed().values()]
-            defaults += _outside_the_job().values() if outside_the_job else ()
+            defaults += _OUTSIDE_THE_JOB.values() if outside_the_job else ()
             chosen = {x.name: _configure(x, True) for x in defaults if x.by_default} | chosen
         elif item != "none":
             for key, setting in item.items() if isinstance(item, Mapping) else [(item, True)]:
@@ -112,7 +113,7 @@ def _find(key: Any) -> type[Rule] | Rule:
         return _BUILT_IN[key]
     if ":" in key:
         return _load(metadata.EntryPoint(key, key, ENTRY_POINTS))
-    others = {**_outside_the_job(), **_installed()}
+    others = {**_OUTSIDE_THE_JOB, **_installed()}
     if key not in others:
         raise ConfigError(f"There is no rule {key!r}. {nearest(key, [*_BUILT_IN, *others])}")
     return others[key]
@@ -142,9 +143,3 @@ def _installed() -> dict[str, type[Rule]]:
                 log.warning("smhook: %s", error)
 
     return {rule.name: rule for rule in load_each()}
-
-
-def _outside_the_job() -> dict[str, type[Rule]]:
-    """The profiler's are imported by name, because they are built on this package."""
-    module = importlib.import_module("smhook.profiler.rules")
-    return {rule.name: rule for rule in (JobFailed, *module.RULES)}

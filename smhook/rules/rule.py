@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from smhook._messages import log
 from smhook.exceptions import ConfigError, RuleEvaluationConditionMet
-from smhook.model.info import Kind
-from smhook.model.step import Step
 from smhook.rules.actions import actions_of, refusals
 from smhook.rules.finding import SEVERITIES, Finding, Severity
 from smhook.rules.recent import RecentTrial
 from smhook.rules.rule_invoker import NOT_SAVED, RequiredTensors
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 if TYPE_CHECKING:
     from smhook.reader.trial import Trial

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from smhook.model import statistics
-from smhook.model.info import UNKNOWN_SHAPE, Kind, Spec, TensorInfo
-from smhook.model.statistics import HEALTH, Array, Floats
-from smhook.model.step import Block, Step
+from smhook.values import statistics
+from smhook.values.info import UNKNOWN_SHAPE, Kind, Spec, TensorInfo
+from smhook.values.statistics import HEALTH, Array, Floats
+from smhook.values.step import Block, Step
 
 _COLUMN = {name: index for index, name in enumerate(HEALTH)}
 _UNMEASURED = frozenset({Kind.TABLE, Kind.PROBE, Kind.TIMING})

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from smhook.format.records import MALFORMED
-from smhook.model.step import Note
 from smhook.rules.finding import JOB_FAILED, SEVERITIES, Finding, Findings, Skipped
 from smhook.rules.registry import named_in
+from smhook.values.step import Note
 
 
 def with_recorded(result: Findings, notes: Iterable[Note], rules: Any) -> Findings:

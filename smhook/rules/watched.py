@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Step
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Step
 
 #: The members of a trial, its tensors and the context that give values, not names or steps.
 _VALUES = frozenset(

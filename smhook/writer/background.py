@@ -11,7 +11,7 @@ from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
 from smhook.format import records
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step, TimedSteps
+from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.destination import Destination
 from smhook.writer.encoder import Encoder
 from smhook.writer.gaps import Gaps

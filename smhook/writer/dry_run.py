@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from smhook._messages import human_bytes
 from smhook.model.mode import Position
-from smhook.model.step import Note, Step, TimedSteps
+from smhook.values.step import Note, Step, TimedSteps
 
 
 def stored_bytes(step: Step) -> dict[str, int]:

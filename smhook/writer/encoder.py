@@ -13,8 +13,8 @@ from smhook.format import events, paths, records
 from smhook.format.frames import Buffer
 from smhook.format.index import Index
 from smhook.format.records import Layout
-from smhook.model.info import TensorInfo
-from smhook.model.step import Note, Step, TimedSteps, join_parts
+from smhook.values.info import TensorInfo
+from smhook.values.step import Note, Step, TimedSteps, join_parts
 from smhook.writer.destination import Destination
 
 _STEP_SEGMENT_BYTES = 64 << 20

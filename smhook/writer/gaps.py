@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from smhook.model.step import Note
+from smhook.values.step import Note
 
 _NOTE_EVERY_SECS = 5.0
 

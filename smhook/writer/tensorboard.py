@@ -11,10 +11,10 @@ import numpy as np
 
 from smhook.exceptions import TensorUnavailableForStep
 from smhook.format import frames
-from smhook.model import statistics
-from smhook.model.info import Kind, TensorInfo
-from smhook.model.statistics import Array, Floats
-from smhook.model.step import Step
+from smhook.values import statistics
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.statistics import Array, Floats
+from smhook.values.step import Step
 from smhook.writer.destination import Destination, Stream
 
 _BINS = 64

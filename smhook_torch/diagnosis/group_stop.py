@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from smhook.adapter import OpenStep
 from smhook.model.mode import Mode
-from smhook_torch.diagnosis.board import Board
-from smhook_torch.observer import Job, Observer
+from smhook_torch.group import Board
+from smhook_torch.steps.job import Job, Observer
 
 _PATIENCE_SECS = 30.0
 

@@ -1,6 +1,6 @@
 """How findings name a layer."""
 
-from smhook_torch.models import Layer
+from smhook_torch.models.model import Layer
 
 
 def name_of(layer: Layer | None) -> str | None:

@@ -7,17 +7,17 @@ from smhook.adapter import OpenStep
 from smhook.capture.listener import Listener
 from smhook.model.mode import Mode
 from smhook.probes import Probes
-from smhook_torch.diagnosis.activations import Activations
-from smhook_torch.diagnosis.feedback import Feedback
 from smhook_torch.diagnosis.group_stop import GroupStop
-from smhook_torch.diagnosis.incidents import Incidents
-from smhook_torch.diagnosis.last_step import LastStep
-from smhook_torch.diagnosis.loop import Loop
-from smhook_torch.diagnosis.losses import Losses
-from smhook_torch.diagnosis.replicas import Replicas
-from smhook_torch.diagnosis.short_batches import ShortBatches
-from smhook_torch.diagnosis.survey import Survey
-from smhook_torch.observer import Job, Observer
+from smhook_torch.probes.activations import Activations
+from smhook_torch.probes.feedback import Feedback
+from smhook_torch.probes.loop import Loop
+from smhook_torch.probes.losses import Losses
+from smhook_torch.probes.replicas import Replicas
+from smhook_torch.probes.short_batches import ShortBatches
+from smhook_torch.probes.survey import Survey
+from smhook_torch.replay.incidents import Incidents
+from smhook_torch.replay.last_step import LastStep
+from smhook_torch.steps.job import Job, Observer
 
 _NONE: tuple[bool, ...] = (False, False, False)
 

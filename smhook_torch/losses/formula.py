@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from smhook_torch.diagnosis.graph import saved
-from smhook_torch.observer import Number
+from smhook_torch.steps.job import Number
+from smhook_torch.tensors.graph import saved
 
 _MOST_NODES = 10_000
 _KEEP_THE_SUM = (

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from smhook.profiler.listener import Profiler
-from smhook_torch.observer import Job, Observer
 from smhook_torch.profiling.detailed import TorchProfiler
 from smhook_torch.profiling.phases import PhaseMarker
 from smhook_torch.profiling.workers import watch_early
+from smhook_torch.steps.job import Job, Observer
 
 __all__ = ["observers", "watch_early"]
 

@@ -7,9 +7,9 @@ from threading import get_ident
 from smhook.adapter import OpenStep
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
-from smhook_torch.observer import Job, Observer
 from smhook_torch.profiling.device import EventClock
 from smhook_torch.profiling.watch import Watch
+from smhook_torch.steps.job import Job, Observer
 
 _BACKWARD, _OPTIMIZER = Phase.BACKWARD, Phase.OPTIMIZER
 

@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
 
 from smhook.adapter import Recorder
-from smhook.model.statistics import Floats
 from smhook.profiler import batches, stored
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
-from smhook_torch.patches import untraced
+from smhook.values.statistics import Floats
 from smhook_torch.patching import Method, Patch, Wrap, calling
 from smhook_torch.profiling import workers
+from smhook_torch.steps.patches import untraced
 
 #: Bounds the events that wait in memory while a loader is read and no step ends.
 _MOST_EVENTS = 100_000

@@ -13,7 +13,7 @@ from torch.utils.data._utils import fetch
 from smhook._messages import log
 from smhook.config.sources import resolve_settings
 from smhook.exceptions import ConfigError
-from smhook.launch import order
+from smhook.job import order
 from smhook.profiler import sagemaker
 from smhook.profiler.batches import Rings, start_worker
 from smhook.profiler.config import parse_profile

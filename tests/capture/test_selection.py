@@ -5,7 +5,7 @@ import smhook
 from smhook import BaseHook, Collection, ReductionConfig, SaveConfig, modes
 from smhook.capture.selection import Stretch
 from smhook.exceptions import TensorUnavailableForStep
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from tests.helpers import notices, record, saving_all
 
 WEIGHT = np.array([[3.0, -4.0], [0.0, 0.0]], np.float32)

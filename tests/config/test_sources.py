@@ -10,7 +10,7 @@ from smhook.config import sources
 from smhook.config.sources import resolve_settings
 from smhook.current import current_hook
 from smhook.exceptions import ConfigError
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from tests.smdebug_runs import SAMPLES
 
 PYTORCH_FILE = SAMPLES / "configs" / "debughookconfig_pytorch.json"

@@ -11,7 +11,7 @@ import pytest
 
 import smhook
 from smhook.capture.listener import Listener
-from smhook.model.info import NUMBER_KINDS
+from smhook.values.info import NUMBER_KINDS
 from tests.conformance.reading import as_a_script_reads
 
 TRAIN = smhook.modes.TRAIN

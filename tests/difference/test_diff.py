@@ -9,9 +9,9 @@ import smhook
 from smhook.difference import NothingToCompare, diff
 from smhook.difference.compare import Mismatch, Side, Tolerance, compare
 from smhook.exceptions import ConfigError, InvalidWorker
-from smhook.model import statistics
-from smhook.model.info import Kind, Spec
-from smhook.model.step import Block, Step
+from smhook.values import statistics
+from smhook.values.info import Kind, Spec
+from smhook.values.step import Block, Step
 from tests.helpers import record, run_cli, saving_all
 from tests.smdebug_runs import put, sample, write_step
 

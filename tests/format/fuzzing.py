@@ -14,12 +14,12 @@ import numpy as np
 import smhook
 from smhook.exceptions import SMHookError
 from smhook.format import events, frames, paths
-from smhook.model.info import Kind, Shard
 from smhook.reader.run import Run
 from smhook.reader.smdebug.records import CONSTANT_CHECKSUM
 from smhook.reader.trial import Trial
 from smhook.reader.verification import verify
 from smhook.storage import Store, open_store
+from smhook.values.info import Kind, Shard
 from tests.helpers import record, saving_all
 
 RAW, RECORD, INDEX, TENSOR, SMDEBUG_FILE, SMDEBUG_RECORD = range(6)

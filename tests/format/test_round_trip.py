@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import smhook
 from smhook.format import dtypes, events, frames
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from tests.helpers import record, saving_all
 
 # The ml_dtypes that TensorFlow 2.16 allows has no float8_e8m0fnu.

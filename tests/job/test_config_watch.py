@@ -7,7 +7,7 @@ import pytest
 import smhook
 from smhook.config import files
 from smhook.job import config_watch
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from tests.helpers import notices
 
 KINDS = {"w": Kind.WEIGHT, "g": Kind.GRADIENT, "a_output_0": Kind.OUTPUT, "b_output_0": Kind.OUTPUT}

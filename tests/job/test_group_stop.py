@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import smhook
-from smhook.job import group_stop
-from smhook.job.group_stop import GroupStop
+from smhook.job import stopping as group_stop
+from smhook.job.stopping import GroupStop
 
 RANKS, STEPS = 3, 60
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from smhook.model import statistics
+from smhook.values import statistics
 
 
 def by_numpy(array):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook.model.info import Kind
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import Phase
-from smhook.profiler.rules import RULES
 from smhook.rules import check
+from smhook.rules.profiled import RULES
+from smhook.values.info import Kind
 
 BALANCED = {"data_wait": 1, "forward": 10, "backward": 20, "optimizer": 4}
 

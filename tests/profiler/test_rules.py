@@ -8,8 +8,8 @@ import pytest
 
 import smhook
 from smhook.profiler import breakdown, stored, system
-from smhook.profiler.rules import RULES, Dataloader, MaxInitializationTime
 from smhook.rules import check
+from smhook.rules.profiled import RULES, Dataloader, MaxInitializationTime
 from tests.helpers import notices, record
 from tests.profiler.helpers import Loop, findings
 

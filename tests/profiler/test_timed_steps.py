@@ -8,8 +8,8 @@ import pytest
 
 import smhook
 from smhook.config.settings import Settings
-from smhook.model.info import Kind
 from smhook.rules import Rule, check
+from smhook.values.info import Kind
 from smhook.writer import background
 from smhook.writer.encoder import Encoder
 from tests.helpers import record, run_python

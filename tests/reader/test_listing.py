@@ -6,8 +6,8 @@ import pytest
 import smhook
 from smhook import ReductionConfig, SaveConfig, modes
 from smhook.exceptions import NoMoreData, StepUnavailable, TensorUnavailableForStep
-from smhook.model.info import Kind
 from smhook.rules import Rule, invoke_rule
+from smhook.values.info import Kind
 from tests.conformance.reading import as_a_script_reads
 from tests.helpers import record
 

@@ -6,7 +6,7 @@ import pytest
 import smhook
 from smhook import modes
 from smhook.exceptions import TensorUnavailableForStep
-from smhook.model.info import Kind, Shard
+from smhook.values.info import Kind, Shard
 from tests.helpers import record, saving_all
 
 

@@ -29,7 +29,7 @@ def test_an_estimator_predicts_and_records_its_next_fit_as_it_was_set_up():
     trial = smhook.create_trial("memory://pickled/booster")
     assert trial.tensor("hyperparameters/depth").value(0) == 2
     assert trial.tensor("trees/Gain").steps(TRAIN) == [0, 2]
-    assert ("max", False) in trial.tensor("trees/Gain").reduction_values(0)
+    assert trial.collection("trees").reduction_config.reductions == ["max"]
 
 
 def test_a_lightning_callback_keeps_its_collections():

@@ -6,9 +6,9 @@ import numpy as np
 
 import smhook
 from benchmarks.zoo.case import is_right
-from smhook.model.info import Kind
 from smhook.probes import Probes
 from smhook.rules import check
+from smhook.values.info import Kind
 
 TRAIN, EVAL = smhook.modes.TRAIN, smhook.modes.EVAL
 LAYERS = ("fc1", "fc2", "fc3")

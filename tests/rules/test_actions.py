@@ -9,7 +9,7 @@ import pytest
 
 import smhook
 from smhook.exceptions import ConfigError, NoMoreData
-from smhook.job.group_stop import GroupStop
+from smhook.job.stopping import GroupStop
 from smhook.rules import Rule, check, invoke_rule
 from tests.helpers import notices
 from tests.rules.helpers import Run

@@ -10,11 +10,11 @@ import pytest
 
 import smhook
 from smhook.exceptions import ConfigError, NoMoreData, RuleEvaluationConditionMet
-from smhook.model.info import Kind, TensorInfo
-from smhook.model.step import Step
 from smhook.rules import Rule, check, invoke_rule, registry
 from smhook.rules.builtin import RULES, DeadRelu
 from smhook.rules.engine import Engine
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.step import Step
 from tests.rules.helpers import EVAL, TRAIN, Run, falling, saving, skipped
 
 NAMES = """exploding_tensor vanishing_gradient dead_relu saturated_activation weight_update_ratio

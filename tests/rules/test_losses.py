@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from tests.rules.helpers import EVAL, Run, falling
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook.model.info import Kind
 from smhook.probes import LayerMode
+from smhook.values.info import Kind
 from tests.rules.helpers import EVAL, Run, falling, skipped
 from tests.rules.test_losses import noise
 from tests.rules.test_probed import WEIGHTS, probed

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from smhook.model.info import Kind
 from smhook.probes import LayerMode, sample_batch, sample_units
 from smhook.probes.classes import confusion_matrix
+from smhook.values.info import Kind
 from tests.rules.helpers import EVAL, LAYERS, TRAIN, Run, falling, saving
 
 WEIGHTS = [f"Net_{layer}.weight" for layer in LAYERS]

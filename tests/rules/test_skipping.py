@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook.model.info import Kind
 from smhook.rules import Rule, check
+from smhook.values.info import Kind
 from tests.rules.helpers import EVAL, Run, falling, saving, skipped
 from tests.rules.test_losses import epochs, noise
 from tests.rules.test_probed import probed

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from smhook.model.info import Kind
 from smhook.rules import check
+from smhook.values.info import Kind
 from tests.rules.helpers import Run, falling, saving
 
 WHOLE = saving("weights", "gradients", "updates", "layers")

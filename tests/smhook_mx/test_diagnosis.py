@@ -9,8 +9,8 @@ from mxnet import autograd, gluon
 from mxnet.gluon import nn
 
 import smhook
-from smhook.probes import names
 from smhook.profiler import breakdown
+from smhook.values import names
 from tests.smhook_mx import nets
 from tests.smhook_mx.nets import ROWS, batch, watching
 

@@ -11,7 +11,7 @@ from mxnet.gluon import nn
 import smhook
 import smhook_mx
 from smhook.exceptions import ConfigError
-from smhook.model import statistics
+from smhook.values import statistics
 from smhook_mx import device_statistics
 from tests.helpers import notices, run_python
 from tests.smhook_mx import nets

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from smhook.model import statistics
-from smhook_tf.backend import TENSORFLOW
-from smhook_tf.device_statistics import measure_on_device
+from smhook.values import statistics
+from smhook_tf.tensors.backend import TENSORFLOW
+from smhook_tf.tensors.device_statistics import measure_on_device
 from tests.conformance.suite import AWKWARD
 from tests.smhook_tf.support import hook_for, read
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import smhook
 from smhook.adapter import Worker
-from smhook_tf.cluster import worker_of
+from smhook_tf.watching.cluster import worker_of
 from tests.helpers import notices, run_python
 from tests.smhook_tf.support import (
     assert_gradients_made_the_updates,

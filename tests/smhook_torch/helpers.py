@@ -11,7 +11,7 @@ from torch.optim import optimizer as optimizer_module
 
 import smhook
 import smhook_torch
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from smhook_torch.auto import adapter
 
 

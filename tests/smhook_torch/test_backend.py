@@ -8,12 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smhook import create_trial
-from smhook.model import statistics
-from smhook_torch import devices
-from smhook_torch.backend import TorchBackend
-from smhook_torch.reductions import device as on_device
-from smhook_torch.reductions.norms import norm_of_norms, norms
-from smhook_torch.tensors import DTYPE_NAMES
+from smhook.values import statistics
+from smhook_torch.tensors import device_statistics as on_device
+from smhook_torch.tensors import devices
+from smhook_torch.tensors.backend import TorchBackend
+from smhook_torch.tensors.norms import norm_of_norms, norms
+from smhook_torch.tensors.plain import DTYPE_NAMES
 from tests.smhook_torch.helpers import batches, hook_on, norm, seeded, series, sgd, train
 
 BACKEND = TorchBackend()

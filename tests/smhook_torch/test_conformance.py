@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import smhook_torch
-from smhook_torch import devices
+from smhook_torch.tensors import devices
 from tests.conformance.driver import Driver
 from tests.conformance.suite import Conformance
 from tests.smhook_torch import helpers

@@ -92,7 +92,7 @@ def test_a_transformers_fast_path_stays_on(out_dir):
 
 def through_torch_save(model):
     torch.save(model, file := io.BytesIO())
-    assert b"smhook_torch.taps" not in file.getvalue()
+    assert b"smhook_torch.models.taps" not in file.getvalue()
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 

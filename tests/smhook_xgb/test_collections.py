@@ -7,7 +7,7 @@ from sklearn import datasets
 import smhook
 import smhook_xgb
 from smhook.exceptions import ConfigError
-from smhook.probes import names as probe_names
+from smhook.values import names as probe_names
 from tests.helpers import notices
 from tests.smhook_xgb.data import BINARY, MULTICLASS, RANDOM, cancer, curve, hook_for, train, wine
 

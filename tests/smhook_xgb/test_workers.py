@@ -15,7 +15,7 @@ WORKER = """
 import json, sys, zlib
 import numpy as np, xgboost
 import smhook_xgb
-from smhook.job import group_stop
+from smhook.job import stopping as group_stop
 from smhook.exceptions import ConfigError
 from tests.smhook_xgb.data import ObjectsToRoundFour
 

@@ -11,7 +11,7 @@ from sklearn.datasets import load_breast_cancer
 
 import smhook
 import smhook_xgb
-from smhook.model.info import Kind
+from smhook.values.info import Kind
 from tests.helpers import record, run_cli
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><a href="#x">{{7*7}}</a>'

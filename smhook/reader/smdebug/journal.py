@@ -9,14 +9,14 @@ from google.protobuf.message import DecodeError
 from smhook.exceptions import DamagedData, TensorUnavailableForStep
 from smhook.format.index import ROW
 from smhook.format.records import MALFORMED, Detail, Layout
-from smhook.model.info import UNKNOWN_SHAPE, Spec
-from smhook.model.statistics import Array
-from smhook.model.step import Block
 from smhook.reader.journal import Journal
 from smhook.reader.smdebug import records
 from smhook.reader.smdebug.records import Place
 from smhook.reader.smdebug.steps import SavedStep
 from smhook.storage import Store
+from smhook.values.info import UNKNOWN_SHAPE, Spec
+from smhook.values.statistics import Array
+from smhook.values.step import Block
 
 _ROWS_AT_ONCE = 32
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from smhook.model.info import Kind, TensorInfo
+from smhook.values.info import Kind, TensorInfo
 
 _TABLES = ("feature_importance/", "average_shap/", "full_shap/", "trees/", "hyperparameters/")
 _BY_NAME = {

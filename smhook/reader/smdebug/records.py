@@ -8,11 +8,11 @@ from typing import NamedTuple
 from smhook.format import dtypes, events, frames
 from smhook.format.event_pb2 import Shape, Value
 from smhook.format.frames import Buffer
-from smhook.model import statistics
-from smhook.model.info import Spec
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array
 from smhook.storage import Store
+from smhook.values import statistics
+from smhook.values.info import Spec
+from smhook.values.statistics import Array
 
 #: What smdebug wrote in place of every payload's checksum.
 CONSTANT_CHECKSUM = 0x062DC0B3

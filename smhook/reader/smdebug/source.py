@@ -8,8 +8,6 @@ from smhook._messages import log
 from smhook.exceptions import DamagedData
 from smhook.format import dtypes
 from smhook.format.records import MALFORMED
-from smhook.model.info import NUMBER_KINDS, Spec, TensorInfo
-from smhook.model.step import Note
 from smhook.reader.journal import Ending, Header, Journal
 from smhook.reader.smdebug import layout, naming, records, steps
 from smhook.reader.smdebug.collections import StoredCollections
@@ -18,6 +16,8 @@ from smhook.reader.smdebug.layout import COLLECTIONS, EVENTS, INDEX, File, StepK
 from smhook.reader.smdebug.records import Place
 from smhook.reader.smdebug.steps import SavedStep
 from smhook.storage import Store
+from smhook.values.info import NUMBER_KINDS, Spec, TensorInfo
+from smhook.values.step import Note
 
 _STEPS_AT_ONCE = 256
 _LARGEST_JSON = 256 << 20

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from smhook.format import events, frames
 from smhook.format.records import Detail
-from smhook.model.info import Spec
 from smhook.model.mode import Mode
 from smhook.reader.smdebug import records
 from smhook.reader.smdebug.layout import File
 from smhook.reader.smdebug.records import Place
+from smhook.values.info import Spec
 
 
 @dataclass(slots=True)

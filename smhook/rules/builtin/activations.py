@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.info import Kind, TensorInfo
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
-from smhook.probes.samples import sample_units
-from smhook.probes.units import RESPONSIVE, UnitWindow, responsive_share
 from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Names, Pattern, Percent
 from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
 from smhook.rules.table import is_chosen
+from smhook.rules.units import RESPONSIVE, UnitWindow, responsive_share
+from smhook.values import names
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.samples import sample_units
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _EFFECTS = (
     *("vanishing_gradient", "all_zero", "unchanged_tensor", "poor_weight_initialization"),

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.info import Kind
 from smhook.model.mode import Mode
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.probes.classes import MOST_CLASSES, confusion_matrix
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Pattern, Share
 from smhook.rules.rule import Rule
 from smhook.rules.table import is_chosen
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _FEWEST_SAMPLES = 100
 _NO_LABELS = "the labels may be a network's own choices, and not data"

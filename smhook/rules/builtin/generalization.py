@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from smhook.model.mode import Mode
-from smhook.model.step import Step
 from smhook.rules.context import place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Pattern
 from smhook.rules.rule import Rule
+from smhook.values.step import Step
 
 _OFF_SCALE = "the validation loss is not on the scale of the training loss"
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.info import Kind
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Share
 from smhook.rules.persistent import PersistentRule, Streak
 from smhook.rules.table import Table
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _RECOVERY = 5.0
 

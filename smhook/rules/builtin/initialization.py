@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smhook.model.info import Kind
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 _CONNECTS = re.compile("linear|dense|conv", re.IGNORECASE)
 _KAIMING = math.sqrt(2)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from smhook.exceptions import ConfigError
-from smhook.model.info import Kind
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 _RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
 _SAME_LOOKS = 5

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from smhook.model.mode import Mode
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count
 from smhook.rules.persistent import PersistentRule, Streak
 from smhook.rules.rule import Rule
+from smhook.values import names
+from smhook.values.step import Step
 
 _SLOW_LEARNING = ("loss_not_decreasing", "confusion")
 

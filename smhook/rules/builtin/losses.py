@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from smhook.model.mode import Mode
-from smhook.model.step import Step
 from smhook.rules.context import place_of
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
@@ -12,6 +11,7 @@ from smhook.rules.parameters import Amount, Count, Names, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.series import Course, Series
 from smhook.rules.table import is_chosen
+from smhook.values.step import Step
 
 _FEWEST_POINTS = 10
 _FEWEST_STEPS = 50  # of minibatches; a booster's metric has no noise to wait out

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from smhook.model.info import Kind
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.context import is_training
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Names, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.table import is_chosen
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 #: The order in which a step computes its tensors.
 _STAGES = (

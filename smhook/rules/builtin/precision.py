@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.info import Kind
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.context import is_training
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Share
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.step import Step
 
 _LARGEST = 65504.0
 _SMALLEST = 6e-8

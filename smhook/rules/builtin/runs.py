@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from smhook.model.info import Kind
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Names, Pattern
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table, is_chosen
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _COMPARED = ("min", "max", "mean", "std", "l2")
 _NOT_COMPARED = (Kind.TIMING, Kind.PROBE, Kind.TABLE)

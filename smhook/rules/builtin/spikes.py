@@ -3,12 +3,12 @@
 from collections import deque
 from dataclasses import dataclass
 
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.context import RateJump, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count
 from smhook.rules.rule import Rule
+from smhook.values import names
+from smhook.values.step import Step
 
 
 @dataclass(kw_only=True, eq=False)

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.info import Kind
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Names, Pattern, Percent
 from smhook.rules.persistent import PersistentRule, Streak
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _EMPTY_BATCH_LOOKS = 4
 

@@ -4,12 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.context import place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Pattern, Share
 from smhook.rules.rule import Rule
+from smhook.values import names
+from smhook.values.step import Step
 
 _ROUNDS = 10  # the first trees all split on the strongest feature
 _FEWEST_FEATURES = 4

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.model.statistics import Array
-from smhook.model.step import Step
-from smhook.probes import names
 from smhook.rules.context import place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count
 from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
 from smhook.rules.table import Layout, Table
+from smhook.values import names
+from smhook.values.statistics import Array
+from smhook.values.step import Step
 
 _SLOW_LOOKS = 11
 _LOOKS_FOR_HARM = 10  # to wait for a fall of the loss, if it has not blown up

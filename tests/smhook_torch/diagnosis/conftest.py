@@ -11,4 +11,4 @@ def same_seed():
 def anywhere(request, monkeypatch):
     """An accelerator's loss is not read until the update, so the whole step is replayed there."""
     if request.param == "accelerator":
-        monkeypatch.setattr("smhook_torch.devices.is_on_host", lambda tensor: False)
+        monkeypatch.setattr("smhook_torch.tensors.devices.is_on_host", lambda tensor: False)

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import smhook
-from smhook_torch.diagnosis import tape
-from smhook_torch.diagnosis.investigator import MOST_INCIDENTS
+from smhook_torch.replay import tape
+from smhook_torch.replay.investigator import MOST_INCIDENTS
 from tests.smhook_torch.diagnosis.trainings import (
     BAD,
     FAULTS,
@@ -170,7 +170,7 @@ def test_outputs_too_large_to_keep(out_dir, monkeypatch, fault, origin):
 
 def test_micro_batches_too_large_to_keep_are_not_blamed_on_the_loss(out_dir, monkeypatch):
     monkeypatch.setattr(tape, "MOST_INPUT_BYTES", 0)
-    monkeypatch.setattr("smhook_torch.devices.is_on_host", lambda tensor: False)
+    monkeypatch.setattr("smhook_torch.tensors.devices.is_on_host", lambda tensor: False)
     train(out_dir, Net(), spoiling(math.nan), parts=3)
     assert the_incident(out_dir)[:2] == (BAD, "unknown")
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 import smhook
 from smhook.exceptions import ConfigError, DamagedData, TensorUnavailable
 from smhook_torch import reproduce
-from smhook_torch.diagnosis.packing import pack, unpack
+from smhook_torch.replay.packing import pack, unpack
 from tests.helpers import notices
 from tests.smhook_torch.diagnosis.trainings import BAD, FAULTS, Net, arming, batch, incidents, train
 

@@ -1,0 +1,51 @@
+"""Which units of an activation still respond to their input."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from smhook.values.statistics import Array
+
+#: Outputs beyond these bounds pass on less than 4% of the largest gradient.
+RESPONSIVE = {
+    "relu": (0.0, math.inf),
+    "relu6": (0.0, 6.0),
+    "tanh": (-0.98, 0.98),
+    "sigmoid": (0.01, 0.99),
+}
+_EXAMPLES = 96  # a unit that fires for one example in twenty is seldom silent on so many
+
+
+def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
+    """For each unit, the share of its values between the bounds. NaN is another rule's matter."""
+    by_unit = np.moveaxis(values, unit_axis, -1).reshape(-1, values.shape[unit_axis])
+    with np.errstate(invalid="ignore"):
+        flat: Array = ((by_unit <= low) | (by_unit >= high)).mean(axis=0)
+    return 1 - flat
+
+
+class UnitWindow:
+    """One activation's latest batches: as few as hold enough examples to call a unit dead."""
+
+    def __init__(self) -> None:
+        self._batches: deque[tuple[int, Array]] = deque()
+
+    def add(self, shares: Array, examples: int) -> Array:
+        """Each unit's responsive share over the window."""
+        batches = self._batches
+        if batches and self._has_changed(shares, examples):
+            batches.clear()
+        batches.append((max(examples, _EXAMPLES // 12), shares))
+        total = sum(count for count, _ in batches)
+        while total - batches[0][0] >= _EXAMPLES:
+            total -= batches.popleft()[0]
+        return np.asarray(sum(count * each for count, each in batches) / total)
+
+    def _has_changed(self, shares: Array, examples: int) -> bool:
+        """Earlier batches would hide a sudden death for some steps, and so misdate it."""
+        before = self._batches[-1][1]
+        if before.shape != shares.shape or not shares.any():
+            return True
+        silent = (shares == 0).mean()
+        return examples >= 16 and bool(silent > 0.9 or silent - (before == 0).mean() > 0.5)

@@ -1,0 +1,97 @@
+"""Following `fit`, `evaluate` and `predict` from a callback's events."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from smhook.model.mode import Mode
+from smhook_tf.fit.outside import OutsideView
+from smhook_tf.fit.runner import VERBS, Runner, is_made_by_keras
+from smhook_tf.steps.capture import Recording
+from smhook_tf.steps.ending import StepEnder
+from smhook_tf.steps.profiling import Phase, Phases
+
+_MOST_RUNNERS = 12  # each keeps its graphs, and so its model, alive
+
+
+class Calls:
+    """A Runner takes the place of the model's function from a batch's start until it is called.
+
+    So the model is as the user left it whenever another callback saves, copies or evaluates it.
+    """
+
+    def __init__(self, recording: Recording, ender: StepEnder, phases: Phases) -> None:
+        self._recording, self._ender, self._phases = recording, ender, phases
+        self._runners: OrderedDict[tuple[Any, Mode], Runner | OutsideView] = OrderedDict()
+        self._swapped: tuple[dict[str, Any], str, Any, Any] | None = None
+        self._outside: OutsideView | None = None
+
+    def before_batch(self, model: Any, mode: Mode, batches: int | None) -> None:
+        self.restore()
+        attribute = f"{VERBS[mode]}_function"
+        function = getattr(model, attribute)
+        runner = self._runner(model, mode, function)
+        if isinstance(runner, OutsideView):
+            self._outside = runner
+            runner.before_batch(model)
+            return
+        runner.batches = batches
+
+        def run_once(data: Any) -> Any:
+            self.restore()
+            return runner(data)
+
+        # Past `__setattr__`, which would have Keras track the value, at a cost on every step.
+        self._swapped = (vars(model), attribute, function, run_once)
+        vars(model)[attribute] = run_once
+        if mode is Mode.PREDICT:  # which fetches its batches before it calls the function
+            self._phases.enter(Phase.DATA_WAIT)
+
+    def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
+        outside, self._outside = self._outside, None
+        if outside is not None:
+            outside.after_batch(model, logs)
+
+    @property
+    def awaits_logs(self) -> bool:
+        return self._outside is not None
+
+    def restore(self) -> None:
+        """Undo what is left of a batch that was announced."""
+        if self._swapped is not None:
+            (attributes, name, function, ours), self._swapped = self._swapped, None
+            if attributes.get(name) is ours:
+                attributes[name] = function
+        if self._outside is not None:
+            self._outside.abandon()
+            self._outside = None
+
+    def detach(self) -> None:
+        self.restore()
+        self._runners.clear()
+
+    def _runner(self, model: Any, mode: Mode, function: Any) -> Runner | OutsideView:
+        why = _why_not_inside(function, mode)
+        # Compiling again makes a new function, and so a new runner.
+        key = (why or function, mode)
+        if key not in self._runners:
+            self._phases.runs_as_one()
+            if why is None:
+                self._runners[key] = Runner(self._recording, self._ender, self._phases, model, mode)
+            else:
+                self._phases.misses_data_wait()
+                self._runners[key] = OutsideView(self._recording, self._ender, mode, why)
+            if len(self._runners) > _MOST_RUNNERS:
+                self._runners.popitem(last=False)
+        self._runners.move_to_end(key)
+        return self._runners[key]
+
+
+def _why_not_inside(function: Any, mode: Mode) -> str | None:
+    if keras.backend.backend() != "tensorflow":
+        return f"a callback cannot see inside a step on Keras's {keras.backend.backend()} backend"
+    if not is_made_by_keras(function):
+        return f"the model's {VERBS[mode]}_function is not the one that Keras made"
+    return None

@@ -1,0 +1,120 @@
+"""A batch's own loss from a graph that only keeps the epoch's running mean."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from smhook_tf.steps.optimizers import number
+from smhook_tf.watching.patching import as_written, wrap_method
+
+_ops = tf.raw_ops
+
+
+def loss_tracker(model: Any) -> Any | None:
+    """The mean that the model reports as "loss". The user's own comes after Keras's."""
+    means = [x for x in model.metrics if isinstance(x, keras.metrics.Mean) and x.name == "loss"]
+    return means[-1] if means else None
+
+
+class EmptiedMean:
+    """Empties the mean for the length of a step, then puts back what it held.
+
+    Taking the difference of two float32 totals would lose a digit for every tenfold of steps.
+    The total ends as the same sum of the same two numbers, so Keras's figures do not change.
+    """
+
+    def __init__(self, tracker: Any) -> None:
+        self._handles = (tracker.total.value.handle, tracker.count.value.handle)
+        self._dtype = tracker.total.value.dtype
+        self._zero = tf.zeros((), self._dtype)
+
+    def around(self, step: Callable[[], Any]) -> tuple[Any, float]:
+        """The step's logs, with the running loss as Keras would give it, and the batch's loss."""
+        held = self._read()
+        for handle in self._handles:
+            _ops.AssignVariableOp(resource=handle, value=self._zero)
+        try:
+            logs = step()
+        finally:
+            for handle, value in zip(self._handles, held, strict=True):
+                _ops.AssignAddVariableOp(resource=handle, value=value)
+        total, count = self._read()
+        return {**logs, "loss": _ops.DivNoNan(x=total, y=count)}, number(logs["loss"])
+
+    def _read(self) -> list[Any]:
+        return [_ops.ReadVariableOp(resource=x, dtype=self._dtype) for x in self._handles]
+
+
+class OverheardMean:
+    """For a step that the hook does not run: what the mean is given goes to a second one too.
+
+    The second starts each batch empty. A graph that was traced while it listened goes on
+    feeding it, so each mean keeps the same one for good.
+    """
+
+    _seconds: ClassVar[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, model: Any, tracker: Any) -> None:
+        if tracker not in self._seconds:
+            strategy = getattr(model, "distribute_strategy", None)
+            with strategy.scope() if strategy else contextlib.nullcontext():
+                self._seconds[tracker] = keras.metrics.Mean("batch_loss", tracker.dtype)
+        self._second = self._seconds[tracker]
+        self._second.reset_state()
+        self.undo = wrap_method(tracker, "update_state", functools.partial(_tell, self._second))
+
+    def loss(self) -> float | None:
+        """None if the step was a graph that had been traced before."""
+        return number(self._second.result()) if number(self._second.count) else None
+
+
+@as_written
+def _tell(second: Any, update_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    second.update_state(*args, **kwargs)
+    return update_state(*args, **kwargs)
+
+
+class EmptiedState:
+    """As EmptiedMean, on JAX, where the mean is in the state that a step takes and returns."""
+
+    def __init__(self, model: Any, tracker: Any, function_name: str) -> None:
+        variables = [id(variable) for variable in model.metrics_variables]
+        self._places = [variables.index(id(x)) for x in (tracker.total, tracker.count)]
+        self._loss: Any = None
+        self.undo = wrap_method(model, function_name, self._around)
+
+    def loss(self) -> float | None:
+        return None if self._loss is None else number(self._loss)
+
+    def _around(self, function: Callable[..., Any], state: Any, data: Any) -> Any:
+        held = {place: state[-1][place] for place in self._places}
+        emptied = [keras.ops.zeros_like(x) if at in held else x for at, x in enumerate(state[-1])]
+        logs, state = function((*state[:-1], emptied), data)
+        metrics = [held[at] + x if at in held else x for at, x in enumerate(state[-1])]
+        self._loss, running = logs["loss"], keras.ops.divide_no_nan(*(metrics[at] for at in held))
+        return {**logs, "loss": running}, (*state[:-1], metrics)
+
+
+class MeanDifference:
+    """The last resort: how much the mean's total grew, per example."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+        self._before = self._read()
+
+    def since(self) -> tuple[float, float] | None:
+        """The loss, and how far the total's rounding may have moved it."""
+        (total, count), (old_total, old_count) = self._read(), self._before
+        if count <= old_count:
+            return None
+        rounding = float(np.spacing(np.abs(np.array(total, self._tracker.dtype))))
+        return (total - old_total) / (count - old_count), rounding / (count - old_count)
+
+    def _read(self) -> tuple[float, float]:
+        return number(self._tracker.total), number(self._tracker.count)

@@ -1,0 +1,1 @@
+"""Second graphs of a step, which also return what they saw."""

@@ -1,0 +1,1 @@
+"""Loops that the user wrote, with tapes, optimizers and `tf.function`."""

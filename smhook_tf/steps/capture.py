@@ -1,0 +1,319 @@
+"""Turning what is seen of one step into its stored values."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from smhook.adapter import Entry, Kind, OpenStep, Recorder, Scope, Spec
+from smhook.capture.catalog import HEALTH
+from smhook.model.mode import Mode
+from smhook.probes import Probes
+from smhook.values import names as signals
+from smhook_tf.steps import optimizers
+from smhook_tf.steps.first_nan import Evidence, FirstNaN
+from smhook_tf.steps.health import Health
+from smhook_tf.steps.names import Names, path_of, unique
+from smhook_tf.tensors.backend import dense, keras_backend, to_numpy
+from smhook_tf.watching.seen import (
+    IN_RECURRENCE,
+    NUMBERS,
+    Role,
+    SeenTensor,
+    merge_replicas,
+    with_role,
+)
+from smhook_tf.watching.watch import Watch
+
+PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
+_SIGNALS = (signals.LEARNING_RATE, signals.LOSS_SCALE, signals.UPDATE_SKIPPED)
+_LARGEST_METRIC = 1024
+_SPECS = {name: Spec(name, ()) for name in ("float32", "float64")}
+
+
+class Recording:
+    """What the steps of one hook have in common."""
+
+    def __init__(
+        self, recorder: Recorder, recorded_loss: Callable[[OpenStep], float | None]
+    ) -> None:
+        self.recorder = recorder
+        #: What `record_loss` was given in a step, which beats the loss that is seen.
+        self.recorded_loss = recorded_loss
+        self.backend = keras_backend()
+        self.names = Names(recorder)
+        self.health = Health(Probes(recorder), self.names)
+        self.first_nan = FirstNaN(recorder, self.names)
+        self.learning_rates = optimizers.LearningRates()
+        #: From `wrap_optimizer`, in order.
+        self.wrapped_optimizers: list[Any] = []
+        #: Whether an optimizer takes the loop's gradients, though it may not be wrapped yet.
+        self.expects_optimizer = False
+        #: From `add_to_collection`: they may belong to no model.
+        self.extra_variables: list[Any] = []
+
+    @property
+    def writes(self) -> bool:
+        return self.recorder.scope is Scope.ALL
+
+    @property
+    def traces_incidents(self) -> bool:
+        """Whether every training step must be watched, to find the layer that makes a NaN."""
+        return self.recorder.settings.incidents == "full" and self.writes
+
+    def watch(self) -> Watch:
+        return Watch(self.recorder, follows_gradients=self.traces_incidents)
+
+
+@dataclass(slots=True)
+class _Update:
+    """An optimizer as it was just before it was applied."""
+
+    suffix: str
+    scale: float | None
+    batches: int
+    variables: Sequence[Any]
+    before: list[Any]
+    accumulated: dict[int, Any]
+
+
+class StepCapture:
+    """Call `model` and `before_update` while variables are intact, then `add`, `after_update`."""
+
+    def __init__(self, recording: Recording, mode: Mode) -> None:
+        self._recording = recording
+        self.step = recording.recorder.begin_step(mode)
+        self.inferred_mode = mode
+        self.models: list[Any] = []
+        self.updates: dict[Any, _Update] = {}
+        self.is_finished = False
+        #: Whether anything of a forward or backward pass has been added.
+        self.has_passes = False
+        self._counts: Counter[object] = Counter()
+        self._taken: set[Entry] = set()
+        self._loss: float | None = None
+        self._backward_passes = 0
+        self._evidence = Evidence()
+
+    @property
+    def wants_weights(self) -> bool:
+        return self._recording.writes and not PARAMETERS.isdisjoint(self.step.plan.kinds)
+
+    def weights(self, variables: Iterable[Any]) -> None:
+        if self.wants_weights:
+            names = self._recording.names
+            named = {names.variable(variable): variable for variable in variables}
+            fresh = {entry: value for entry, value in named.items() if entry not in self._taken}
+            self._taken.update(fresh)
+            self.step.capture(fresh, fresh.values())
+
+    def model(self, model: Any) -> None:
+        """Take the weights of a model that this step uses."""
+        if model not in self.models:
+            self.models.append(model)
+            names = self._recording.names
+            if self.wants_weights or Kind.UPDATE in self.step.plan.kinds or not names.has(model):
+                names.survey(model)
+                self.weights([*model.weights, *self._recording.extra_variables])
+
+    def before_update(self, optimizer: Any, variables: Sequence[Any], is_compiled: bool) -> None:
+        if optimizer in self.updates:
+            return
+        recording, plan = self._recording, self.step.plan
+        wrapped = recording.wrapped_optimizers
+        others = [each for each in self.updates if each not in wrapped]
+        index = wrapped.index(optimizer) if optimizer in wrapped else len(wrapped) + len(others)
+        batches = optimizers.batches_per_update(optimizer)
+        update = _Update(f"_{index + 1}" if index else "", None, batches, variables, [], {})
+        self.updates[optimizer] = update
+        if not recording.writes or not (plan.kinds or recording.traces_incidents):
+            return
+        update.scale = optimizers.loss_scale(optimizer)
+        self.weights(variables)
+        if Kind.SIGNAL in plan.kinds:
+            rate = recording.learning_rates.read(optimizer, is_compiled)
+            self._signal(signals.LEARNING_RATE + update.suffix, rate)
+        if Kind.UPDATE in plan.kinds:
+            update.before = [recording.backend.freeze(variable) for variable in variables]
+        if Kind.GRADIENT in plan.kinds and batches > 1:
+            found = {id(x): optimizers.accumulator(optimizer, x) for x in variables}
+            update.accumulated = {key: dense(x) for key, x in found.items() if x is not None}
+        if Kind.OPTIMIZER in plan.kinds:
+            self._optimizer_variables(optimizer)
+
+    def batch(
+        self, model: Any, inputs: Sequence[Any], labels: Sequence[Any], of: int | None
+    ) -> None:
+        """What `fit` gave the model, out of `of` batches."""
+        names, step = self._recording.names, self.step
+        names.place(model, model)
+        entries = [names.tensor(model, Role.INPUT, index) for index in range(len(inputs))]
+        entries += names.labels(len(labels))
+        step.capture(entries, [*inputs, *labels])
+        self._evidence.batch += zip(entries, [*inputs, *labels], strict=True)
+        if Probes.due(step):
+            self._recording.health.batch(step, inputs, of)
+
+    def on_incident(self, add_batch: Callable[[], None]) -> None:
+        """For a batch that is worth reading only if the step makes a NaN."""
+        self._evidence.add_batch = add_batch
+
+    def add(self, seen_tensors: Sequence[SeenTensor], roots_are_models: bool) -> None:
+        """Store what a pass showed. In `fit`, the batch is taken apart from this."""
+        if not seen_tensors:
+            return
+        self.has_passes = True
+        seen_tensors = merge_replicas(seen_tensors)
+        self._backward_passes += len(with_role(seen_tensors, Role.LOSS))
+        if Kind.LOSS in self.step.plan.kinds or self._recording.traces_incidents:
+            self._add_losses(seen_tensors, in_loop=roots_are_models)
+        for each in with_role(seen_tensors, Role.GIVEN):
+            each.owner(each.value)
+        if all(each.role in NUMBERS for each in seen_tensors):
+            return
+        entries = self._recording.names.entries_of(seen_tensors, self._counts, roots_are_models)
+        named = list(zip(entries, seen_tensors, strict=True))
+        tensors = {
+            entry: each.value
+            for entry, each in named
+            if entry and each.value is not None and entry.info.kind is not Kind.GRADIENT
+            if roots_are_models or entry.info.kind is not Kind.BATCH
+        }
+        tensors |= self._gradients(named)
+        self.step.capture(tensors, tensors.values())
+        self._report_hidden(named, tensors)
+        self._evidence.add(named, tensors)
+        if Probes.due(self.step):
+            self._recording.health.look_at(self.step, named, roots_are_models)
+
+    def add_loss(self, loss: float) -> None:
+        self._loss = loss + (self._loss or 0.0)
+
+    @property
+    def has_loss(self) -> bool:
+        return self._loss is not None
+
+    def after_update(self, optimizer: Any) -> None:
+        recording, step, update = self._recording, self.step, self.updates[optimizer]
+        if update.scale is not None:
+            scale = optimizers.loss_scale(optimizer) or 0.0
+            skipped = scale < update.scale or scale == 0
+            self._evidence.update_skipped |= skipped
+            self._signal(signals.LOSS_SCALE + update.suffix, update.scale)
+            self._signal(signals.UPDATE_SKIPPED + update.suffix, skipped)
+        if update.before:
+            entries = [recording.names.derived(each, Kind.UPDATE) for each in update.variables]
+            pairs = zip(update.variables, update.before, strict=True)
+            step.capture(entries, [recording.backend.freeze(now) - before for now, before in pairs])
+            update.before = []
+
+    def metrics(self, logs: Mapping[str, Any]) -> None:
+        """What Keras reports after the batch: for its own metrics, the epoch's running value."""
+        if Kind.METRIC not in self.step.plan.kinds:
+            return
+        recorder, backend = self._recording.recorder, self._recording.backend
+        for name, value in logs.items():
+            if isinstance(value, Mapping):
+                self.metrics(value)
+            elif name != signals.LOSS:
+                entry = recorder.catalog.entries.get(name)
+                is_free = name not in _SIGNALS and (not entry or entry.info.kind is Kind.METRIC)
+                entry = recorder.declare(name if is_free else f"metric/{name}", Kind.METRIC)
+                if backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
+                    advice = "; use hook.save_tensor" * recorder.script_has_hook
+                    recorder.skipped(entry, f"it is too large for a metric{advice}")
+                else:
+                    self.step.capture([entry], [value])
+
+    def store_loss(self) -> None:
+        recording = self._recording
+        if self._loss is not None and recording.recorded_loss(self.step) is None:
+            self._scalar(recording.recorder.declare(signals.LOSS, Kind.LOSS), self._loss)
+
+    def finish(self) -> None:
+        """Store what describes the step as a whole."""
+        if self.is_finished:
+            return
+        self.is_finished = True
+        recording, step = self._recording, self.step
+        self.store_loss()
+        if step.plan.health or recording.traces_incidents:
+            variables = next((each.variables for each in self.updates.values()), ())
+            loss = recording.recorded_loss(step) if self._loss is None else self._loss
+            recording.first_nan.check(step, loss, variables, self._evidence)
+        if Probes.due(step) and self.updates:
+            given = [variable for each in self.updates.values() for variable in each.variables]
+            recording.health.parameters(step, self.models, given, self._evidence.gradients)
+            if min(len(self.updates), self._backward_passes) > 1:
+                recording.health.rivals(step)
+        self._evidence = Evidence()
+
+    def _add_losses(self, seen_tensors: Sequence[SeenTensor], in_loop: bool) -> None:
+        """From the best witness that there is."""
+        witnesses: dict[Role, Callable[..., Any]] = {Role.LOSS: np.sum, Role.TRACKED_LOSS: np.mean}
+        if in_loop and self.step.mode is not Mode.TRAIN:
+            witnesses[Role.COMPUTED_LOSS] = np.mean
+        for role, reduce in witnesses.items():
+            values = [x.value for x in with_role(seen_tensors, role) if x.value is not None]
+            for value in values:
+                self.add_loss(float(reduce(to_numpy(dense(value)).astype(np.float64))))
+            if values:
+                return
+
+    def _gradients(self, named: Sequence[tuple[Entry | None, SeenTensor]]) -> dict[Entry, Any]:
+        """As the optimizer got them, but unscaled, and with what it had accumulated."""
+        gradients: dict[Entry, Any] = {}
+        reduced: dict[Entry, Any] = {}
+        for entry, each in named:
+            if entry is None or entry.info.kind is not Kind.GRADIENT or each.value is None:
+                continue
+            if each.role is Role.REDUCED_GRADIENT:
+                reduced[entry] = each.value
+                continue
+            value, update = each.value, self.updates.get(each.context)
+            if update is not None and update.scale is not None:
+                value = dense(value) / update.scale
+            if update is not None and update.batches > 1:
+                value = (dense(value) + update.accumulated.get(id(each.owner), 0)) / update.batches
+            gradients[entry] = (
+                dense(gradients[entry]) + dense(value) if entry in gradients else value
+            )
+        recorder = self._recording.recorder
+        if recorder.worker.source == "tf.distribute" and recorder.worker.world_size > 1:
+            local = next((entry for entry in gradients if entry not in reduced), None)
+            if local is not None and self.step.plan.request(local):
+                message = "Gradients are this worker's own: their sum over workers is not visible."
+                recorder.notice("local gradients", message, unseen=[Kind.GRADIENT])
+        return gradients | reduced
+
+    def _report_hidden(
+        self, named: Sequence[tuple[Entry | None, SeenTensor]], stored: Mapping[Entry, Any]
+    ) -> None:
+        plan, recorder = self.step.plan, self._recording.recorder
+        for entry, each in named:
+            if entry and each.hidden and plan.request(entry) and entry not in stored:
+                # Under `health` alone, the cell of every LSTM would cost the user a warning.
+                is_chosen = plan.collections.intersection(entry.info.collections) != {HEALTH}
+                if is_chosen or each.hidden != IN_RECURRENCE:
+                    recorder.skipped(entry, each.hidden)
+
+    def _optimizer_variables(self, optimizer: Any) -> None:
+        taken = {entry.name for entry in self._taken}
+        for variable in optimizer.variables:
+            taken.add(name := unique(path_of(variable), taken))
+            entry = self._recording.recorder.declare(name, Kind.OPTIMIZER)
+            self._taken.add(entry)
+            self.step.capture([entry], [variable])
+
+    def _signal(self, name: str, value: float) -> None:
+        self._scalar(self._recording.recorder.declare(name, Kind.SIGNAL), value)
+
+    def _scalar(self, entry: Entry, value: float) -> None:
+        is_double = keras.backend.floatx() == "float64"
+        with np.errstate(over="ignore"):
+            rounded = float(value if is_double else np.float32(value))
+        self.step.scalar(entry, rounded, _SPECS["float64" if is_double else "float32"])

@@ -1,0 +1,1 @@
+"""Copying and reducing tensors where they live."""

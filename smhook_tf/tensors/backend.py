@@ -1,0 +1,109 @@
+"""Copying and reducing TensorFlow's tensors, and those of Keras's other backends."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src import backend as keras_internals
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from smhook.adapter import NUMPY, Allocate, Backend, NumpyBackend, Spec
+from smhook.exceptions import UnsupportedTensor
+from smhook.format import dtypes
+from smhook.values.statistics import Array
+from smhook_tf.tensors.device_statistics import measure_on_device
+
+#: In early Keras 3, `keras.Variable` is a subclass that layers do not use.
+KerasVariable = keras_internals.Variable
+TENSOR_TYPES = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
+
+
+def tensors_in(structure: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, TENSOR_TYPES)]
+
+
+def dense(value: Any) -> Any:
+    """A plain tensor. That of a variable shares its memory until the variable is next written."""
+    if isinstance(value, tf.Tensor):
+        return value
+    if isinstance(value, KerasVariable):
+        value = value._value  # `value` would be cast, inside a mixed-precision layer
+    if type(value) is ResourceVariable:  # read on every step, so by the shortest way
+        return tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
+    if isinstance(value, tf.SparseTensor):
+        return tf.sparse.to_dense(tf.sparse.reorder(value))
+    return tf.convert_to_tensor(value)
+
+
+def is_on_host(tensor: Any) -> bool:
+    return "CPU:" in tensor.backing_device
+
+
+def to_numpy(tensor: Any) -> Array:
+    """The values, without a copy where they are on the host."""
+    if tensor.dtype == tf.string:
+        texts = [item.decode(errors="backslashreplace") for item in np.ravel(tensor)]
+        return np.array(texts, str).reshape(tensor.shape)
+    return np.asarray(tensor._numpy())
+
+
+class TensorFlowBackend(Backend):
+    """Tensors never change, so holding one is a snapshot."""
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, (*TENSOR_TYPES, tf.Variable, KerasVariable))
+
+    def describe(self, tensor: Any) -> Spec:
+        if isinstance(tensor, tf.RaggedTensor):
+            raise UnsupportedTensor("it is ragged")
+        if tf.is_symbolic_tensor(tensor):
+            raise UnsupportedTensor("it belongs to a graph, and has no value here")
+        if not self.owns(tensor):
+            return NUMPY.describe(tensor)
+        name = tf.as_dtype(tensor.dtype).name
+        if name not in dtypes.CODES:
+            raise UnsupportedTensor(f"its dtype, {name}, has no stored form")
+        if isinstance(tensor, tf.IndexedSlices) and tensor.dense_shape is None:
+            raise UnsupportedTensor("its slices come without the shape of the whole")
+        is_sliced = isinstance(tensor, tf.IndexedSlices)
+        return Spec(name, tuple(map(int, tensor.dense_shape if is_sliced else tensor.shape)))
+
+    def snapshot(self, tensors: Sequence[Any], allocate: Allocate) -> list[Any]:
+        return [self.freeze(tensor) for tensor in tensors]
+
+    def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
+        values = [dense(tensor) for tensor in tensors]
+        if all(map(is_on_host, values)):
+            return NUMPY.reduce([to_numpy(value) for value in values], columns)
+        return measure_on_device(values, columns)
+
+    def fetch(self, pending: Sequence[Any]) -> list[Array]:
+        return [to_numpy(each) if isinstance(each, tf.Tensor) else each for each in pending]
+
+    def freeze(self, value: Any) -> Any:
+        """The value as it is now, whatever training does next."""
+        return dense(value) if self.owns(value) else np.array(value)
+
+
+class OtherBackend(NumpyBackend):
+    """Keras on JAX or PyTorch: values are brought to the host first."""
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, KerasVariable) or bool(keras.ops.is_tensor(value))
+
+    def to_array(self, tensor: Any) -> Array:
+        return super().to_array(keras.ops.convert_to_numpy(tensor) if self.owns(tensor) else tensor)
+
+    def freeze(self, value: Any) -> Any:
+        return self.to_array(value).copy()
+
+
+TENSORFLOW = TensorFlowBackend()
+
+
+@functools.cache
+def keras_backend() -> TensorFlowBackend | OtherBackend:
+    return TENSORFLOW if keras.backend.backend() == "tensorflow" else OtherBackend()

@@ -1,0 +1,1 @@
+"""Graphs that a `tf.compat.v1` session runs."""

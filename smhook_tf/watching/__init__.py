@@ -1,0 +1,1 @@
+"""Seeing the tensors that a pass makes, traced or eager, on each replica."""

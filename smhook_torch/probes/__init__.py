@@ -1,0 +1,1 @@
+"""What the rules' probes are shown of a PyTorch job."""

@@ -1,0 +1,167 @@
+"""Shows the probes each hidden activation's output, whether a module or a function made it."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from smhook.adapter import Entry, OpenStep
+from smhook.model.mode import Mode
+from smhook.probes import Probes, sample_units
+from smhook_torch.diagnosis.naming import name_of
+from smhook_torch.models.model import Layer
+from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.tensors.graph import latest_node_number, nodes_behind, saved
+from smhook_torch.tensors.nested import tensors_in
+from smhook_torch.tensors.plain import borrow
+from smhook_torch.tensors.shards import PLAIN
+
+_MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_NODES = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
+_CHANNELS_FIRST = (
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+)
+_MOST_PER_LAYER = 4
+
+
+class _Passage(NamedTuple):
+    """A layer has returned. Autograd's nodes are numbered, and this was the latest."""
+
+    node_number: int
+    layer: Layer
+    #: Where the units lie, going by the latest layer with parameters.
+    unit_axis: int
+
+
+class Activations(Observer):
+    """An activation is hidden if a layer with parameters runs after it in the same model."""
+
+    def __init__(self, job: Job, probes: Probes) -> None:
+        self._recorder = job.recorder
+        self._probes = probes
+        self._passages: list[_Passage] = []
+        self._unit_axis = -1
+        self._last_with_parameters = -1
+        self._maybe_hidden: list[Callable[[], None]] = []
+        self._shown: set[str] = set()
+
+    def layer_that_made(self, node: Any) -> Layer | None:
+        """The layer whose output this node is, else the last with parameters before it."""
+        number = node._sequence_nr()
+        earlier = [each for each in self._passages if each.node_number <= number]
+        made = (each.layer for each in earlier if each.node_number == number)
+        before = (each.layer for each in reversed(earlier) if _has_parameters(each.layer))
+        layer = next(made, None)
+        return layer if layer and not layer.module._modules else next(before, layer)
+
+    def layer_output(self, layer: Layer, entry: Entry, output: Tensor) -> None:
+        step = self._recorder.step
+        if step is None or step.mode is not Mode.TRAIN or not Probes.due(step):
+            return
+        number = latest_node_number()
+        if _has_parameters(layer) and layer.path:
+            self._unit_axis = 1 if isinstance(layer.module, _CHANNELS_FIRST) else -1
+            self._last_with_parameters = number
+            while self._maybe_hidden:
+                self._maybe_hidden.pop(0)()
+        self._passages.append(_Passage(number, layer, self._unit_axis))
+        function = next((x for kind, x in _MODULES.items() if isinstance(layer.module, kind)), None)
+        if function and entry.name not in self._shown and _has_units(output):
+            sample = _copy_of_sample(output, self._unit_axis)
+            show = partial(self._show, step, entry.name, function, sample, self._unit_axis, layer)
+            self._maybe_hidden.append(show)
+
+    def forward_ended(self, call: Call, output: Any) -> None:
+        step = self._recorder.step
+        if self._passages and step is not None and call.module is call.model.module:
+            self._maybe_hidden.clear()
+            if call.model.name not in self._shown and torch.is_grad_enabled():
+                self._shown.add(call.model.name)
+                self._show_functions(step, call, output)
+
+    def step_ending(self, step: OpenStep) -> None:
+        if self._passages:
+            self._passages, self._maybe_hidden, self._shown = [], [], set()
+            self._unit_axis = self._last_with_parameters = -1
+
+    def _show_functions(self, step: OpenStep, call: Call, output: Any) -> None:
+        passages = [each for each in self._passages if each.layer.model is call.model]
+        numbers = [each.node_number for each in passages]
+        nodes = list(nodes_behind(tensors_in(output).values()))
+        gates = {
+            x for node in nodes if node.name() == "MulBackward0" for x, _ in node.next_functions
+        }
+        found = sorted((x for x in nodes if x.name() in _NODES), key=lambda x: x._sequence_nr())
+        counts: Counter[Layer] = Counter()
+        for node in found:
+            function, number = _NODES[node.name()], node._sequence_nr()
+            place = bisect.bisect_left(numbers, number)
+            if not 0 < place < len(numbers) or number >= self._last_with_parameters:
+                continue
+            before, after = passages[place - 1], passages[place]
+            if after.node_number == number and isinstance(after.layer.module, tuple(_MODULES)):
+                continue
+            source = node.next_functions[0][0]
+            taken_from = bisect.bisect_left(numbers, source._sequence_nr()) if source else place
+            if taken_from < place and numbers[taken_from] == source._sequence_nr():
+                before = passages[taken_from]
+                layer = before.layer
+            elif function == "relu":
+                layer = _common_parent(before.layer, after.layer)
+            else:
+                continue  # a part of some formula, such as GELU's, where flat regions are meant
+            if function != "relu" and node in gates:
+                continue
+            counts[layer] += 1
+            result = saved(node, "result")
+            if result is not None and counts[layer] <= _MOST_PER_LAYER and _has_units(result):
+                name = f"{layer.model.name}_{layer.path}.{function}_{counts[layer] - 1}"
+                self._show(
+                    step,
+                    name,
+                    function,
+                    _copy_of_sample(result, before.unit_axis),
+                    before.unit_axis,
+                    layer,
+                )
+
+    def _show(
+        self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, layer: Layer
+    ) -> None:
+        self._shown.add(name)
+        self._probes.activation(
+            *(step, name, function, output, unit_axis),
+            layer=name_of(layer),
+            layer_type=layer.type,
+            order=layer.order,
+            model=layer.model.name,
+        )
+
+
+def _copy_of_sample(output: Tensor, unit_axis: int) -> Any:
+    if output.is_cpu and output.dtype is torch.float32:  # NumPy is quicker on small arrays
+        return sample_units(borrow(output), unit_axis).copy()
+    return sample_units(output, unit_axis).clone()
+
+
+def _has_parameters(layer: Layer) -> bool:
+    module = layer.module
+    return bool(module._parameters) or "parametrizations" in module._modules
+
+
+def _has_units(output: Tensor) -> bool:
+    is_plain = type(output) in PLAIN and output.layout is torch.strided and not output.is_nested
+    return is_plain and output.dim() >= 2 and output.is_floating_point()
+
+
+def _common_parent(first: Layer, second: Layer) -> Layer:
+    path = first.path
+    while path and not f"{second.path}.".startswith(f"{path}."):
+        path = path.rpartition(".")[0]
+    return first.model.layers.get(path, first.model.root)

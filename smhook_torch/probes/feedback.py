@@ -1,0 +1,73 @@
+"""Whether what the model does feeds back into its loss, so that the loss need not fall."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from smhook.adapter import OpenStep
+from smhook.model.mode import Mode
+from smhook.probes import Motion, Probes
+from smhook_torch.probes.objective import Objective
+from smhook_torch.probes.survey import Survey
+from smhook_torch.steps.job import Job, Observer
+
+_FIRST_LOOKS = 10
+_GROWN = 1.5
+_MANY = 4  # a few coefficients of a loss's terms are no returns
+
+
+class Feedback(Observer):
+    def __init__(self, job: Job, probes: Probes, survey: Survey) -> None:
+        self._job = job
+        self._probes = probes
+        self._survey = survey
+        self._motion: Motion | None = None
+        self._looks = self._summands = self._first_summands = 0
+        self._earlier_weights: tuple[float, ...] | None = None
+
+    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+        step = self._job.recorder.step
+        if step is None or not step.plan.health_due or not Probes.due(step) or self._motion:
+            return
+        objective = Objective(roots, is_scaled=self._job.loss_scale is not None)
+        if (classes := objective.classes) is not None:
+            self._probes.cross_entropy(step, classes)
+        self._summands = max(self._summands, objective.count_summands())
+        if self._reinforces(objective.weights_of_likelihoods()):
+            self._motion = "choices"
+
+    def step_ending(self, step: OpenStep) -> None:
+        if step.mode is not Mode.TRAIN or not step.plan.health_due or not Probes.due(step):
+            return
+        passes = self._survey.passes
+        self._looks += 1
+        if self._looks <= _FIRST_LOOKS:
+            self._first_summands = self._summands
+        self._motion = self._motion or self._survey.motion
+        if not self._motion and passes.has_teacher_changed():
+            self._motion = "targets"
+        if not self._motion and self._summands > _GROWN * self._first_summands > 0:
+            self._motion = "length"
+        may_move = passes.has_teacher or self._summands >= _MANY
+        if self._motion or may_move:
+            self._probes.moving_loss(step, self._motion)
+
+    def _reinforces(self, weights: Sequence[Tensor]) -> bool:
+        """A policy gradient weights the likelihood of the model's own choices by how they paid."""
+        if not weights:
+            return False
+        device = next((x.device for x in weights if not x.is_cpu), weights[0].device)
+        values = torch.cat([x.flatten().float().to(device) for x in weights])
+        if not len(values):
+            return False
+        low, high, total = torch.stack([*values.aminmax(), values.sum()]).tolist()
+        # No weight of a label is negative; one of a choice is, if it paid less than expected.
+        if len(values) >= _MANY and low < 0 < high:
+            return True
+        earlier, self._earlier_weights = self._earlier_weights, (low, high, total)
+        if earlier is None or earlier == self._earlier_weights:
+            return False
+        if self._survey.draws_from_outputs:
+            return True
+        return self._survey.passes.has_episodes and len(values.unique()) >= _MANY

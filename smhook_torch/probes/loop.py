@@ -1,0 +1,236 @@
+"""Shows the probes how the loop treats the model: batches, modes, gradients and optimizers."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from smhook.adapter import OpenStep
+from smhook.model.mode import Mode
+from smhook.probes import LayerMode, Loaders, Probes
+from smhook_torch.models.model import Layer, Model, Variable
+from smhook_torch.probes.survey import Survey
+from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.tensors.graph import nodes_behind
+from smhook_torch.tensors.nested import tensors_in, values_of
+from smhook_torch.tensors.shards import PLAIN
+
+_GRADIENTS_LOOKED_AT = 4
+
+
+class Loop(Observer):
+    def __init__(self, job: Job, probes: Probes, survey: Survey) -> None:
+        self._job = job
+        self._probes = probes
+        self._survey = survey
+        #: Models that have run with autograd on. Others, such as a teacher, are not in training.
+        self._learners: set[Model] = set()
+        self._first_versions: dict[Variable, int] = {}
+        self._loaders = Loaders(DataLoader, lambda x: (x.batch_sampler.batch_size, len(x.dataset)))
+        self._reset()
+
+    def _reset(self) -> None:
+        self._is_used = False
+        self._has_batch = False
+        #: For each backward pass, the parameters that it reaches and the optimizers stepped before.
+        self._passes: list[tuple[set[int], set[Optimizer]]] = []
+        self._updated: set[Optimizer] = set()
+        #: Each layer's modes in this step, apart for calls with and without autograd.
+        self._modes: dict[bool, dict[Layer, LayerMode]] = {True: {}, False: {}}
+        #: Whether each optimizer's gradients were clear before some backward pass; None for all.
+        self._were_clear: dict[Optimizer | None, bool] = {}
+        self._staleness: list[bool] = []
+        self._with_gradient: set[str] | None = None
+
+    def forward_began(self, call: Call) -> None:
+        if (step := self._due_step()) is None or call.model.root.is_loss:
+            return
+        is_learning = torch.is_grad_enabled()
+        modes = self._modes[is_learning]
+        for layer, mode in _modes_in(call):
+            # One call in the right mode is enough: a GAN may rest each half in turn.
+            if layer not in modes or mode.training == is_learning:
+                modes[layer] = mode
+        if is_learning:
+            self._learners.add(call.model)
+            if not self._has_batch:
+                self._show_batch(step, call)
+
+    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+        if self._due_step() is None:
+            return
+        # With one optimizer there is no rival, and the graph need not be walked.
+        if len(self._job.optimizers) > 1 or self._updated:
+            self._passes.append((self._reached_from(roots), set(self._updated)))
+        for optimizer in self._optimizers():
+            if not self._were_clear.get(optimizer):
+                self._were_clear[optimizer] = _are_clear(self._parameters_of(optimizer))
+
+    def backward_ended(self) -> None:
+        if not self._job.optimizers and self._due_step() is not None:
+            self._note_gradients()  # a loop that updates by hand clears them unseen
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._due_step() is not None:
+            if None in self._were_clear:
+                self._with_gradient = None
+            self._note_gradients()
+            self._judge_staleness(optimizer)
+            self._updated.add(optimizer)
+
+    def after_update(self, optimizer: Optimizer | None) -> None:
+        if optimizer is None and self._due_step() is not None:
+            self._judge_staleness(None)
+
+    def step_ending(self, step: OpenStep) -> None:
+        if not self._is_used:
+            return
+        is_training = step.mode is Mode.TRAIN
+        if modes := self._modes[True] or ({} if is_training else self._modes[False]):
+            self._probes.layer_modes(step, modes.values())
+        if len(self._updated) > 1 and self._has_rivals():
+            self._probes.rivals(step)
+        if self._staleness:
+            self._probes.stale_gradients(step, any(self._staleness))
+        if is_training and self._with_gradient is not None:
+            self._show_parameters(step, self._with_gradient)
+        self._reset()
+
+    def _due_step(self) -> OpenStep | None:
+        step = self._job.recorder.step
+        if step is None or not step.plan.health_due or not Probes.due(step):
+            return None
+        self._is_used = True
+        return step
+
+    def _variables(self) -> Iterator[Variable]:
+        return (x for model in self._job.models if not model.is_flattened for x in model.parameters)
+
+    def _optimizers(self) -> Sequence[Optimizer | None]:
+        """None stands for an update by hand, of all parameters."""
+        return [*self._job.optimizers] or [None]
+
+    def _parameters_of(self, optimizer: Optimizer | None) -> list[Tensor]:
+        if optimizer is None:
+            return [each.tensor for each in self._variables()]
+        return [each for group in optimizer.param_groups for each in group["params"]]
+
+    def _show_batch(self, step: OpenStep, call: Call) -> None:
+        inputs = [
+            each
+            for each in tensors_in((call.args, call.kwargs)).values()
+            if type(each) in PLAIN and each.layout is torch.strided and not each.is_nested
+            if each.dim() and each.numel()
+        ]
+        if inputs:
+            self._has_batch = True
+            batches = inputs[0].untyped_storage().nbytes() / inputs[0].nbytes
+            known, count = batches if batches >= 2 else None, self._loaders.counter_for(inputs[0])
+            self._probes.batch(step, [x.detach() for x in inputs], len(inputs[0]), known, count)
+
+    def _reached_from(self, roots: Sequence[Tensor]) -> set[int]:
+        """An optimizer whose parameters are all frozen counts: a GAN may rest each half so."""
+        reached = {id(x.variable) for x in nodes_behind(roots) if hasattr(x, "variable")}
+        for parameters in map(self._parameters_of, self._job.optimizers):
+            if not any(each.requires_grad for each in parameters):
+                reached.update(map(id, parameters))
+        return reached
+
+    def _has_rivals(self) -> bool:
+        """Whether a loss ran through a model that learns from another loss instead.
+
+        Two optimizers on one loss do not, nor do models that each keep to their own.
+        """
+        held = {each: set(map(id, self._parameters_of(each))) for each in self._updated}
+        holders = Counter(each for ids in held.values() for each in ids)
+        own = {x: {each for each in ids if holders[each] == 1} for x, ids in held.items()}
+        earlier: list[set[Optimizer]] = []
+        for parameters, updated in self._passes:
+            # Sharding and reentrant checkpoints hide parameters, so any may be there.
+            reached = {x for x in own if own[x] & parameters} or set(own)
+            is_late = reached & updated and reached - updated
+            if is_late or any(reached < other or other < reached for other in earlier):
+                return True
+            earlier.append(reached)
+        return False
+
+    def _judge_staleness(self, optimizer: Optimizer | None) -> None:
+        if (were_clear := self._were_clear.pop(optimizer, None)) is not None:
+            self._staleness.append(not were_clear)
+
+    def _note_gradients(self) -> None:
+        reached = {each.name for each in self._variables() if each.tensor.grad is not None}
+        self._with_gradient = reached | (self._with_gradient or set())
+
+    def _show_parameters(self, step: OpenStep, with_gradient: set[str]) -> None:
+        optimizers = self._job.optimizers
+        held = {id(x) for each in self._optimizers() for x in self._parameters_of(each)}
+        # A layer that runs seldom, as an expert does, may have learnt between the probed steps.
+        with_state = {id(x) for each in optimizers for x, state in each.state.items() if state}
+        # A target network gets gradients if the script does not trouble to stop them.
+        copies = {
+            x.layer.model for x in self._variables() if id(x.tensor) in self._survey.passes.copies
+        }
+        trainable: list[str] = []
+        frozen: list[str] = []
+        optimized = []
+        for each in self._variables():
+            tensor, name = each.tensor, each.name
+            has_changed = self._first_versions.setdefault(each, tensor._version) != tensor._version
+            if id(tensor) in held:
+                optimized.append(name)
+            if id(tensor) in with_state or (has_changed and id(tensor) in held):
+                with_gradient.add(name)
+            is_learner = each.layer.model in self._learners or tensor.grad is not None
+            is_learner &= each.layer.model not in copies
+            is_meant_to_learn = is_learner or (bool(optimizers) and id(tensor) in held)
+            (trainable if tensor.requires_grad and is_meant_to_learn else frozen).append(name)
+        self._probes.parameters(
+            step,
+            trainable=trainable,
+            frozen=frozen,
+            optimized=optimized,
+            with_gradient=with_gradient,
+            spare=[
+                each.name for each in self._variables() if id(each.tensor) in self._survey.spare
+            ],
+        )
+
+
+def _are_clear(parameters: list[Tensor]) -> bool:
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    values = (values_of(each) for each in gradients[-_GRADIENTS_LOOKED_AT:])
+    return not any(each is not None and each.any() for each in values)
+
+
+def _modes_in(call: Call) -> Iterator[tuple[Layer, LayerMode]]:
+    layers = call.model.layers
+    inside = None if call.module is call.model.module else set(map(id, call.module.modules()))
+    for path, layer in layers.items():
+        module = layer.module
+        is_norm = isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+        if not (is_norm or _drops_out(module)) or (inside is not None and id(module) not in inside):
+            continue
+        parent = layers.get(path.rpartition(".")[0], layer).module
+        # Fixed statistics for fine-tuning, and Monte Carlo dropout, are set layer by layer.
+        if module.training != parent.training and module.training != is_norm:
+            continue
+        is_frozen = _is_frozen(layer)
+        yield layer, LayerMode(path or call.model.name, layer.type, module.training, is_frozen)
+
+
+def _is_frozen(layer: Layer) -> bool:
+    """Whether the nearest parameters, its own or those of a module around it, are all frozen."""
+    while not (parameters := list(layer.module.parameters())) and layer.path:
+        layer = layer.model.layers[layer.path.rpartition(".")[0]]
+    return not any(each.requires_grad for each in parameters)
+
+
+def _drops_out(module: Any) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and module.dropout > 0

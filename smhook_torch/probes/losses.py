@@ -1,0 +1,140 @@
+"""Reads from the loss's graph what it compared, and whether its logits were squashed already.
+
+The graph shows a functional loss as well as a module, and nothing has to be patched.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from smhook.adapter import OpenStep
+from smhook.probes import Probes
+from smhook_torch.diagnosis.naming import name_of
+from smhook_torch.probes.activations import Activations
+from smhook_torch.probes.objective import REARRANGES, operation
+from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.tensors.graph import nodes_behind, saved
+from smhook_torch.tensors.nested import tensors_in, worst_value
+from smhook_torch.tensors.shards import PLAIN
+
+_NODES_NEAR_THE_LOSS = 100
+_TAKES_LOGITS = {
+    "LogSoftmaxBackward0": "cross_entropy",
+    "NllLossBackward0": "nll_loss",
+    "NllLoss2DBackward0": "nll_loss",
+    "BinaryCrossEntropyWithLogitsBackward0": "binary_cross_entropy_with_logits",
+}
+_SQUASHES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
+_BINARY = ("BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0")
+
+
+class Losses(Observer):
+    def __init__(self, job: Job, probes: Probes, activations: Activations) -> None:
+        self._job = job
+        self._probes = probes
+        self._activations = activations
+        #: The nodes of compiled models whose outputs are rows of probabilities.
+        self._compiled_softmaxes: set[int] = set()
+        self._updated_at = -1
+        #: Whether a backward pass has ever followed an update within a step.
+        self._takes_turns = False
+
+    def forward_ended(self, call: Call, output: Any) -> None:
+        step = self._job.recorder.step
+        if step is None or not step.plan.health_due or not Probes.due(step):
+            return
+        if call.compiled:
+            for each in list(tensors_in(output).values())[:1]:
+                if each.grad_fn is not None and _is_probabilities(each.detach()):
+                    self._compiled_softmaxes.add(each.grad_fn._sequence_nr())
+
+    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+        step = self._job.recorder.step
+        if step is None or not step.plan.health_due or not Probes.due(step):
+            return
+        nodes = list(itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS))
+        self._judge_logits(step, nodes)
+        self._compiled_softmaxes.clear()
+        compared = [x for x in nodes if x.name() in ("NllLossBackward0", *_BINARY)]
+        # Several heads have classes of their own, and a GAN's labels are no data.
+        self._takes_turns |= self._updated_at == step.global_step
+        if len(compared) == 1 and not (self._takes_turns and len(self._job.optimizers) > 1):
+            self._count_classes(step, compared[0])
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if (step := self._job.recorder.step) is not None:
+            self._updated_at = step.global_step
+
+    def _judge_logits(self, step: OpenStep, nodes: list[Any]) -> None:
+        squashed: dict[str, Any] = {}
+        for node in nodes:
+            if (loss := _TAKES_LOGITS.get(node.name())) is None:
+                continue
+            source = _source_of(node)
+            name = "" if source is None else source.name()
+            if loss == "nll_loss" and name == "LogSoftmaxBackward0":
+                continue
+            if name in _SQUASHES or (name and source._sequence_nr() in self._compiled_softmaxes):
+                squashed[loss] = source
+            else:
+                squashed.setdefault(loss, None)
+        for loss, source in squashed.items():
+            if source is None:
+                self._probes.logits(step, loss, None)
+            else:
+                layer = self._activations.layer_that_made(source)
+                path = name_of(layer)
+                self._probes.logits(step, loss, _SQUASHES.get(source.name(), "softmax"), path)
+
+    def _count_classes(self, step: OpenStep, node: Any) -> None:
+        # Whoever weights the classes knows that they are uneven.
+        if saved(node, "weight") is not None or saved(node, "pos_weight") is not None:
+            return
+        labels, scores = saved(node, "target"), saved(node, "self")
+        if labels is None or scores is None or _compares_tokens(node):
+            return
+        if node.name() not in _BINARY:
+            self._count(step, labels, scores, node._saved_ignore_index)
+        elif scores.shape[1:] in ((), (1,)):
+            is_logit = "WithLogits" in node.name()
+            self._count(step, labels, scores.sigmoid() if is_logit else scores, -1)
+
+    def _count(self, step: OpenStep, labels: Tensor, scores: Tensor, ignored: int) -> None:
+        if type(labels) in PLAIN and type(scores) in PLAIN:
+            if 0 <= ignored < 2**62:
+                labels = labels.masked_fill(labels == ignored, -1)
+            self._probes.classes(step, labels, scores)
+
+
+def has_bad_targets(roots: Sequence[Tensor]) -> bool:
+    nodes = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
+    return any((x := saved(node, "target")) is not None and worst_value(x) for node in nodes)
+
+
+def _source_of(node: Any) -> Any:
+    """The node that computed this one's first input, past those that only move values about."""
+    source = node.next_functions[0][0]
+    while source is not None and operation(source) in REARRANGES:
+        source = source.next_functions[0][0]
+    return source
+
+
+def _compares_tokens(node: Any) -> bool:
+    """Whether the rows were flattened from sequences or images, whose classes are never even."""
+    source = node.next_functions[0][0]
+    while source is not None and operation(source) in ("LogSoftmax", *REARRANGES):
+        sizes = getattr(source, "_saved_self_sym_sizes", ())
+        if "View" in source.name() and sum(size > 1 for size in sizes) > 2:
+            return True
+        source = source.next_functions[0][0]
+    return False
+
+
+def _is_probabilities(output: Tensor) -> bool:
+    if type(output) not in PLAIN or output.dim() < 2 or output.shape[-1] < 2 or not output.numel():
+        return False
+    rows = output[(slice(8),) * (output.dim() - 1)].float()
+    return bool((rows >= 0).all() & ((rows.sum(-1) - 1).abs() < 0.01).all())

@@ -1,0 +1,112 @@
+"""Whether the ranks hold the same weights, from checksums that they post without a collective."""
+
+import json
+import zlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from smhook.adapter import OpenStep
+from smhook.model.mode import Mode
+from smhook.probes import Probes
+from smhook_torch.group import Board
+from smhook_torch.models.model import Model
+from smhook_torch.steps.job import Job, Observer
+from smhook_torch.tensors.shards import PLAIN
+
+_VALUES_PER_PARAMETER = 1024
+_RANKS_PER_STEP = 8
+_STEPS_KEPT = 3
+
+
+class Replicas(Observer):
+    def __init__(self, job: Job, probes: Probes) -> None:
+        self._job = job
+        self._probes = probes
+        self._board: Board | None = None
+        self._own: dict[int, dict[str, int]] = {}
+        #: Ranks whose weights were once all equal to this one's, which makes them replicas.
+        self._twins: set[int] = set()
+        self._turn = 0
+
+    def begin(self, step: OpenStep) -> None:
+        if not (step.plan.health_due and step.mode is Mode.TRAIN and Board.is_possible()):
+            return
+        if self._board is None or not self._board.is_open:
+            self._board = Board("replicas")
+        checksums = _checksums(self._job.models)
+        recorder = self._job.recorder
+        if recorder.worker.name != recorder.settings.chief_worker:
+            # The first is kept apart: only it can show that ranks without DDP began as replicas.
+            key = "latest" if self._own else "first"
+            self._board.put(f"{key}/{self._board.rank}", json.dumps([step.mode_step, checksums]))
+        self._own[step.mode_step] = checksums
+        for old in list(self._own)[1:-_STEPS_KEPT]:
+            del self._own[old]
+
+    def step_ending(self, step: OpenStep) -> None:
+        board, recorder = self._board, self._job.recorder
+        if board is None or step.mode is not Mode.TRAIN or not Probes.due(step):
+            return
+        if recorder.worker.name != recorder.settings.chief_worker:
+            return
+        others = [rank for rank in range(board.world_size) if rank != board.rank]
+        replicated = _ranks_of_ddp(self._job.models)
+        for _ in range(min(len(others), _RANKS_PER_STEP)):
+            rank = others[self._turn % len(others)]
+            self._turn += 1
+            for key in ("latest",) if rank in self._twins else ("first", "latest"):
+                if (posted := board.get(f"{key}/{rank}")) is not None:
+                    self._compare(step, rank, rank in replicated, *json.loads(posted))
+
+    def _compare(
+        self, step: OpenStep, rank: int, is_replica: bool, mode_step: int, theirs: dict[str, int]
+    ) -> None:
+        ours = self._own.get(mode_step)
+        if not ours:
+            return
+        if ours == theirs or is_replica:
+            self._twins.add(rank)
+        if rank in self._twins:
+            differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+            self._probes.replicas(step, mode_step, f"worker_{rank}", differing)
+
+
+def _wrappers(models: list[Model]) -> list[DistributedDataParallel]:
+    return [x for model in models for x in model.wrappers if isinstance(x, DistributedDataParallel)]
+
+
+def _ranks_of_ddp(models: list[Model]) -> set[int]:
+    groups = (dist.get_process_group_ranks(each.process_group) for each in _wrappers(models))
+    return {rank for group in groups for rank in group}
+
+
+def _checksums(models: list[Model]) -> dict[str, int]:
+    ignored = {
+        id(parameter)
+        for wrapper in _wrappers(models)
+        for path, parameter in wrapper.module.named_parameters()
+        if path in wrapper.parameters_to_ignore
+    }
+    samples = {
+        each.name: _sample(each.tensor)
+        for model in models
+        if not model.is_flattened
+        for each in model.parameters
+        if type(each.tensor) in PLAIN and id(each.tensor) not in ignored
+        if each.tensor.requires_grad and each.tensor.layout is torch.strided
+    }
+    if not samples:
+        return {}
+    device = next(iter(samples.values())).device
+    joined = torch.cat([each.to(device) for each in samples.values()]).cpu()
+    parts = joined.split([len(each) for each in samples.values()])
+    return {name: zlib.crc32(x.numpy().data) for name, x in zip(samples, parts, strict=True)}
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    """A NaN's bits can differ between replicas, and is another rule's matter."""
+    flat = parameter.detach().reshape(-1)
+    return flat[:: len(flat) // _VALUES_PER_PARAMETER | 1].real.float().nan_to_num()

@@ -1,0 +1,28 @@
+"""An epoch's last batch may be a few examples, whose mean loss says little."""
+
+from torch import Tensor
+
+from smhook.adapter import OpenStep
+from smhook.model.mode import Mode
+from smhook.probes import Probes
+from smhook_torch.steps.job import Call, Observer
+
+
+class ShortBatches(Observer):
+    """It runs on every step, so it reads one shape and no more."""
+
+    def __init__(self, probes: Probes) -> None:
+        self._probes = probes
+        self._rows = self._usual = 0
+
+    def forward_began(self, call: Call) -> None:
+        first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
+        if isinstance(first, Tensor) and first.ndim and not first.is_nested:
+            self._rows = first.shape[0]
+
+    def step_ending(self, step: OpenStep) -> None:
+        rows, self._rows = self._rows, 0
+        if rows != self._usual and rows and step.mode is Mode.TRAIN:
+            if 2 * rows <= self._usual:
+                self._probes.short_batch(step, rows / self._usual)
+            self._usual = rows

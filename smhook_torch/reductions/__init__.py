@@ -1,1 +1,0 @@
-"""Statistics and norms of tensors, computed where the tensors live."""

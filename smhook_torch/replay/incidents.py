@@ -1,0 +1,116 @@
+"""The first NaN: tapes each training step, and has it checked while its weights are intact."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from smhook.adapter import OpenStep
+from smhook.model.mode import Mode
+from smhook_torch.probes.losses import has_bad_targets
+from smhook_torch.replay.investigator import Investigator
+from smhook_torch.replay.tape import Tape
+from smhook_torch.steps.job import Call, Job, Observer
+
+
+class Incidents(Observer):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recorder = job.recorder
+        self._tape = Tape()
+        self._investigator = Investigator(job, self._tape)
+        self._is_taping = self._was_updated = self._has_bad_targets = False
+        #: Whether the latest backward pass has been checked.
+        self._is_checked = False
+
+    def begin(self) -> None:
+        kept = self._recorder.settings.incidents
+        self._is_taping = kept != "off" and not self._investigator.is_done
+        self._tape.thorough = kept == "full"
+        self._was_updated = False
+
+    def forward_began(self, call: Call) -> None:
+        step = self._recorder.step
+        if self._is_taping and step and (step.mode is Mode.TRAIN or torch.is_grad_enabled()):
+            if self._is_checked:
+                self._tape.drop_finished()
+            self._tape.begin_call(call)
+
+    def forward_ended(self, call: Call, output: Any) -> None:
+        if self._is_taping:
+            self._tape.end_call(call, output)
+
+    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+        total = self._job.loss
+        if isinstance(total, float) and not math.isfinite(total) and self._is_taping:
+            self._has_bad_targets = has_bad_targets(roots)
+
+    def backward_ended(self) -> None:
+        job = self._job
+        self._tape.backward_passes += 1
+        # An accelerator is waited for at the update, unless that may never be seen in time:
+        # a scaler skips it in silence, and a loop may do it by hand.
+        is_at_hand = isinstance(job.loss, float) and isinstance(job.gradient_norm, float)
+        self._is_checked = is_at_hand or job.scaler is not None or not job.optimizers
+        if self._is_checked:
+            self._investigator.check(self._has_bad_targets)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._check_once()
+        if len(self._tape.calls) > 1:
+            self._investigator.check_abandoned(self._tape.passed_over())
+            self._tape.forget_passed_over()
+        if self._investigator.write_note is not None:
+            self._write_incident()
+            recorder = self._recorder
+            if recorder.settings.may_stop and recorder.worker.world_size == 1:
+                recorder.end_step()  # so that the rules stop the job before its weights are spoilt
+
+    def after_update(self, optimizer: Optimizer | None) -> None:
+        # Reading all weights on every step would double the cost of `health`.
+        if optimizer is not None and (self._tape.thorough or _has_bad_rate(optimizer)):
+            self._investigator.check_weights()
+        self._was_updated = True
+        self._start_afresh(carry=True)
+
+    def update_skipped(self, optimizer: Optimizer | None) -> None:
+        self._check_once()
+        self.after_update(optimizer)
+
+    def step_ending(self, step: OpenStep) -> None:
+        if self._was_updated:
+            return
+        if self._tape.backward_passes:
+            self._check_once()
+        elif step.mode is Mode.TRAIN:
+            self._investigator.check_abandoned(self._tape.calls)
+        self._start_afresh(carry=False)
+
+    def detach(self) -> None:
+        self._start_afresh(carry=False)
+
+    def _check_once(self) -> None:
+        if not self._is_checked:
+            self._is_checked = True
+            self._investigator.check(self._has_bad_targets)
+
+    def _write_incident(self) -> None:
+        """Not before the update, which alone may show the step that a pass belongs to."""
+        write, self._investigator.write_note = self._investigator.write_note, None
+        if write is not None:
+            self._recorder.on_current_step(write)
+
+    def _start_afresh(self, carry: bool) -> None:
+        self._write_incident()
+        self._tape.clear(carry)
+        self._is_checked = self._has_bad_targets = False
+
+
+def _has_bad_rate(optimizer: Optimizer) -> bool:
+    for group in optimizer.param_groups:
+        if isinstance(rate := group.get("lr"), float) and not math.isfinite(rate):
+            return True
+    return False

@@ -1,0 +1,80 @@
+"""When an exception ends the job, leaves in the run what the last step was doing."""
+
+import traceback
+from pathlib import PurePath
+from typing import Any
+
+from torch import Tensor
+
+from smhook._redaction import error_text
+from smhook.adapter import OpenStep
+from smhook_torch.diagnosis.naming import name_of
+from smhook_torch.models.model import Layer
+from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.tensors.nested import arguments_in
+
+LAST_STEP = "last_step"
+_MOST_FRAMES = 20
+_MOST_INPUTS = 32
+
+
+class LastStep(Observer):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        #: The latest step, which outlives the recorder's.
+        self.step: OpenStep | None = None
+        self._call: Call | None = None
+
+    def forward_began(self, call: Call) -> None:
+        if not call.model.root.is_loss:
+            self._call = call
+
+    def write(self, error: BaseException) -> dict[str, Any]:
+        """Returns the phase and the layer."""
+        step, call, self._call = self.step, self._call, None
+        if step is None:
+            return {}
+        layer = self._layer_that_raised(error)
+        arguments = {} if call is None else arguments_in(call.args, call.kwargs)
+        inputs = [
+            {"name": path, "shape": _shape(x), "dtype": str(x.dtype), "device": str(x.device)}
+            for path, x in arguments.items()
+        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        place = {"phase": _phase_of(frames, layer), "layer": name_of(layer)}
+        self._job.recorder.note(
+            LAST_STEP,
+            exception=error_text(error),
+            mode=step.mode.name,
+            step=step.mode_step,
+            **place,
+            finished=step.finished_at is not None,
+            layer_type=layer.type if layer else None,
+            inputs=inputs[:_MOST_INPUTS],
+            # Not those on an accelerator, which may be what has failed.
+            loss=repr(self._job.loss) if isinstance(self._job.loss, float) else None,
+            traceback=[
+                f"{each.filename}:{each.lineno} in {each.name}" for each in frames[-_MOST_FRAMES:]
+            ],
+        )
+        return place
+
+    def _layer_that_raised(self, error: BaseException) -> Layer | None:
+        layers = {id(x.module): x for model in self._job.models for x in model.layers.values()}
+        found = None
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            found = layers.get(id(frame.f_locals.get("self")), found)
+        return found
+
+
+def _phase_of(frames: traceback.StackSummary, layer: Layer | None) -> str:
+    folders = {PurePath(each.filename).parts[-3:-1] for each in frames}
+    if ("torch", "autograd") in folders and any(each.name == "backward" for each in frames):
+        return "backward"
+    if layer is not None:
+        return "forward"
+    return "update" if ("torch", "optim") in folders else "script"
+
+
+def _shape(tensor: Tensor) -> list[int] | None:
+    return None if tensor.is_nested else list(tensor.shape)

@@ -1,0 +1,1 @@
+"""Following the loop: where steps begin and end, and what each one stores."""

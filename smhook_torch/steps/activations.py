@@ -1,0 +1,228 @@
+"""The inputs and outputs of layers."""
+
+import contextlib
+import functools
+import itertools
+import re
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from smhook.adapter import Entry, Kind, OpenStep, Plan
+from smhook.capture.catalog import HEALTH
+from smhook.model.mode import Mode
+from smhook_torch.entries import declare, is_selected
+from smhook_torch.models.model import Layer, Model
+from smhook_torch.nested import tensors_in
+from smhook_torch.steps.job import Job
+from smhook_torch.tensors import shards
+
+INPUT, OUTPUT = "input", "output"
+OF_LAYERS = frozenset({Kind.INPUT, Kind.OUTPUT})
+KINDS = OF_LAYERS | {Kind.BATCH, Kind.PREDICTION, Kind.LABEL}
+
+_LABEL_KEYWORDS = ("label", "labels", "target", "targets")
+#: `health` measures this many of a step's forward passes through a model.
+_HEALTH_PASSES = 4
+
+_Found = list[tuple[object, Tensor]]
+_Held = tuple[Layer, str, _Found]
+
+
+class Activations:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recorder = job.recorder
+        #: How many tensors each side of each layer has had in this step.
+        self._counts: dict[tuple[Layer, str], int] = {}
+        self._passes: dict[Layer, int] = {}
+        self._feeds_health = True
+        #: Copies that wait until it is known which step they belong to.
+        self._held: list[_Held] | None = None
+        self._held_bytes = 0
+        self._held_kinds: frozenset[Kind] = frozenset()
+        self._stems: dict[str, Layer] = {}
+        self._prefixed: dict[Model, bool] = {}
+        self.are_selected = functools.lru_cache(maxsize=64)(self._are_selected)
+        self._next_order = 0
+        #: The last output, if it was a lone tensor, and its entry.
+        self._latest: tuple[weakref.ref[Tensor], Entry] | None = None
+
+    def reset(self) -> None:
+        if self._counts or self._passes:
+            self._counts, self._passes = {}, {}
+        self._feeds_health = True
+
+    def kinds(self, step: OpenStep) -> frozenset[Kind]:
+        return step.plan.kinds if self._held is None else self._held_kinds
+
+    def pass_began(self, layer: Layer) -> None:
+        passes = self._passes[layer] = self._passes.get(layer, 0) + 1
+        self._feeds_health = passes <= _HEALTH_PASSES
+
+    def capture(self, layer: Layer, side: str, value: Any) -> None:
+        step = self._recorder.step
+        if step is None or not (found := tensors_in(value)):
+            return
+        # A mode such as selective checkpointing's would count our operations as the model's.
+        has_modes = torch._C._len_torch_dispatch_stack()
+        with _disable_current_modes() if has_modes else contextlib.nullcontext():
+            found = [(key, _detached(tensor)) for key, tensor in found]
+            if self._held is None:
+                self._store(step, layer, side, found, value if type(value) is Tensor else None)
+            else:
+                self._hold(self._held, layer, side, found)
+
+    def _hold(self, held: list[_Held], layer: Layer, side: str, found: _Found) -> None:
+        self._held_bytes += sum(each.numel() * each.element_size() for _, each in found)
+        if self._held_bytes <= self._recorder.settings.queue_bytes:
+            held.append((layer, side, [(key, each.clone()) for key, each in found]))
+        else:
+            self._recorder.notice(
+                "too much to hold",
+                "Some inputs and outputs of the passes between two optimizers' updates are not "
+                "stored: they exceed queue_bytes. Raise it.",
+                unseen=OF_LAYERS,
+                with_hook="Or use `with hook.step():`.",
+            )
+
+    def hold(self, step: OpenStep) -> None:
+        """Keep copies from now on, of whatever this step or the next might want."""
+        if self._held is None:
+            self._held, self._held_bytes = [], 0
+            self._held_kinds = step.plan.kinds | self._recorder.peek(Mode.TRAIN).kinds
+
+    def take_held(self) -> list[_Held]:
+        held, self._held = self._held, None
+        return held or []
+
+    def store_held(self, step: OpenStep, held: list[_Held]) -> None:
+        for layer, side, found in held:
+            self._store(step, layer, side, found)
+
+    def _store(
+        self, step: OpenStep, layer: Layer, side: str, found: _Found, lone: Tensor | None = None
+    ) -> None:
+        latest, self._latest = self._latest, None
+        first = self._counts.get((layer, side), 0)
+        self._counts[layer, side] = first + len(found)
+        plan, entries, tensors = step.plan, [], []
+        is_beyond_health = not self._feeds_health and not layer.is_loss
+        if is_beyond_health and not self.are_selected(plan, layer.model, with_root=True):
+            return
+        for position, (key, tensor) in enumerate(found):
+            index = first + position
+            entry = layer.entries.get((side, index)) or self._declare(
+                layer, side, index, position, key, tensor
+            )
+            if plan.request(entry) is None or (is_beyond_health and not is_selected(plan, entry)):
+                continue
+            if shards.is_distributed(tensor) and shards.shard_of(tensor) is not None:
+                self._recorder.skipped(entry, "it is split over several ranks")
+                continue
+            entries.append(entry)
+            tensors.append(tensor)
+            if plan.health_due and side == OUTPUT and not layer.is_loss:
+                self._job.tell("layer_output", layer, entry, tensor)
+        if entries and lone is not None:
+            is_same = latest is not None and latest[0]() is lone and _only_passes_on(layer.module)
+            if latest and is_same and step.repeat(entries[0], same_as=latest[1]):
+                self._latest = latest
+                return
+            self._latest = weakref.ref(lone), entries[0]
+        if entries:
+            step.capture(entries, tensors)
+
+    def _declare(
+        self, layer: Layer, side: str, index: int, position: int, key: object, tensor: Tensor
+    ) -> Entry:
+        collections: tuple[str, ...] = ()
+        is_label = side == INPUT and key in _LABEL_KEYWORDS
+        if layer.is_loss and side == OUTPUT:
+            # An unreduced loss can be large, so it follows the schedule, not every step.
+            kind = Kind.LOSS if tensor.numel() == 1 else Kind.OUTPUT
+            collections = ("losses",)
+        elif layer.is_loss:
+            is_label = is_label or (key is None and position == 1)
+            kind, collections = (Kind.LABEL, ("inputs",)) if is_label else (Kind.INPUT, ())
+        elif layer.path:
+            kind = Kind.INPUT if side == INPUT else Kind.OUTPUT
+        else:
+            kind = Kind.BATCH if side == INPUT else Kind.PREDICTION
+            collections = ("labels",) if is_label else ()
+        name = f"{self._stem(layer)}_{side}_{index}"
+        # A container's outputs come after its children's, but its inputs before.
+        order = self._next_order if side == INPUT and layer.order is None else layer.order
+        details = {"module": layer.module, "collections": collections, "order": order}
+        return declare(self._recorder, layer, (side, index), name, kind, **details)
+
+    def _stem(self, layer: Layer) -> str:
+        """smdebug's, unless a model registered earlier has a layer of the same path."""
+        if layer.stem is None:
+            model = layer.model
+            if model not in self._prefixed:
+                earlier = itertools.takewhile(lambda other: other is not model, self._job.models)
+                taken = {path for other in earlier for path in other.layers if path}
+                self._prefixed[model] = not taken.isdisjoint(model.layers)
+            stem = layer.path or model.name
+            owner = self._stems.get(stem, layer)
+            clashes = (owner.model, owner.path) != (model, layer.path)
+            if clashes or (layer.path and self._prefixed[model]):
+                stem = f"{model.name}_{stem}"
+            self._stems[stem], layer.stem = layer, stem
+        return layer.stem
+
+    def _are_selected(self, plan: Plan, model: Model, with_root: bool = False) -> bool:
+        """Whether a collection other than `health` wants some layer's tensors on this step."""
+        kinds = KINDS if with_root else OF_LAYERS
+        if kinds.isdisjoint(plan.kinds):
+            return False
+        catalog = self._recorder.catalog
+        layers = [layer for layer in model.layers.values() if layer.path or with_root]
+        for name in plan.collections - {HEALTH}:
+            collection = catalog.collections[name]
+            if kinds & catalog.kinds_of.get(name, frozenset()):
+                return True
+            for layer in layers if collection.has_members else ():
+                if any(collection.has_layer(layer.module, kind) for kind in kinds):
+                    return True
+                for side, index in itertools.product((INPUT, OUTPUT), range(4)):
+                    tensor = f"{self._stem(layer)}_{side}_{index}"
+                    if tensor in collection.tensor_names or any(
+                        re.search(pattern, tensor) for pattern in collection.include_regex
+                    ):
+                        return True
+        return False
+
+    def place(self, layer: Layer, order: int | None = None) -> None:
+        """Give a layer its place in execution order: by default, the next."""
+        if order is None:
+            order, self._next_order = self._next_order, self._next_order + 1
+        layer.order = order
+        for entry in layer.entries.values():
+            if entry.info.order is None:
+                self._recorder.catalog.amend(entry, order=order)
+
+    def place_the_rest(self, model: Model) -> None:
+        """Layers that were not seen to run go with their parent, or in the order of definition."""
+        saw_layers = any(layer.order is not None for layer in model.layers.values() if layer.path)
+        for path, layer in model.layers.items():
+            if layer.order is None and path:
+                parent = model.layers[path.rpartition(".")[0]]
+                self.place(layer, parent.order if saw_layers else None)
+        if model.root.order is None:
+            self.place(model.root)
+
+
+def _only_passes_on(module: nn.Module) -> bool:
+    """Any other code might change its child's output through `.data`, which leaves no trace."""
+    is_stock = type(module) is nn.Sequential and "forward" not in vars(module)
+    return is_stock and not module._forward_hooks
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    """TransformerEncoder nests its batch in evaluation. Padded, it has a shape again."""
+    return tensor.detach().to_padded_tensor(0.0) if tensor.is_nested else tensor.detach()

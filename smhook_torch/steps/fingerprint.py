@@ -1,0 +1,53 @@
+"""Telling cheaply whether weights have changed, or gradients were cleared."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from smhook_torch.models.model import Variable
+from smhook_torch.tensors import shards
+
+_SAMPLED = 8
+
+
+class Fingerprint:
+    """The parameters' state at one moment. `p.data -= ...` shows only in their values."""
+
+    def __init__(self, variables: Sequence[Variable], after_backward: bool) -> None:
+        self._parameters = [
+            x.tensor
+            for x in variables
+            if x.tensor.requires_grad and not is_lazy(x.tensor) and not x.tensor.is_meta
+        ]
+        with_gradient = [each for each in self._parameters if each.grad is not None]
+        self._sample = sorted(with_gradient or self._parameters, key=Tensor.numel)[:_SAMPLED]
+        self._weights = _checksums(self._sample)
+        self._had_gradients = after_backward and self._has_gradients()
+
+    def accept_weights(self) -> None:
+        self._weights = _checksums(self._sample)
+
+    def weights_changed(self) -> bool:
+        # A NaN differs from itself, which is as well: it hides any later update.
+        return any(x != y for x, y in zip(_checksums(self._sample), self._weights, strict=True))
+
+    def gradients_were_cleared(self) -> bool:
+        return self._had_gradients and not self._has_gradients()
+
+    def _has_gradients(self) -> bool:
+        return any(_checksums([each.grad for each in self._sample if each.grad is not None]))
+
+
+def _checksums(tensors: Sequence[Tensor]) -> list[float]:
+    """Equal only if the values almost surely are, and 0 only if all are 0."""
+    sums = []
+    for tensor in tensors:
+        if shards.is_partial(tensor):
+            continue
+        values = shards.local(tensor).detach()
+        values = values._values() if values.is_sparse else values.to_dense()
+        wide = torch.float32 if values.is_mps else torch.float64
+        sums.append(float(values.abs().sum(dtype=wide)))
+    return sums

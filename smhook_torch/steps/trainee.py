@@ -1,0 +1,104 @@
+"""What tells one PyTorch training from another: its weights, and its optimizer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from smhook.adapter import Trainee
+from smhook_torch.models.discovery import live_instances
+from smhook_torch.models.model import Model, class_name
+from smhook_torch.steps.job import Job
+from smhook_torch.steps.optimizers import Optimizers
+from smhook_torch.steps.patches import Watcher
+from smhook_torch.tensors.shards import PLAIN
+
+
+def held_by(optimizer: Optimizer) -> set[int]:
+    """The ids of its parameters. A bare tensor, such as an attack's, belongs to no model."""
+    groups = getattr(optimizer, "param_groups", ())
+    return {id(x) for group in groups for x in group["params"] if isinstance(x, nn.Parameter)}
+
+
+class TorchTrainee(Trainee):
+    """The job's models, or one `module` that is not yet among them."""
+
+    def __init__(self, job: Job, module: nn.Module | None = None) -> None:
+        self._job = job
+        self._alone = None if module is None else [Model(module, "")]
+
+    @property
+    def _models(self) -> list[Model]:
+        return self._alone or [x for x in self._job.models if not x.root.is_loss]
+
+    def weights(self) -> Mapping[str, Any]:
+        """None of a sharded model: each rank would come to its own conclusion."""
+        if any(model.is_sharded or model.is_flattened for model in self._models):
+            return {}
+        weights: dict[str, Tensor] = {}
+        for model in self._models:
+            prefix = class_name(model.module)
+            for each in model.parameters:
+                if _is_readable(each.tensor):
+                    weights.setdefault(f"{prefix}/{each.layer.path}/{each.key}", each.tensor)
+        return weights
+
+    def flat(self, tensor: Any) -> Any:
+        return tensor.detach().reshape(-1)
+
+    def updates(self) -> int | None:
+        for optimizer in self._job.optimizers or self._search():
+            for state in getattr(optimizer, "state", {}).values():
+                if isinstance(state, Mapping) and "step" in state:
+                    return int(state["step"])
+        return None
+
+    def hyperparameters(self) -> Mapping[str, object]:
+        models = self._models
+        tensors = (each.tensor for model in models for each in model.parameters)
+        found: dict[str, object] = {
+            "model": ", ".join(class_name(model.module) for model in models),
+            "parameters": sum(_size(each) for each in tensors if not is_lazy(each)),
+        }
+        for layer in (x.module for model in models for x in model.layers.values()):
+            if isinstance(layer, nn.Dropout):
+                found.setdefault("dropout", layer.p)
+        for optimizer in self._job.optimizers[:1]:
+            group = optimizer.param_groups[0]
+            found["optimizer"] = type(optimizer).__name__
+            found |= {k: x for k, x in group.items() if type(x) in (int, float, tuple)}
+            # A schedule may have changed the rate by now.
+            if "initial_lr" in found:
+                found["lr"] = found.pop("initial_lr")
+        return found if models else {}
+
+    def _search(self) -> list[Optimizer]:
+        own = {id(x.tensor) for model in self._models for x in model.parameters}
+        return [x for x in live_instances(Optimizer) if not own.isdisjoint(held_by(x))]
+
+
+def _size(parameter: Tensor) -> int:
+    """DeepSpeed's third stage leaves a parameter empty between passes."""
+    return getattr(parameter, "ds_numel", None) or parameter.numel()
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in PLAIN and not (tensor.is_meta or tensor.is_sparse)
+    return is_plain and tensor.requires_grad and tensor.numel() > 0
+
+
+class Resets(Watcher):
+    """Has `check` called before the first pass after an optimizer is made for the job's models."""
+
+    def __init__(self, job: Job, optimizers: Optimizers, check: Callable[[], object]) -> None:
+        self._job = job
+        self._optimizers = optimizers
+        self._check = check
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        held = held_by(optimizer)
+        if any(id(x.tensor) in held for model in self._job.models for x in model.parameters):
+            self._optimizers.optimizer_made(optimizer)
+            self._job.before_next_pass = self._check

@@ -1,0 +1,228 @@
+"""Following the optimizers' updates."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._C import _current_graph_task_id
+from torch._dynamo.eval_frame import skip_code
+from torch.optim import Optimizer
+
+from smhook.adapter import Kind, OpenStep
+from smhook_torch.models.model import Variable
+from smhook_torch.models.taps import is_capturing_a_graph
+from smhook_torch.steps.clock import Steps
+from smhook_torch.steps.job import Job
+from smhook_torch.steps.optimizers import KnownOptimizer, Optimizers
+from smhook_torch.steps.patches import Arguments, untraced
+from smhook_torch.steps.signals import Signals, as_number
+from smhook_torch.steps.variables import Variables
+
+
+class Updates:
+    def __init__(
+        self, job: Job, steps: Steps, variables: Variables, optimizers: Optimizers, signals: Signals
+    ) -> None:
+        self._job = job
+        self._recorder = recorder = job.recorder
+        self._steps = steps
+        self._variables = variables
+        self._optimizers = optimizers
+        self._signals = signals
+        #: The ids of the optimizers whose `step` was called since this was last cleared.
+        self.stepped: set[int] = set()
+        #: The optimizer whose `step` is running, how deep, and whether its update has begun.
+        self._stepping: tuple[Optimizer, KnownOptimizer] | None = None
+        self._depth = 0
+        self._has_begun = False
+        self._follow = recorder.guard("following an update", self._before)
+        self.after: Callable[[Optimizer], None] = recorder.guard("following an update", self._after)
+        self._after_closure = untraced(recorder.guard("following an update", self._begin_update))
+
+    def before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        progress, known = self._steps.progress, self._optimizers.sole
+        if (
+            progress.is_light
+            and known is not None
+            and known.optimizer() is optimizer
+            and not (progress.updated or kwargs or len(args) > 1)
+        ):
+            progress.updated.append(known)
+            self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
+            if self._job.marks is not None:
+                self._job.marks.update_begins()
+            return None
+        progress.is_light = False
+        return self._follow(optimizer, args, kwargs)
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        if self._stepping is not None:
+            self._depth += 1  # a call of super().step(), or of an optimizer inside this one
+            return None
+        if self._job.is_suspended or is_capturing_a_graph():
+            return None
+        known = self._optimizers.know(optimizer)
+        if known is None and self._steps.progress.backwards:
+            known = self._optimizers.adopt(optimizer)
+        if known is None:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._stepping, self._depth, self._has_begun = (optimizer, known), 0, False
+        if not callable(closure):
+            self._begin_update()
+            return None
+        wrapped = self._wrap(closure)
+        if len(args) > 1:
+            return (args[0], wrapped, *args[2:]), kwargs
+        return args, kwargs | {"closure": wrapped}
+
+    def _wrap(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """The step is the closure's first call. A line search's further calls are left out."""
+        stepping = self._stepping
+
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if self._has_begun:
+                with self._job.suspended():
+                    return closure(*args, **kwargs)
+            self._stepping = None  # as if `step` had not been called yet, in case this raises
+            loss = closure(*args, **kwargs)
+            self._stepping, self._has_begun = stepping, False
+            self._after_closure()
+            return loss
+
+        skip_code(wrapped.__code__)
+        return wrapped
+
+    def _begin_update(self) -> None:
+        stepping, self._stepping = self._stepping, None  # stays None if StopTraining is raised
+        if stepping is None:
+            return
+        optimizer, known = stepping
+        job, variables = self._job, self._variables
+        self.stepped.add(id(optimizer))
+        backward_pass = _current_graph_task_id()
+        in_backward = backward_pass != -1
+        step = self._steps.update_begins(known, backward_pass if in_backward else None)
+        kinds = step.plan.kinds
+        owned: list[Variable] = []
+        if in_backward:  # the other gradients are still to come, or cleared already
+            owned = [x for x in self._optimizers.variables_of(known) if x.tensor.grad is not None]
+        elif Kind.GRADIENT in kinds or Kind.UPDATE in kinds:
+            owned = self._optimizers.variables_of(known)
+        # A fused optimizer is given the scaler's verdict and scale, and applies them itself.
+        overflow, scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
+        is_skipped = overflow is not None and bool(overflow)
+        if step.plan.health and (in_backward or not self._signals.has_measured()):
+            unscale = None if scale is None else as_number(scale)
+            self._signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
+        self._note(step, optimizer, known, is_skipped)
+        if is_skipped:
+            self._finish()
+            return
+        if Kind.GRADIENT in kinds:
+            strays = [] if in_backward else self._optimizers.strays_beside(known)
+            variables.take_gradients(step, owned + strays, scale)
+        if job.calls["before_update"]:
+            job.tell("before_update", optimizer)
+        if self._recorder.stop_reason is not None:
+            self._steps.stop_if_agreed()
+        if Kind.UPDATE in kinds:
+            variables.remember(step, owned)
+        self._stepping, self._has_begun = stepping, True
+        if job.marks is not None:
+            job.marks.update_begins()
+
+    def _after(self, optimizer: Optimizer) -> None:
+        if self._depth and self._stepping is not None:
+            self._depth -= 1
+            return
+        if self._stepping is not None and not self._has_begun:
+            self._begin_update()  # the optimizer ignored its closure
+        stepping, self._stepping, step = self._stepping, None, self._recorder.step
+        if stepping is None:
+            return
+        if step is not None:  # an incident can end it early
+            if self._steps.progress.wants_loss:
+                self._signals.store_loss(step)
+            if Kind.UPDATE in step.plan.kinds:
+                self._variables.take_updates(step)
+            if Kind.OPTIMIZER in step.plan.kinds:
+                owned = self._optimizers.variables_of(stepping[1])
+                self._variables.take_state(step, owned, optimizer.state)
+            if self._job.calls["after_update"]:
+                self._job.tell("after_update", optimizer)
+        if self._job.marks is not None:
+            self._job.marks.phase_ends()
+        self._finish()
+
+    def note_unseen(
+        self, optimizer: Optimizer | None, known: KnownOptimizer | None, is_skipped: bool
+    ) -> None:
+        """An update, or a skipped one, that is already over."""
+        step = self._steps.update_begins(known)
+        self._note(step, optimizer, known, is_skipped)
+        if not is_skipped:
+            self._variables.take_updates(step)
+            self._job.tell("after_update", None)
+        self._finish()
+
+    def begin_hidden(
+        self, optimizer: Optimizer, known: KnownOptimizer, shows_updates: bool
+    ) -> None:
+        """An engine is about to update the model from gradients that only it can see."""
+        self._steps.progress.is_light = False
+        step = self._steps.update_begins(known)
+        self._note(step, optimizer, known, is_skipped=False)
+        self._steps.stop_if_agreed()
+        if shows_updates and Kind.UPDATE in step.plan.kinds:
+            self._variables.remember(step, self._optimizers.variables_of(known))
+        if self._job.marks is not None:
+            self._job.marks.update_begins()
+
+    def end_hidden(self, optimizer: Optimizer, gradient_norm: Any, is_skipped: bool) -> None:
+        if self._job.marks is not None:
+            self._job.marks.phase_ends()
+        if (step := self._recorder.step) is not None:
+            self._steps.progress.was_skipped |= is_skipped
+            self._signals.store_scaling(step, self._steps.progress.was_skipped)
+            if gradient_norm is not None:
+                self._signals.add_gradient_norm(step, as_number(gradient_norm))
+            if not is_skipped:
+                self._variables.take_updates(step)
+            self._job.tell("update_skipped" if is_skipped else "after_update", optimizer)
+        self._finish()
+
+    def forget_call(self) -> None:
+        """The loop has moved on, so a `step` that has not returned must have raised."""
+        self._stepping = None
+
+    def _note(
+        self,
+        step: OpenStep,
+        optimizer: Optimizer | None,
+        known: KnownOptimizer | None,
+        is_skipped: bool,
+    ) -> None:
+        progress, signals = self._steps.progress, self._signals
+        progress.updated.append(known)
+        progress.was_skipped |= is_skipped
+        if known is not None:
+            self._optimizers.used(known)
+        signals.store_loss(step)
+        if Kind.SIGNAL in step.plan.kinds:
+            signals.count_gradients(step, known.identities if known else None)
+            signals.store_scaling(step, progress.was_skipped)
+            if optimizer is not None and known is not None:
+                signals.store_learning_rates(step, optimizer.param_groups, known.first_rate or 0)
+        if is_skipped:
+            if Kind.GRADIENT in step.plan.kinds:
+                message = "A step whose update the GradScaler skips has no gradients or updates."
+                self._recorder.notice("skipped update", message, quiet=True)
+            self._job.tell("update_skipped", optimizer)
+
+    def _finish(self) -> None:
+        if not self._recorder.manual:
+            self._recorder.finish_step()

@@ -1,0 +1,189 @@
+"""Weights, buffers, gradients, updates and optimizer state."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from smhook.adapter import Entry, Kind, OpenStep, Plan
+from smhook.values.statistics import Array
+from smhook_torch.entries import declare, is_selected
+from smhook_torch.models.model import Variable
+from smhook_torch.steps.job import Job
+from smhook_torch.tensors import shards
+from smhook_torch.tensors.devices import has_room_for
+
+_VALUES = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
+_KINDS = _VALUES | {Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER}
+_PREFIXES = {Kind.GRADIENT: "gradient/", Kind.UPDATE: "update/", Kind.OPTIMIZER: "optimizer/"}
+
+
+class Variables:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recorder = job.recorder
+        #: The parameters that can be stored, and every parameter's id.
+        self.parameters: list[Variable] = []
+        self.identities: frozenset[int] = frozenset()
+        #: Whether the step's weights lack some: a lazy layer's, or a model's that joined since.
+        self.are_incomplete = False
+        #: Whether any model's parameters are spread over ranks.
+        self.are_sharded = False
+        self._buffers: list[Variable] = []
+        #: Entries that hold for as long as the models have these versions.
+        self._versions: list[int] = []
+        self._values: list[tuple[Entry, Tensor]] | None = None
+        self._gradients: dict[Variable, Entry] = {}
+        self._taken_for: Plan | None = None
+        self._before_update: list[tuple[Entry, Variable, Tensor]] = []
+        self._borrowed: list[Array] = []
+
+    def refresh(self, thoroughly: bool = False) -> None:
+        """Only a thorough look shows that a layer has been compiled."""
+        models = self._job.models
+        for model in models:
+            if thoroughly or model.has_changed:
+                model.refresh()
+        if (versions := [model.version for model in models]) == self._versions:
+            return
+        self._versions, self._values, self._gradients = versions, None, {}
+        self.identities = frozenset(id(x.tensor) for model in models for x in model.parameters)
+        self.parameters = [
+            x for model in models if not model.is_flattened for x in model.parameters
+        ]
+        self.are_sharded = any(model.is_sharded or model.is_flattened for model in models)
+        self._buffers = [x for model in models for x in model.buffers]
+
+    def step_began(self) -> None:
+        self._taken_for, self.are_incomplete = None, False
+        if self._before_update:
+            self._forget_copies()
+
+    def take_weights(self, step: OpenStep) -> None:
+        """Once a step, and again if the step turns out to have another mode's plan."""
+        plan = step.plan
+        if self._taken_for is plan and not self.are_incomplete:
+            return
+        is_repeat, self._taken_for = self._taken_for is not None, plan
+        self.are_incomplete = False
+        if not plan.health_due and _KINDS.isdisjoint(plan.kinds) and Kind.OUTPUT not in plan.kinds:
+            return
+        self.refresh(thoroughly=plan.health_due or Kind.OUTPUT in plan.kinds)
+        if _VALUES.isdisjoint(plan.kinds):
+            return
+        pairs = self._values
+        if pairs is None:
+            pairs = [(self._entry(x, _kind_of(x)), x.tensor) for x in self.parameters]
+        if Kind.BUFFER in plan.kinds:
+            pairs = pairs + [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
+        if self._values is None or Kind.BUFFER in plan.kinds:
+            ready = [pair for pair in pairs if not is_lazy(pair[1])]
+            self.are_incomplete = len(ready) < len(pairs)
+            self._values = None if self.are_incomplete else pairs[: len(self.parameters)]
+            pairs = ready
+        _capture(step, [pair for pair in pairs if not step.has(pair[0])] if is_repeat else pairs)
+
+    def take_late_weights(self, step: OpenStep) -> None:
+        if self.are_incomplete:
+            self.take_weights(step)
+
+    def take_gradients(
+        self, step: OpenStep, variables: Iterable[Variable], scale: Tensor | None = None
+    ) -> None:
+        pairs = []
+        for variable in variables:
+            gradient = variable.tensor.grad
+            if gradient is None and not _can_learn(variable.tensor):
+                continue
+            entry = self._gradients.get(variable)
+            if entry is None:
+                entry = self._gradients[variable] = self._entry(variable, Kind.GRADIENT)
+            if gradient is None:
+                if is_selected(step.plan, entry):
+                    self._recorder.skipped(entry, f"step {step.global_step} gave it no value")
+            elif scale is None:
+                pairs.append((entry, gradient))
+            elif step.plan.request(entry):
+                # One at a time, so that there is never a second copy of them all.
+                _capture(step, [(entry, shards.local(gradient) / scale.to(gradient.device))])
+        _capture(step, pairs)
+
+    def remember(self, step: OpenStep, variables: Iterable[Variable]) -> None:
+        """Copy the parameters whose update is wanted."""
+        wanted = [
+            (entry, variable, shards.local(variable.tensor).detach())
+            for variable in variables
+            if _can_learn(variable.tensor)
+            and step.plan.request(entry := self._entry(variable, Kind.UPDATE))
+        ]
+        self._forget_copies()
+        if has_room_for([tensor for _, _, tensor in wanted]):
+            self._before_update = [(entry, x, self._copy(tensor)) for entry, x, tensor in wanted]
+        else:
+            self._recorder.notice(
+                "no room for updates",
+                "Updates are not stored: the device has no room for a copy of the weights.",
+                unseen=[Kind.UPDATE],
+            )
+
+    def take_updates(self, step: OpenStep) -> None:
+        pairs = [
+            (entry, torch.sub(shards.local(variable.tensor).detach(), before, out=before))
+            for entry, variable, before in self._before_update
+        ]
+        _capture(step, pairs)
+        self._forget_copies()
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """On the host, into reused memory: fresh pages cost many times the copy."""
+        if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()):
+            return tensor.clone()
+        self._borrowed.append(buffer := self._recorder.buffers.take(tensor.nbytes))
+        return torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _forget_copies(self) -> None:
+        self._recorder.buffers.give_back(self._borrowed)
+        self._before_update, self._borrowed = [], []
+
+    def take_state(
+        self, step: OpenStep, variables: Iterable[Variable], state: Mapping[Tensor, Any]
+    ) -> None:
+        pairs = [
+            (self._entry(variable, Kind.OPTIMIZER, f"/{key}", value), value)
+            for variable in variables
+            if isinstance(own := state.get(variable.tensor), Mapping)
+            for key, value in own.items()
+            if isinstance(value, Tensor)
+        ]
+        _capture(step, pairs)
+
+    def _entry(
+        self, variable: Variable, kind: Kind, suffix: str = "", like: Tensor | None = None
+    ) -> Entry:
+        key = (kind, variable.key, suffix)
+        entry = variable.layer.entries.get(key)
+        if entry is None:
+            name = _PREFIXES.get(kind, "") + variable.name + suffix
+            source = variable.name if kind in _PREFIXES else None
+            entry = declare(self._recorder, variable.layer, key, name, kind, source=source)
+        if variable.layer.model.is_sharded and entry.info.shard is None:
+            shard = shards.shard_of(variable.tensor if like is None else like)
+            if shard is not None:
+                self._recorder.catalog.amend(entry, shard=shard)
+        return entry
+
+
+def _can_learn(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not is_lazy(tensor)
+
+
+def _kind_of(variable: Variable) -> Kind:
+    return Kind.BIAS if "bias" in variable.key else Kind.WEIGHT
+
+
+def _capture(step: OpenStep, pairs: Sequence[tuple[Entry, Tensor]]) -> None:
+    if pairs:
+        entries, tensors = zip(*pairs, strict=True)
+        step.capture(entries, tensors)

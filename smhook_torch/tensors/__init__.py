@@ -1,0 +1,1 @@
+"""Reading, copying and reducing tensors where they live. Nothing here knows of steps."""

@@ -1,0 +1,182 @@
+"""Copying and reducing PyTorch's tensors, on any device."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from smhook.adapter import Allocate, Backend, Spec
+from smhook.exceptions import UnsupportedTensor
+from smhook.format import dtypes
+from smhook.values import statistics
+from smhook.values.statistics import Array, Floats
+from smhook_torch.tensors import device_statistics as on_device
+from smhook_torch.tensors import devices, shards
+from smhook_torch.tensors import host_statistics as on_host
+from smhook_torch.tensors.plain import DTYPE_NAMES, plain, to_array
+
+#: On the host, tensors of one shape up to this size are copied in one call.
+_STACKED_BYTES = 64 << 10
+#: On an accelerator, tensors up to this size wait there for the step's one transfer.
+_BUNDLED_BYTES = 4 << 10
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
+
+
+@dataclass(slots=True)
+class _Later:
+    """A result that an accelerator is still working on."""
+
+    #: Small tensors on the device, and what makes the result from their values.
+    bundled: list[Tensor]
+    finish: Callable[[list[Array]], Array]
+    streams: set[Any] = field(default_factory=set)
+
+
+class TorchBackend(Backend):
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def describe(self, tensor: Tensor) -> Spec:
+        if type(tensor) not in shards.PLAIN:
+            tensor = shards.local(tensor)
+        if tensor.is_meta:
+            raise UnsupportedTensor("it is on the meta device, so it has no values")
+        if tensor.is_nested:
+            raise UnsupportedTensor("it is a nested tensor, which has no single shape")
+        return _spec(tensor.dtype, tensor.shape)
+
+    @torch.no_grad()
+    def snapshot(self, tensors: Sequence[Tensor], allocate: Allocate) -> list[Any]:
+        copies: list[Any] = [None] * len(tensors)
+        alike: dict[tuple[torch.dtype, torch.Size], dict[int, Tensor]] = {}
+        for index, tensor in enumerate(map(plain, tensors)):
+            if devices.is_on_host(tensor):
+                alike.setdefault((tensor.dtype, tensor.shape), {})[index] = tensor
+            else:
+                copies[index] = _snapshot_on_device(tensor)
+        for (dtype, shape), group in alike.items():
+            members = list(group.values())
+            buffer, stacked = allocate(members[0].nbytes * len(members)), (len(members), *shape)
+            if buffer.size:
+                _stack(members, torch.from_numpy(buffer).view(dtype).view(stacked))
+            arrays = buffer.view(dtypes.NUMPY[DTYPE_NAMES[dtype]]).reshape(stacked)
+            # Iterating is quicker, but would turn 0-d arrays into numbers.
+            parts = arrays if shape else [arrays[place, ...] for place in range(len(members))]
+            for index, part in zip(group, parts, strict=True):
+                copies[index] = part
+        return copies
+
+    @torch.no_grad()
+    def reduce(self, tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Any:
+        # A sparse tensor is never made dense: an embedding's gradient could fill the memory.
+        zeros = {}
+        values = []
+        for index, tensor in enumerate(tensors):
+            if tensor.is_sparse:
+                values.append(tensor.detach().coalesce().values())
+                zeros[index] = values[-1].numel(), tensor.numel() - values[-1].numel()
+            else:
+                values.append(plain(tensor))
+        measured = _mergeable(columns) if zeros else columns
+        remote = [index for index, each in enumerate(values) if not devices.is_on_host(each)]
+        if not remote:
+            return _with_zeros(on_host.measure(values, measured), zeros, measured, columns)
+        local = sorted(set(range(len(values))) - set(remote))
+        rows = np.empty((len(values), len(measured)))
+        rows[local] = on_host.measure([values[index] for index in local], measured)
+        queued = on_device.queue([values[index] for index in remote], measured)
+
+        def finish(matrices: list[Array]) -> Array:
+            rows[remote] = queued.merge(matrices, measured)
+            return _with_zeros(rows, zeros, measured, columns)
+
+        places = {matrix.device for matrix in queued.matrices}
+        return _Later(queued.matrices, finish, set(map(devices.current_stream, places)))
+
+    def fetch(self, pending: Sequence[Any]) -> list[Array]:
+        later = [each for each in pending if isinstance(each, _Later)]
+        if not later:
+            return list(pending)
+        streams = set().union(*(each.streams for each in later))
+        arrived = iter(_transfer([x for each in later for x in each.bundled], streams))
+        return [
+            each.finish([next(arrived) for _ in each.bundled]) if isinstance(each, _Later) else each
+            for each in pending
+        ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(dtype: torch.dtype, shape: torch.Size) -> Spec:
+    name = "float32" if dtype in _QUANTIZED else DTYPE_NAMES.get(dtype)
+    if name is None:
+        raise UnsupportedTensor(f"its dtype, {dtype}, has no stored form")
+    return Spec(name, tuple(shape))
+
+
+def _stack(tensors: list[Tensor], out: Tensor) -> None:
+    if len(tensors) > 1 and tensors[0].nbytes <= _STACKED_BYTES:
+        torch.stack(tensors, out=out)
+    else:
+        for place, tensor in enumerate(tensors):
+            out[place].copy_(tensor)
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
+
+
+def _snapshot_on_device(tensor: Tensor) -> _Later:
+    streams = {devices.current_stream(tensor.device)}
+    if 0 < tensor.nbytes <= _BUNDLED_BYTES:
+        return _Later([_dense_copy(tensor)], lambda arrays: arrays[0], streams)
+    copy = devices.start_transfer(tensor)
+    return _Later([], lambda _: to_array(copy), streams)
+
+
+def _transfer(tensors: list[Tensor], streams: set[Any]) -> list[Array]:
+    """Bring small tensors to the host, in one copy from each device, and wait for `streams`."""
+    by_device: dict[torch.device, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        by_device.setdefault(tensor.device, []).append(index)
+    current = set(map(devices.current_stream, by_device))
+    devices.wait(streams - current)
+    bundles = [
+        devices.start_transfer(torch.cat([tensors[x].view(-1).view(torch.uint8) for x in indices]))
+        for indices in by_device.values()
+    ]
+    devices.wait(current)
+    arrays: dict[int, Array] = {}
+    for indices, bundle in zip(by_device.values(), bundles, strict=True):
+        raw, end = bundle.numpy(), 0
+        for index in indices:
+            tensor = tensors[index]
+            start, end = end, end + tensor.nbytes
+            dtype = dtypes.NUMPY[DTYPE_NAMES[tensor.dtype]]
+            arrays[index] = raw[start:end].copy().view(dtype).reshape(tensor.shape)
+    return [arrays[index] for index in range(len(tensors))]
+
+
+def _mergeable(columns: tuple[str, ...]) -> tuple[str, ...]:
+    return statistics.to_measure([*columns, "mean", "abs_mean"])
+
+
+def _with_zeros(
+    rows: Floats,
+    zeros: dict[int, tuple[int, int]],
+    measured: tuple[str, ...],
+    columns: tuple[str, ...],
+) -> Floats:
+    """Add what sparse tensors leave out. `zeros` has their counts of stored and other values."""
+    if not zeros:
+        return rows
+    for index, (stored, left_out) in zeros.items():
+        known = dict(zip(measured, rows[index], strict=True), size=stored)
+        blank = dict.fromkeys(measured, 0.0) | {"size": left_out, "zeros": left_out}
+        whole = statistics.merge([known, blank])
+        rows[index] = [whole.get(column, math.nan) for column in measured]
+    return rows[:, [measured.index(column) for column in columns]]

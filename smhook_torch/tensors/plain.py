@@ -1,0 +1,65 @@
+"""Turning any tensor into plain values."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from smhook.exceptions import UnsupportedTensor
+from smhook.format import dtypes
+from smhook.values.statistics import Array
+from smhook_torch.tensors import shards
+
+#: The stored name of each dtype that has one.
+DTYPE_NAMES: dict[torch.dtype, str] = {
+    getattr(torch, name): name for name in dtypes.NUMPY if hasattr(torch, name)
+}
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """This process's values, in an ordinary dense tensor that may share their memory.
+
+    It may require gradients, since detaching many tensors costs more than one `no_grad`.
+    """
+    if type(tensor) in shards.PLAIN and tensor.layout is _STRIDED and not tensor.is_quantized:
+        return tensor
+    tensor = shards.local(tensor).detach()
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+        return _unwrapped(tensor)
+    return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+
+
+_STRIDED = torch.strided
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """A subclass with its own storage scheme gives its values by being copied from."""
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if type(copied := values.copy_(tensor)) is not Tensor:
+        raise UnsupportedTensor(f"a {type(tensor).__name__} does not give up its values")
+    return copied
+
+
+def flat_view(tensor: Tensor) -> Tensor:
+    """The values in any order, without a copy if they fill their memory, as in channels_last."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(by_stride).contiguous().view(-1)
+
+
+def borrow(tensor: Tensor) -> Array:
+    """A NumPy view of a user's tensor. `Tensor.numpy` would forbid resizing it for ever."""
+    return np.from_dlpack(tensor.detach().resolve_neg())
+
+
+def to_array(owned: Tensor) -> Array:
+    """A NumPy view of a contiguous host tensor of our own, whatever its dtype."""
+    dtype = dtypes.NUMPY[DTYPE_NAMES[owned.dtype]]
+    if not owned.numel():
+        return np.empty(owned.shape, dtype)
+    return owned.view(-1).view(torch.uint8).numpy().view(dtype).reshape(owned.shape)

@@ -11,13 +11,14 @@ from smhook.model.mode import Mode as modes
 from smhook.reader.step_axis import StepState
 from smhook.reader.tensor import Tensor
 from smhook.reader.trial import Trial, create_trial
-from smhook.rules import Finding, Rule, check
+from smhook.rules import Finding, Probe, Rule, check
 
 __all__ = [
     "BaseHook",
     "Collection",
     "CollectionKeys",
     "Finding",
+    "Probe",
     "ReductionConfig",
     "Rule",
     "SaveConfig",

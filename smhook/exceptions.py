@@ -37,6 +37,10 @@ class UnsupportedTensor(SMHookError, TypeError):
     """A value that has no stored form."""
 
 
+class MissingFeature(SMHookError):
+    """This version of the framework lacks a private name that a part of the hook needs."""
+
+
 class StopTraining(SMHookError):
     """A rule fired under `on_finding="stop"`."""
 

@@ -1,16 +1,14 @@
 """BaseHook: the arguments and methods that every framework's hook shares."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
-
 from smhook._messages import log
 from smhook.capture.backend import NUMPY, Backend
-from smhook.capture.open_step import OpenStep
-from smhook.capture.user_values import save_value, set_timestamp
+from smhook.capture.user_values import add_loss, save_value, set_timestamp
 from smhook.cluster.ray import out_of_scratch_folder
 from smhook.config import checks, switches
 from smhook.config.collection import Collection
@@ -23,7 +21,7 @@ from smhook.job import lifecycle
 from smhook.job.attempt import Attempt
 from smhook.job.succession import Succession
 from smhook.model.mode import Mode, as_mode
-from smhook.values.info import Kind, Spec
+from smhook.values.info import Kind
 
 H = TypeVar("H", bound="BaseHook")
 Location = str | os.PathLike[str]
@@ -162,22 +160,8 @@ class BaseHook(Succession):
 
     def record_loss(self, loss: Any) -> None:
         """Store the step's `loss`, in place of a detected one. Calls within a step add up."""
-        recorder = self.recorder
-
-        def add(step: OpenStep) -> None:
-            entry = recorder.declare("loss", Kind.LOSS)
-            backend = self._backend_for(loss)
-            (array,) = backend.fetch(backend.snapshot([loss], recorder.buffers.take))
-            total = float(np.mean(array, dtype=np.float64))
-            if self._loss_so_far is not None and self._loss_so_far[0] is step:
-                total += self._loss_so_far[1]
-            self._loss_so_far = (step, total)
-            step.scalar(entry, total, Spec("float64" if backend is NUMPY else "float32", ()))
-
-        recorder.guard("record_loss", recorder.on_current_step)(add)
-
-    def _loss_was_recorded(self, step: OpenStep) -> bool:
-        return self._loss_so_far is not None and self._loss_so_far[0] is step
+        add = functools.partial(add_loss, self.recorder, loss, self._backend_for(loss))
+        self.recorder.guard("record_loss", self.recorder.on_current_step)(add)
 
     def _backend_for(self, value: Any) -> Backend:
         return self.recorder.backend if self.recorder.backend.owns(value) else NUMPY

@@ -22,7 +22,7 @@ class PhaseMarks:
     """MXNet's calls only queue work. On the host, a phase is timed by waiting for that work."""
 
     def __init__(self, recorder: Recorder) -> None:
-        profiler = recorder.listener(Profiler)
+        profiler = recorder.listeners.find(Profiler)
         assert profiler is not None
         self._profiler = profiler
         self._patches = Patches()

@@ -39,7 +39,7 @@ class Session(Listener):
         self._loss_scale = 1.0
         self._unread_backwards = 0
         self._has_seen_backward = False
-        recorder.add_listeners([self])
+        recorder.listeners.add([self])
 
     def _parts_for(self, models: Models) -> None:
         recorder = self._recorder

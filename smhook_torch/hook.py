@@ -214,7 +214,7 @@ class Hook(BaseHook):
         self._record_loss = patches.untraced(self.recorder.guard("record_loss", self._add_loss))
         if self.recorder.active:
             job = self._job
-            self.recorder.add_listeners([self._steps])
+            self.recorder.listeners.add([self._steps])
             job.add_observers([*diagnosis.observers(job), *profiling.observers(job)])
 
     def _make_parts(self) -> None:

@@ -155,7 +155,7 @@ class Hook(BaseHook, TrainingCallback):
         self._fit = None
         self._probes = Probes(self.recorder)
         self._group_stop = GroupStop(self.recorder)
-        if profiler := self.recorder.listener(Profiler):
+        if profiler := self.recorder.listeners.find(Profiler):
             phases = (Phase.DATA_WAIT, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
             profiler.cannot_tell(*phases, why="XGBoost runs a round as one call")
         self._guarded_begin = self.recorder.guard("beginning a round", self._begin_round)

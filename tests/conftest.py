@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+import smhook
 from smhook.job import lifecycle
 
 pytest_plugins = ["tests.s3.fixtures"]
@@ -36,5 +37,5 @@ def out_dir(tmp_path):
 @pytest.fixture(autouse=True)
 def close_leftover_hooks():
     yield
-    for hook in lifecycle.open_hooks():
+    for hook in lifecycle.open_hooks(smhook.BaseHook):
         hook.close()

@@ -16,6 +16,10 @@ from smhook.values.statistics import Array
 Allocate = Callable[[int], Array]
 
 
+def fresh_memory(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
 class Backend(ABC):
     """`snapshot` and `reduce` start work and may return anything; `fetch` waits for it.
 
@@ -41,9 +45,20 @@ class Backend(ABC):
         `columns` are among `statistics.MEASURED`; `statistics.measure` is their reference.
         """
 
+    def is_ready(self, pending: Sequence[Any]) -> bool:
+        """Whether `fetch` would return at once. Until it would, an ended step is set aside."""
+        return True
+
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
         """All of a step's results, on the host. It may be called from another thread."""
         return list(pending)
+
+    def wait(self) -> None:  # noqa: B027
+        """Let all queued work finish, training's too. Only ranks that may stop call it."""
+
+    def detached(self, tensor: Any) -> Any:
+        """A plain tensor that a probe can compute with, unseen by training."""
+        return tensor
 
 
 class NumpyBackend(Backend):

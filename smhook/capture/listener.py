@@ -1,21 +1,12 @@
-"""The two sides of a Recorder: those who follow its steps, and where its data goes."""
+"""Those who follow a recorder's steps."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
-
+from smhook.capture.open_step import OpenStep
 from smhook.config.settings import Settings
-from smhook.model.mode import Position
-from smhook.values.step import Note, Step, TimedSteps
-
-if TYPE_CHECKING:
-    from smhook.capture.open_step import OpenStep
+from smhook.values.step import Step
 
 
 class Listener:
-    """Follows step boundaries, on the training thread. Only overridden methods are called.
-
-    A method that raises is reported once, like any failure of the hook.
-    """
+    """Follows step boundaries, on the training thread."""
 
     def attempt_began(self) -> None:
         """The recorder now knows its worker and attempt."""
@@ -23,47 +14,23 @@ class Listener:
     def between_steps(self) -> None:
         """The next step is about to be planned."""
 
-    def step_began(self, step: "OpenStep") -> None:
+    def step_began(self, step: OpenStep) -> None:
         """Nothing is captured yet."""
 
-    def step_finished(self, step: "OpenStep") -> None:
+    def step_finished(self, step: OpenStep) -> None:
         """The update, or the batch, is done. With several optimizers this comes more than once."""
 
-    def step_ending(self, step: "OpenStep") -> None:
+    def step_ending(self, step: OpenStep) -> None:
         """The last chance to add values."""
 
     def step_ended(self, step: Step) -> None:
-        """The step's data, as a reader will see it. Not called for a step that saved nothing.
+        """The step's data, as a reader will see it: in order, but perhaps some steps later.
 
-        Nor for one that has only timings, unless `Recorder.show_timed_steps` asked for those.
+        Not called for a step that saved nothing. For one with only timings, see `show_timed_steps`.
         """
-
-    def idle_step_passing(self, step: "OpenStep") -> bool:
-        """In place of `step_ending` and the next `step_began`, where neither step saves a thing.
-
-        It may add timings and nothing else. False asks for those two calls after all.
-        """
-        return True
 
     def settings_changed(self, settings: Settings) -> None:
         """The configuration file was edited."""
 
     def attempt_ending(self) -> None:
         """The last chance to add notes and files."""
-
-
-class Sink(Protocol):
-    def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
-        """Store a part of a step. Parts become visible with the next one that commits."""
-
-    def submit_timed(self, timed: TimedSteps) -> None:
-        """Store and commit each of these steps."""
-
-    def note(self, note: Note) -> None:
-        """Store a note."""
-
-    def attach(self, name: str, data: bytes) -> None:
-        """Store a file beside this worker's steps."""
-
-    def advance(self, position: Position) -> None:
-        """Record how far the job has come, for steps that saved nothing."""

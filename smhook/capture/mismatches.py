@@ -24,7 +24,7 @@ class Mismatches(Listener):
         if self._steps <= _EARLY_STEPS:
             self._were_due |= step.plan.collections
         else:
-            self._recorder.mute(self)
+            self._recorder.listeners.mute(self)
             for name in self._were_due:
                 collection = self._recorder.catalog.collections[name]
                 self._report_unmatched(collection, f" in the first {_EARLY_STEPS} steps")

@@ -2,24 +2,24 @@
 
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from smhook.capture.backend import Backend
+from smhook.capture.backend import Backend, fresh_memory
+from smhook.capture.buffers import BufferPool
 from smhook.capture.catalog import Entry
 from smhook.capture.plan import Plan, Scope
+from smhook.capture.reporter import Reporter
 from smhook.format import dtypes
 from smhook.model.mode import Mode
 from smhook.values import statistics
-from smhook.values.info import FLOAT, NUMBER_KINDS, Spec
+from smhook.values.info import FLOAT, NUMBER_KINDS, Kind, Spec
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Block, Step
-
-if TYPE_CHECKING:
-    from smhook.capture.recorder import Recorder
 
 _Item = tuple[Entry, Any, Spec]
 _Deliver = Callable[[Array], None]
@@ -28,40 +28,59 @@ _size_in_bytes = functools.lru_cache(maxsize=4096)(dtypes.size_in_bytes)
 _to_measure = functools.lru_cache(maxsize=256)(statistics.to_measure)
 
 
+class Viewer(Protocol):
+    def saw(self, step: "OpenStep", entry: Entry, tensor: Any, backend: Backend) -> None: ...
+
+    def all_arrived(self, step: "OpenStep") -> None: ...
+
+
+class Workspace(NamedTuple):
+    """What the steps of one recorder have in common."""
+
+    reporter: Reporter
+    backend: Backend
+    buffers: BufferPool
+    lock: threading.RLock
+    #: Sends a step's data so far to the writer, to make room for more.
+    stream: Callable[["OpenStep"], None]
+
+
 class OpenStep:
     """Each method keeps only what the plan asks for, so callers need not check first."""
 
-    __slots__ = (
-        *("global_step", "mode", "mode_step", "plan", "finished_at", "sent", "times"),
-        *("_recorder", "_data", "_tensors", "_pending", "_buffers", "_held_bytes", "_latest"),
-        "_asked",
-    )
+    #: When the step's update, or its batch outside training, was done; and when it was ended.
+    finished_at: float | None = None
+    ended_at: float | None = None
+    #: The profiler's numbers, kept apart because many steps hold nothing else.
+    times: dict[str, float] | None = None
+    #: The sum of what `record_loss` was given, which beats a loss that the adapter sees.
+    recorded_loss: float | None = None
+    #: Is shown each tensor that is captured, and is told when all have reached the host.
+    viewer: Viewer | None = None
+    #: Whether the writer has a part that is not committed, and the bytes copied since that part.
+    is_streaming = False
+    held_bytes = 0
+    _data: Step | None = None
+    #: The last tensor that was reduced by itself, while its result is pending.
+    _latest: tuple[Entry, Spec, Backend, Any] | None = None
 
     def __init__(
-        self, recorder: "Recorder", global_step: int, mode: Mode, mode_step: int, plan: Plan
+        self, workspace: Workspace, global_step: int, mode: Mode, mode_step: int, plan: Plan
     ) -> None:
         self.global_step = global_step
         self.mode = mode
         self.mode_step = mode_step
         self.plan = plan
-        #: When the step's update, or its batch outside training, was done; else None.
-        self.finished_at: float | None = None
         #: The parts that went to the writer ahead of the step's end.
         self.sent: list[Step] = []
-        #: The profiler's numbers, kept apart because many steps hold nothing else.
-        self.times: dict[str, float] | None = None
-        self._recorder = recorder
-        self._data: Step | None = None
+        self._workspace = workspace
         self._pending: dict[Backend, list[tuple[Any, _Deliver]]] = {}
-        #: The last tensor that was reduced by itself, while its result is pending.
-        self._latest: tuple[Entry, Spec, Backend, Any] | None = None
 
     def capture(
         self, entries: Iterable[Entry], tensors: Iterable[Any], backend: Backend | None = None
     ) -> None:
         """Copy or reduce the tensors now, in batches. One that is None is passed over."""
-        recorder = self._recorder
-        backend = backend or recorder.backend
+        backend = backend or self._workspace.backend
         request_for, describe = self.plan.request, backend.describe
         whole: list[_Item] = []
         reduced: dict[tuple[str, ...], list[_Item]] = {}
@@ -72,14 +91,16 @@ class OpenStep:
             try:
                 item = (entry, tensor, describe(tensor))
             except Exception as error:
-                recorder.skipped(entry, error)
+                self._workspace.reporter.skipped(entry, error)
                 continue
+            if self.viewer is not None:
+                self.viewer.saw(self, entry, tensor, backend)
             if request.columns is not None and statistics.has_statistics(item[2].dtype):
                 reduced.setdefault(request.columns, []).append(item)
                 if not request.whole:
                     continue
             whole.append(item)
-        with recorder.lock:
+        with self._workspace.lock:
             for columns, items in reduced.items():
                 self._attempt(self._reduce, items, backend, columns)
             if whole:
@@ -87,12 +108,12 @@ class OpenStep:
 
     def repeat(self, entry: Entry, same_as: Entry) -> bool:
         """Give `entry` the statistics of the same tensor, just captured. False if that won't do."""
-        with self._recorder.lock:
+        with self._workspace.lock:
             request = self.plan.request(entry)
             if self._latest is None or request is None or request.whole or not request.columns:
                 return False
             latest, spec, backend, pending = self._latest
-            if latest is not same_as or self.plan.request(latest) != request:
+            if self.viewer or latest is not same_as or self.plan.request(latest) != request:
                 return False
             measured = _to_measure(request.columns)
             deliver = self._block_maker([(entry, None, spec)], measured, request.columns)
@@ -102,12 +123,17 @@ class OpenStep:
     def scalar(self, entry: Entry, value: float, spec: Spec = FLOAT) -> None:
         """Add a number that is already on the host; `spec` is how it reads back."""
         if self.plan.request(entry):
-            with self._recorder.lock:
+            with self._workspace.lock:
                 self._hold({entry.name: spec}).scalars[entry.name] = value
+
+    def probe(self, name: str, value: Any, **details: Any) -> None:
+        """Add a probe's number. `details` are as for `Recorder.declare`."""
+        entry = self._workspace.reporter.catalog.declare(name, Kind.PROBE, **details)
+        self.scalar(entry, float(value))
 
     def stamp(self, entry: Entry, timestamp: float | None) -> None:
         """Give a value that was just added a time of its own, or with None the step's."""
-        with self._recorder.lock:
+        with self._workspace.lock:
             data = self._data
             if data is not None and entry.name in data.specs:
                 data.timestamps.pop(entry.name, None)
@@ -116,8 +142,8 @@ class OpenStep:
 
     def timings(self, values: dict[str, float]) -> None:
         """Take over the profiler's numbers, by their declared names. Every worker stores those."""
-        if self._recorder.scope is not Scope.NOTHING:
-            with self._recorder.lock:
+        if self._workspace.reporter.scope is not Scope.NOTHING:
+            with self._workspace.lock:
                 self.times = values if self.times is None else self.times | values
 
     def statistics(
@@ -136,7 +162,7 @@ class OpenStep:
             request = self.plan.request(entry)
             if request is not None and request.columns is not None:
                 groups.setdefault(request.columns, []).append(row)
-        with self._recorder.lock:
+        with self._workspace.lock:
             for columns, rows in groups.items():
                 items = [(entries[row], None, specs[row]) for row in rows]
                 self._block_maker(items, tuple(measured), columns)(np.asarray(values)[rows])
@@ -148,7 +174,7 @@ class OpenStep:
 
         They travel with the step's one transfer. `use` may add to the step.
         """
-        backend = backend or self._recorder.backend
+        backend = backend or self._workspace.backend
         arrays: list[Array] = []
 
         def deliver(array: Array) -> None:
@@ -157,28 +183,38 @@ class OpenStep:
                 try:
                     use(*arrays)
                 except Exception as error:
-                    self._recorder.failed_in_background("deriving a value", error)
+                    self._workspace.reporter.failed_in_background("deriving a value", error)
 
-        with self._recorder.lock:
+        with self._workspace.lock:
             self._open_data()
-            copies = backend.snapshot(tensors, lambda size: np.empty(size, np.uint8))
+            copies = backend.snapshot(tensors, fresh_memory)
             self._pending.setdefault(backend, []).extend((copy, deliver) for copy in copies)
 
     def note(self, kind: str, /, **data: Any) -> None:
         """Add a note that is committed with this step, and that rules see with it."""
-        with self._recorder.lock:
-            self._open_data().notes.append(self._recorder.make_note(kind, data, self.global_step))
+        with self._workspace.lock:
+            self._open_data().notes.append(
+                self._workspace.reporter.make_note(kind, data, self.global_step)
+            )
 
     @property
     def is_empty(self) -> bool:
         """Whether it has nothing, its `times` apart."""
         return self._data is None and not self.sent
 
+    @property
+    def has_arrived(self) -> bool:
+        """Whether `drain` would not have to wait for a device."""
+        return not self._pending or all(
+            backend.is_ready([pending for pending, _ in waiting])
+            for backend, waiting in self._pending.items()
+        )
+
     def has(self, entry: Entry) -> bool:
         parts = self.sent if self._data is None else [*self.sent, self._data]
         return any(entry.name in part.specs for part in parts)
 
-    def drain(self) -> tuple[Step, list[Array]] | None:
+    def drain(self, is_whole: bool) -> tuple[Step, list[Array]] | None:
         """Wait for and hand over what was added since the last call, with its buffers."""
         times, self.times = self.times, None
         if self._data is None and times is None:
@@ -191,9 +227,11 @@ class OpenStep:
                 arrays = backend.fetch([pending for pending, _ in waiting])
                 for (_, deliver), array in zip(waiting, arrays, strict=True):
                     deliver(array)
+            if is_whole and self.viewer is not None:
+                self.viewer.all_arrived(self)
         finally:
             self._data = self._latest = None
-            self._pending = {}
+            self._pending, self.held_bytes = {}, 0
         if times is not None:
             data.scalars.update(times)
             data.specs.update(dict.fromkeys(times, FLOAT))
@@ -204,19 +242,19 @@ class OpenStep:
             return None
         if len(data.blocks) > 1:
             data.blocks = _last_of_each_name(data.blocks)
-        data.mode, data.mode_step, data.wall_time = self.mode, self.mode_step, time.time()
+        data.mode, data.mode_step = self.mode, self.mode_step
+        data.wall_time = self.ended_at or time.time()
         return data, self._buffers
 
     def _open_data(self) -> Step:
         if self._data is None:
-            recorder = self._recorder
+            reporter = self._workspace.reporter
             self._tensors: dict[str, Array] = {}
             self._buffers: list[Array] = []
-            self._held_bytes = 0
             self._asked: dict[str, tuple[str, ...] | None] = {}
             self._data = Step(self.global_step, self.mode, self.mode_step, tensors=self._tensors)
-            self._data.worker, self._data.attempt = recorder.worker.name, recorder.attempt
-            self._data.infos = recorder.catalog.infos
+            self._data.worker, self._data.attempt = reporter.worker.name, reporter.attempt
+            self._data.infos = reporter.catalog.infos
         return self._data
 
     def _hold(self, specs: dict[str, Spec]) -> Step:
@@ -233,7 +271,7 @@ class OpenStep:
             work(items, *arguments)
         except Exception as error:
             if len(items) == 1:
-                self._recorder.skipped(items[0][0], error)
+                self._workspace.reporter.skipped(items[0][0], error)
                 return
             for item in items:
                 self._attempt(work, [item], *arguments)
@@ -274,19 +312,19 @@ class OpenStep:
 
     def _snapshot_within_bound(self, items: list[_Item], backend: Backend) -> None:
         """A step larger than the queue goes to the writer in parts, as it is copied."""
-        bound = self._recorder.settings.queue_bytes // 2
+        bound = self._workspace.reporter.settings.queue_bytes // 2
         self._open_data()
-        start, held = 0, self._held_bytes
+        start, held = 0, self.held_bytes
         for index, (_, _, spec) in enumerate(items):
             size = _size_in_bytes(spec)
             if held and held + size > bound:
                 if index > start:
                     self._attempt(self._snapshot, items[start:index], backend)
-                self._recorder.send_part(self, commit=False)
+                self._workspace.stream(self)
                 start, held = index, 0
             held += size
         self._attempt(self._snapshot, items[start:], backend)
-        self._held_bytes = held
+        self.held_bytes = held
 
     def _snapshot(self, items: list[_Item], backend: Backend) -> None:
         self._open_data()
@@ -306,7 +344,7 @@ class OpenStep:
             self._tensors[name] = array
 
     def _allocate(self, size: int) -> Array:
-        buffer = self._recorder.buffers.take(size)
+        buffer = self._workspace.buffers.take(size)
         self._buffers.append(buffer)
         return buffer
 

@@ -1,19 +1,22 @@
-"""The one path by which the hook tells the user of a gap or a failure."""
+"""The one path by which the hook tells the user, and the run, of a gap or a failure."""
 
 import functools
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from smhook._messages import log
 from smhook._redaction import error_text, redacted
-from smhook.capture.catalog import HEALTH, Catalog, Entry
+from smhook.capture.catalog import HEALTH, Entry
 from smhook.capture.plan import Scope
 from smhook.capture.selection import Selection
+from smhook.capture.sink import Sink
+from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
-from smhook.exceptions import ConfigError, StopTraining
+from smhook.exceptions import ConfigError, MissingFeature, StopTraining
 from smhook.values.info import Kind
+from smhook.values.step import Note
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,18 +24,18 @@ R = TypeVar("R")
 _MOST_SKIPS_LOGGED = 20
 
 
-class Reporter(ABC):
+class Reporter:
     #: False while `smhook run` makes this process's hooks.
     script_has_hook: ClassVar[bool] = True
 
-    catalog: Catalog
-    selection: Selection
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, selection: Selection) -> None:
         self.settings = settings
+        self.selection, self.catalog = selection, selection.catalog
         #: False once the hook is closed or turned off. Guarded callbacks then do nothing.
         self.active = True
-        self.scope = Scope.ALL
+        #: These four are the attempt's. There is no sink between attempts.
+        self.sink: Sink | None = None
+        self.worker, self.scope, self.attempt = Worker(), Scope.ALL, 0
         #: Time spent in guarded callbacks that have returned.
         self.own_seconds = 0.0
         #: The `perf_counter` at which the guarded callback now running began, or 0.
@@ -40,10 +43,31 @@ class Reporter(ABC):
         self._noticed: set[str] = set()
         self._skips = 0
         self._to_raise: BaseException | None = None
+        self._latest_step: int | None = None
+        self._early_notes: list[Note] = []
 
-    @abstractmethod
-    def note(self, kind: str, /, **data: Any) -> None:
-        """Record JSON data in the run."""
+    @property
+    def started(self) -> bool:
+        return self.sink is not None
+
+    def _connect(self, sink: Sink, worker: Worker, scope: Scope, attempt: int) -> None:
+        self.sink, self.worker, self.scope, self.attempt = sink, worker, scope, attempt
+        early, self._early_notes, self._latest_step = self._early_notes, [], None
+        for note in early if scope is Scope.ALL else ():
+            sink.note(replace(note, worker=worker.name, attempt=attempt))
+
+    def make_note(self, kind: str, data: dict[str, Any], global_step: int | None) -> Note:
+        return Note(kind, data, global_step, time.time(), self.worker.name, self.attempt)
+
+    def store_note(self, kind: str, /, **data: Any) -> None:
+        """Record JSON data in the run, from any thread. Any worker's note is stored."""
+        note = self.make_note(kind, data, self._latest_step)
+        (self._early_notes.append if self.sink is None else self.sink.note)(note)
+
+    def attach(self, name: str, data: bytes) -> None:
+        """Store a file in the run, from any thread. `Trial.read_attachment` gives it back."""
+        if self.sink is not None:
+            self.sink.attach(name, data)
 
     def notice(
         self,
@@ -68,7 +92,7 @@ class Reporter(ABC):
             if kinds := frozenset(unseen):
                 quiet |= not any(kinds & self.catalog.possible_kinds(x) for x in self._chosen())
             (log.debug if quiet else log.warning)("smhook: %s", message)
-            self.note("notice", key=key, message=message)
+            self.store_note("notice", key=key, message=message)
 
     def skipped(self, entry: Entry, reason: BaseException | str) -> None:
         """Say once that a selected tensor could not be stored."""
@@ -102,6 +126,8 @@ class Reporter(ABC):
 
     def failed_in_background(self, what: str, error: BaseException) -> None:
         """As `failed`, for another thread: `strict` raises at the next step, flush or close."""
+        if isinstance(error, MissingFeature):  # it has had its notice
+            return
         log.debug("smhook: %s failed", what, exc_info=error)
         outcome = "" if self.settings.strict else " Training goes on."
         self.notice(f"failed:{what}", f"{what} failed: {error_text(error)}.{outcome}")

@@ -40,12 +40,12 @@ class Selection:
         self.version = 0
         #: `Collection.edits` when the schedules were worked out.
         self._built_at: int | None = None
-        self._catalog = catalog
+        self.catalog = catalog
         #: The collection that is saved whatever else is selected.
         self.always = always
         self._default = SaveConfig(save_interval=default_interval)
         self._scope = Scope.ALL
-        self._added: list[str] = []
+        self.added: list[str] = []
         #: The collections as the settings alone give them.
         self._stated: dict[str, Collection] = {}
         self._schedules: dict[Mode, list[tuple[str, Schedule]]] = {}
@@ -63,19 +63,19 @@ class Selection:
         for name in dict.fromkeys([*self._stated, *stated, *settings.include_collections]):
             blank = Collection(name)
             before, after = self._stated.get(name, blank), stated.get(name, blank)
-            self._catalog.collection(name).restate(before, after)
+            self.catalog.collection(name).restate(before, after)
         self._stated = stated
         self.forget_plans()
 
     def add(self, collection: Collection) -> None:
-        self._catalog.collections[collection.name] = collection
+        self.catalog.collections[collection.name] = collection
         self.select(collection.name)
 
     def select(self, name: str) -> None:
         """Save a collection in addition to what the settings ask for."""
-        if name not in self._added:
-            self._catalog.collection(name)
-            self._added.append(name)
+        if name not in self.added:
+            self.catalog.collection(name)
+            self.added.append(name)
             self.forget_plans()
 
     def forget_plans(self) -> None:
@@ -96,7 +96,7 @@ class Selection:
 
     def asked(self) -> list[str]:
         """Those that the user chose. With no selection, that counts as choosing `health`."""
-        settings, catalog = self._settings, self._catalog
+        settings, catalog = self._settings, self.catalog
         names = [*settings.include_collections, *["all"] * settings.save_all]
         if not names and not settings.include_regex:
             names.append(HEALTH)
@@ -104,7 +104,7 @@ class Selection:
             names += [name for name, each in catalog.collections.items() if each.has_members]
         if catalog.collections["default"].has_members:
             names.append("default")
-        return list(dict.fromkeys([*names, *self._added, self.always]))
+        return list(dict.fromkeys([*names, *self.added, self.always]))
 
     def due(self, mode: Mode, mode_step: int, stretch: Stretch) -> list[str]:
         if self._built_at != Collection.edits:
@@ -126,7 +126,7 @@ class Selection:
             reductions = {name: self._reductions(name) for name in due}
             health = self._settings.health
             is_added = health and HEALTH not in self.asked()
-            self._plans[key] = Plan(self._catalog, reductions, mode, self._scope, health, is_added)
+            self._plans[key] = Plan(self.catalog, reductions, mode, self._scope, health, is_added)
         schedules = self._schedules[mode]
         end = min(when.next_change(mode_step, self.stretch.of(name)) for name, when in schedules)
         self._spans[mode] = (mode_step, end, self._plans[key])
@@ -137,7 +137,7 @@ class Selection:
         self._spans.clear()
 
     def schedule(self, name: str, mode: Mode) -> Schedule:
-        own = self._catalog.collections[name].save_config
+        own = self.catalog.collections[name].save_config
         if name == HEALTH:
             return Schedule.resolve(mode, own or _HEALTH_SCHEDULE, SaveConfig(save_interval=25))
         return Schedule.resolve(mode, own, self._settings.save_config, self._default)
@@ -146,7 +146,7 @@ class Selection:
         """Every collection as JSON data, for the run."""
         selected = self.names()
         described = {}
-        for name, collection in self._catalog.collections.items():
+        for name, collection in self.catalog.collections.items():
             reductions = self._reductions(name)
             schedules = {mode.name: asdict(self.schedule(name, mode)) for mode in Mode}
             for schedule in schedules.values():
@@ -161,7 +161,7 @@ class Selection:
         return described
 
     def _reductions(self, name: str) -> ReductionConfig | None:
-        own = self._catalog.collections[name].reduction_config
+        own = self.catalog.collections[name].reduction_config
         return own if name == HEALTH else own or self._settings.reduction_config or _WHOLE
 
     def _rebuild(self) -> None:
@@ -173,15 +173,15 @@ class Selection:
         self._schedules = {
             mode: [(name, self.schedule(name, mode)) for name in names] for mode in Mode
         }
-        for entry in list(self._catalog.entries.values()):
-            self._catalog.amend(entry)
+        for entry in list(self.catalog.entries.values()):
+            self.catalog.amend(entry)
 
     def _refuse_unknown(self, only_typos: bool) -> None:
         """A name can be given patterns until the first step, so before it only typos are sure."""
-        built_in = self._catalog.kinds_of
+        built_in = self.catalog.kinds_of
         for name in self._settings.include_collections:
-            is_known = name in built_in or name in self._added
-            if is_known or self._catalog.collections[name].has_members:
+            is_known = name in built_in or name in self.added
+            if is_known or self.catalog.collections[name].has_members:
                 continue
             close = difflib.get_close_matches(name.lower(), built_in, n=1, cutoff=0.8)
             if only_typos and not (close and close[0] not in name):

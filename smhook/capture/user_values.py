@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from smhook.capture.backend import NUMPY, Backend
+from smhook.capture.backend import NUMPY, Backend, fresh_memory
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.exceptions import ConfigError, UnsupportedTensor
-from smhook.values.info import Kind
+from smhook.values import names
+from smhook.values.info import Kind, Spec
+from smhook.values.statistics import Array
 
 #: In the year 5138. The present, counted in milliseconds, is beyond it.
 _LATEST_TIMESTAMP = 1e11
@@ -42,7 +44,7 @@ def save_value(
             )
         if not recorder.has_steps or not recorder.started:
             # It waits for the first step, and may be changed before then.
-            copies = backend.snapshot([value], lambda size: np.empty(size, np.uint8))
+            copies = backend.snapshot([value], fresh_memory)
             value, backend = backend.fetch(copies)[0], NUMPY
     except (TypeError, ValueError) as error:
         recorder.skipped(entry, error)
@@ -55,7 +57,7 @@ def save_value(
 
     def save(step: OpenStep) -> None:
         if entry.named_collections:  # which may have been selected just now
-            recorder.plan_again(step)
+            step.plan = recorder.selection.plan(step.mode, step.mode_step)
         if step.has(entry):
             message = f"{name} was saved twice in one step; the last value is kept."
             recorder.notice(f"repeated:{name}", message)
@@ -63,6 +65,23 @@ def save_value(
         step.stamp(entry, timestamp)
 
     recorder.on_current_step(save)
+
+
+def add_loss(recorder: Recorder, loss: Any, backend: Backend, step: OpenStep) -> None:
+    entry = recorder.declare(names.LOSS, Kind.LOSS)
+
+    def add(array: Array) -> None:
+        step.recorded_loss = (step.recorded_loss or 0.0) + float(np.mean(array, dtype=np.float64))
+        step.scalar(
+            entry, step.recorded_loss, Spec("float64" if backend is NUMPY else "float32", ())
+        )
+
+    copies = backend.snapshot([loss], fresh_memory)
+    if backend.is_ready(copies):
+        add(*backend.fetch(copies))
+    else:
+        step.recorded_loss = step.recorded_loss or 0.0
+        step.on_host([loss], add, backend)
 
 
 def set_timestamp(recorder: Recorder, name: str, timestamp: Any) -> None:

@@ -62,7 +62,7 @@ def main(order: Order, ending: Ending) -> None:
     if not runs:
         say(
             "smhook: found nothing to attach to, so nothing was recorded. It attaches when a "
-            "PyTorch, Keras, MXNet or XGBoost model is trained."
+            f"model of one of these is trained: {', '.join(order.frameworks)}."
         )
     remark = " The script made its own hook, and was left alone." * any(runs.values())
     calm: dict[str, list[Judged]] = {}

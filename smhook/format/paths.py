@@ -18,7 +18,7 @@ _SEGMENT = re.compile(
 _ATTEMPT_FILE = re.compile(rf"{ATTEMPTS}/{_ATTEMPT}\.json")
 _OTHER_FILES = (
     re.compile(rf"{SEATS}/{_ATTEMPT}/[0-9]+"),
-    re.compile(rf"{STOP}/(order\.json|[0-9a-f]+-[0-9]+/[0-9]+)"),
+    re.compile(rf"{STOP}/(order\.json|(ready|[0-9a-f]+-[0-9]+)/[0-9]+)"),
     re.compile(rf"{FILES}/{_WRITER}/.+"),
     re.compile(rf"{TENSORBOARD}/(.+/)?events\.out\.tfevents\.[0-9]+\.smhook-[^/]+"),
 )

@@ -94,9 +94,8 @@ def info_to_json(info: TensorInfo) -> dict[str, Any]:
 
 def info_from_json(data: Mapping[str, Any]) -> TensorInfo:
     shard = data.get("shard")
-    texts = {
-        key: str(data[key]) for key in ("layer", "layer_type", "model", "source") if key in data
-    }
+    keys = ("layer", "layer_type", "model", "source", "curve")
+    texts = {key: str(data[key]) for key in keys if key in data}
     return TensorInfo(
         str(data["name"]),
         Kind(data["kind"]),

@@ -23,10 +23,11 @@ from smhook.job import joining, sigterm
 from smhook.job.announcement import announce
 from smhook.job.history import Evidence
 from smhook.job.training import Training
-from smhook.model.mode import Mode, Position
+from smhook.model.mode import Mode
 from smhook.reader.journal import Ending
 from smhook.storage import LocalStore, Store, open_store
 from smhook.values.info import TensorInfo
+from smhook.values.position import Position
 from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.background import BackgroundWriter, Export
 from smhook.writer.cap import SizeCap
@@ -106,7 +107,7 @@ class Attempt:
             self._recorder.failed(f"opening {self._store.url}", error)
         finally:
             number = self._joining.ticket.attempt.number if self._joining else 0
-            self._recorder.start(self, self._worker, self._scope, number, self._start)
+            self._recorder.begin_attempt(self, self._worker, self._scope, number, self._start)
         threading.Thread(target=self._commit_on_time, name="smhook-timer", daemon=True).start()
         if self._joining is not None:
             with contextlib.suppress(OSError, ValueError):  # not every interpreter has signals
@@ -138,12 +139,12 @@ class Attempt:
     def flush_for_signal(self, is_fatal: bool, timeout: float) -> None:
         recorder, deadline = self._recorder, time.monotonic() + timeout
         # If the process is to die, the lock is kept, so that no step begins after the ending.
-        if recorder.lock.acquire(timeout=timeout / 4):
+        if recorder.commits.lock.acquire(timeout=timeout / 4):
             try:
                 self._commit_finished(older_than=0.0)
             finally:
                 if not is_fatal:
-                    recorder.lock.release()
+                    recorder.commits.lock.release()
         if is_fatal:
             self._close_writer(self._termination, max(0.0, deadline - time.monotonic()))
         elif self._writer is not None:

@@ -37,7 +37,7 @@ class ConfigWatch(Listener):
         self._edits: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._complaint: str | None = None
-        recorder.mute(self, self._sources.path is None)
+        recorder.listeners.mute(self, self._sources.path is None)
 
     def attempt_began(self) -> None:
         if self._sources.path is not None:
@@ -94,17 +94,22 @@ class ConfigWatch(Listener):
                 changes[key] = {"from": before.get(key), "to": after.get(key)}
         if changes and recorder.scope is Scope.ALL:
             step = recorder.position.global_step
-            recorder.note("settings", file=sources.path, from_step=step, changes=changes)
+            recorder.store_note("settings", file=sources.path, from_step=step, changes=changes)
             log.info("smhook: from step %d, %s changes %s.", step, sources.path, ", ".join(changes))
 
     def _reconfigure(self, settings: Settings) -> None:
         recorder, last_good = self._recorder, self._recorder.settings
         try:
-            recorder.reconfigure(settings)
+            self._put_in_force(settings)
             recorder.selection.validate()
         except ConfigError as error:
-            recorder.reconfigure(last_good)
+            self._put_in_force(last_good)
             raise ConfigError(f"{self._sources.path}: {error}") from None
+
+    def _put_in_force(self, settings: Settings) -> None:
+        self._recorder.settings = settings
+        self._recorder.selection.configure(settings)
+        self._recorder.listeners.tell("settings_changed", settings)
 
     def _say_unused(self, key: str, reason: str) -> None:
         message = f"The edit of {key} in {self._sources.path} has no effect: {reason}."

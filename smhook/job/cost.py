@@ -107,13 +107,13 @@ class CostMeter(Listener):
 
     def attempt_began(self) -> None:
         self._began = self._mark = self._recorder.clocks()
-        self._recorder.mute(self, False)
-        self._recorder.show_timed_steps(self, True)
+        self._recorder.listeners.mute(self, False)
+        self._recorder.commits.show_timed_steps(self, True)
         self._first_step = self._recorder.position.global_step
         #: Those that were measured.
         self._steps = 0
         self._estimated = False
-        self._mode, self._due = Mode.GLOBAL, frozenset[str]()
+        self._mode = Mode.GLOBAL
         self._mode_counts: Counter[Mode] = Counter()
         self._training: deque[float] = deque(maxlen=50)
         self._quiet: deque[float] = deque(maxlen=25)
@@ -132,15 +132,16 @@ class CostMeter(Listener):
             self._began = self._mark
         else:
             self._add_sample(self._mark[0] - last_mark[0], self._mark[1] - last_mark[1])
-        self._mode, self._due = step.mode, step.plan.collections
+        self._mode = step.mode
         self._count_skipped(step)
 
     def step_ended(self, step: Step) -> None:
         size: Counter[str] = Counter()
         unscheduled = {"": _RECORD_BYTES}  # the step's own record has no name
+        collections = self._recorder.selection.plan(step.mode, step.mode_step).collections
         for name, count in stored_bytes(step).items():
             info = step.infos[name]
-            if due := [each for each in info.collections if each in self._due]:
+            if due := [each for each in info.collections if each in collections]:
                 owner = min(due, key=lambda each: each == HEALTH)
                 size[owner] += count
                 self._work[owner] += math.prod(step.specs[name].shape) + _ELEMENTS_PER_TENSOR
@@ -160,7 +161,7 @@ class CostMeter(Listener):
         if not self._estimated and self._training:
             self._announce(self.estimate())
         now, own = recorder.clocks()
-        recorder.note(
+        recorder.store_note(
             "cost",
             steps=recorder.position.global_step - self._first_step,
             seconds=now - self._began[0],
@@ -229,7 +230,7 @@ class CostMeter(Listener):
         if stretch != recorder.selection.stretch:
             recorder.selection.set_stretch(stretch)
             budget = recorder.settings.max_overhead
-            recorder.note(
+            recorder.store_note(
                 "budget",
                 stretch=stretch.selected,
                 health_stretch=stretch.health,
@@ -242,13 +243,13 @@ class CostMeter(Listener):
         selection = self._recorder.selection
         if selection.stretch != NO_STRETCH:
             unstretched = selection.due(step.mode, step.mode_step, NO_STRETCH)
-            self._skipped.update(name for name in unstretched if name not in self._due)
+            self._skipped.update(x for x in unstretched if x not in step.plan.collections)
 
     def _announce(self, estimate: Estimate) -> None:
         self._estimated = True
         recorder, dearest = self._recorder, estimate.dearest(estimate.secs)
-        recorder.mute(self, recorder.settings.max_overhead is None)
-        recorder.show_timed_steps(self, False)
+        recorder.listeners.mute(self, recorder.settings.max_overhead is None)
+        recorder.commits.show_timed_steps(self, False)
         if recorder.scope is not Scope.ALL:
             return
         figures: dict[str, Any] = {
@@ -257,7 +258,7 @@ class CostMeter(Listener):
             "bytes_per_hour": estimate.bytes_per_hour,
             "dearest": dearest,
         }
-        recorder.note("estimate", **figures)
+        recorder.store_note("estimate", **figures)
         text = f"smhook{' dry run' * recorder.settings.dry_run}: {estimate_text(**figures)}"
         advice = self._advice(estimate)
         if advice:

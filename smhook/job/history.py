@@ -13,12 +13,13 @@ from smhook.format import paths
 from smhook.format.paths import AttemptId
 from smhook.job import trail
 from smhook.job.trail import Trail
-from smhook.model.mode import Mode, Position
+from smhook.model.mode import Mode
 from smhook.reader import smdebug
 from smhook.reader.journal import Header, Journal
 from smhook.reader.native_source import NativeSource, list_writers
 from smhook.reader.timeline import Timeline
 from smhook.storage import Store
+from smhook.values.position import Position
 from smhook.values.statistics import Floats
 
 #: How far back a start is looked for, since other jobs may have used the run in between.

@@ -25,8 +25,9 @@ from smhook.format import paths, records, run_file
 from smhook.format.paths import AttemptId
 from smhook.job.history import Continued, Earlier, Evidence, History, Resume
 from smhook.job.trail import Trail
-from smhook.model.mode import Mode, Position
+from smhook.model.mode import Mode
 from smhook.storage import Store
+from smhook.values.position import Position
 
 _CLOCK_SKEW_SECS = 60.0
 #: How long the first step waits to learn that the store is out.

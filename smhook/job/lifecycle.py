@@ -4,29 +4,27 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from smhook._messages import log
 from smhook.cluster import ray
 from smhook.job import ending, sigterm
 
-if TYPE_CHECKING:
-    from smhook.job.session import Session
+H = TypeVar("H")
 
-_open_hooks: list["Session"] = []
+_open_hooks: list[Any] = []
 #: Each is told what ended the process, once the open hooks are closed.
 exit_watchers: list[Callable[[BaseException], None]] = []
 _exit_handler_pid = 0
 
 
-def open_hooks() -> list["Session"]:
-    """The hooks that are neither closed nor off, oldest first."""
-    return list(_open_hooks)
+def open_hooks(kind: type[H]) -> list[H]:
+    """The hooks of this class that are neither closed nor off, oldest first."""
+    return [hook for hook in _open_hooks if isinstance(hook, kind)]
 
 
-def register(hook: "Session") -> None:
+def register(hook: object) -> None:
     global _exit_handler_pid
     _open_hooks.append(hook)
     if _exit_handler_pid != os.getpid():
@@ -41,26 +39,12 @@ def register(hook: "Session") -> None:
             log.warning("smhook: this Ray may kill a worker whose hook is still open: %s", error)
 
 
-def register_before(hook: "Session", later: "Session") -> None:
+def register_before(hook: object, later: object) -> None:
     _open_hooks.insert([x is later for x in _open_hooks].index(True), hook)
 
 
-def unregister(hook: "Session") -> None:
+def unregister(hook: object) -> None:
     _open_hooks[:] = [other for other in _open_hooks if other is not hook]
-
-
-def close_earlier_hooks(hook: "Session") -> None:
-    """Close the hooks made before this one on its folder, as when a notebook cell runs twice."""
-    for other in open_hooks():
-        if other is hook:
-            return
-        mine, theirs = hook.recorder.settings, other.recorder.settings
-        is_rival = (mine.out_dir, mine.rank) == (theirs.out_dir, theirs.rank)
-        thread = other._thread
-        is_busy = thread is not threading.current_thread() and thread.is_alive()
-        is_over = other.recorder.started and not is_busy and other is not hook._earlier
-        if is_rival and is_over and not mine.dry_run:
-            other._close(None)
 
 
 def is_main_process() -> bool:
@@ -69,7 +53,7 @@ def is_main_process() -> bool:
 
 def _close_all() -> None:
     error = ending.error_at_exit()
-    for hook in reversed(open_hooks()):
+    for hook in _open_hooks[::-1]:
         try:
             hook._close(error, at_exit=True)
         except Exception as failure:

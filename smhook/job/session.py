@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.catalog import NETWORK_COLLECTIONS, Catalog
-from smhook.capture.open_step import OpenStep
+from smhook.capture.mismatches import Mismatches
 from smhook.capture.recorder import Recorder
 from smhook.capture.selection import Selection
 from smhook.cluster.launchers import resolve_worker
@@ -23,13 +24,17 @@ from smhook.config.sources import naming_the_file
 from smhook.exceptions import ConfigError
 from smhook.job import lifecycle
 from smhook.job.attempt import Attempt
+from smhook.job.config_watch import ConfigWatch
+from smhook.job.cost import CostMeter
 from smhook.job.ending import FINISHED, cause_of, ending_of, is_on_its_way_up
 from smhook.job.history import Evidence, Resume
-from smhook.job.listeners import build_listeners
+from smhook.job.stopping import Channel, Stopping
 from smhook.job.training import Training
-from smhook.model.mode import Position
+from smhook.profiler.listener import Profiler
 from smhook.reader.journal import VOID, Ending
+from smhook.rules.live import LiveRules
 from smhook.values.info import Kind
+from smhook.values.position import Position
 
 H = TypeVar("H", bound="Session")
 
@@ -55,10 +60,12 @@ class Session:
         catalog = Catalog(self.built_in_collections)
         with naming_the_file(settings):
             selection = Selection(catalog, settings, self.always_saved, self.default_interval)
-        self.recorder = Recorder(settings, catalog, selection, self._backend(), self._start)
+        self.recorder = Recorder(settings, selection, self._backend(), self._start)
         self._attempt: Attempt | None = None
         self._training = Training(self.recorder)
-        self._loss_so_far: tuple[OpenStep, float] | None = None
+        #: For the adapter: its `agree`, and the marks of phases. Both do nothing while off.
+        self._stopping = Stopping(self.recorder, self._framework_channel)
+        self._profiler = Profiler(self.recorder, self.framework)
         #: The hook that holds the training before this one, until that is known to be over.
         self._earlier: Any = None
         #: The ids of what it was given to follow, all of which it keeps alive.
@@ -75,7 +82,14 @@ class Session:
     def _add_listeners(self) -> None:
         recorder = self.recorder
         with naming_the_file(recorder.settings):
-            recorder.add_listeners([self._training, *build_listeners(recorder, self._arguments)])
+            self._profiler.switch_on_if_asked()
+            watchers = (
+                Mismatches(recorder),
+                CostMeter(recorder),
+                ConfigWatch(recorder, self._arguments),
+            )
+            recorder.listeners.add([self._training, *watchers, self._profiler])
+            recorder.listeners.add([LiveRules(recorder), self._stopping])
 
     @property
     def out_dir(self) -> str:
@@ -91,6 +105,10 @@ class Session:
 
     def _framework_worker(self) -> Worker | None:
         """Rank and world size, if the framework has a group running. No collective may be used."""
+        return None
+
+    def _framework_channel(self) -> Channel | None:
+        """The group's key-value service, if it has one. Else ranks agree to stop in `out_dir`."""
         return None
 
     def _setup(self) -> None:
@@ -178,12 +196,23 @@ class Session:
         with naming_the_file(recorder.settings):
             recorder.selection.validate()
         worker = resolve_worker(recorder.settings, self._framework_worker())
-        lifecycle.close_earlier_hooks(self)
+        self._close_earlier_hooks()
         framework = {"name": self.framework, "version": self._framework_version()}
         evidence, is_repeat = self._evidence(), self._has_started
         self._resume, self._has_started, self._thread = None, True, threading.current_thread()
         self._attempt = Attempt(recorder, worker, framework, self._training, self.has_replicas)
         self._attempt.begin(evidence, is_repeat)
+
+    def _close_earlier_hooks(self) -> None:
+        """Those made before this one on its folder, as when a notebook cell runs twice."""
+        mine = self.recorder.settings
+        for other in itertools.takewhile(lambda x: x is not self, lifecycle.open_hooks(Session)):
+            theirs, thread = other.recorder.settings, other._thread
+            is_rival = (mine.out_dir, mine.rank) == (theirs.out_dir, theirs.rank)
+            is_busy = thread is not threading.current_thread() and thread.is_alive()
+            is_over = other.recorder.started and not is_busy and other is not self._earlier
+            if is_rival and is_over and not mine.dry_run:
+                other._close(None)
 
     def _evidence(self) -> Evidence:
         training, resume = self._training, self._resume
@@ -203,14 +232,14 @@ class Session:
         """Write everything. The next step, if there is one, starts a new attempt."""
         recorder = self.recorder
         try:
-            recorder.guard("ending the run", recorder.finish)()
+            recorder.guard("ending the run", recorder.commit_attempt)()
         finally:
             if (attempt := self._attempt) is not None:
                 if recorder.stop_reason is not None and ending.outcome in ("finished", "stopped"):
                     ending = Ending("stopped", recorder.stop_reason)
                 attempt.end(ending)  # if Ctrl-C interrupts it, the attempt is kept for `close`
                 self._attempt, self._is_whole = None, self._is_whole and attempt.flush(0.0)
-            recorder.stop()
+            recorder.leave_attempt()
         recorder.raise_stored_failure()
 
     def _place_of(self, error: BaseException) -> dict[str, Any]:
@@ -244,7 +273,8 @@ class Session:
             self._end_attempt(ending)
         finally:
             if self._attempt is None or not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                recorder.shut_down()
+                recorder.active = False
+                recorder.listeners.clear()  # they may hold the model
                 lifecycle.unregister(self)
 
     def _if_exit_is_due_to(self, handled: Ending, error: BaseException) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from smhook.job import lifecycle
+from smhook.job.choices import Choices
 from smhook.job.session import Session
 from smhook.reader.journal import VOID, Ending
 
@@ -15,8 +16,8 @@ class Succession(Session):
 
     def _take_over(self, model: object) -> None:
         """Have any other hook let go of a model, or optimizer, that this one is given."""
-        hooks = () if self.recorder.settings.dry_run else lifecycle.open_hooks()
-        for other in (each for each in hooks if isinstance(each, Succession)):
+        hooks = () if self.recorder.settings.dry_run else lifecycle.open_hooks(Succession)
+        for other in hooks:
             if other not in (self, self._earlier) and id(model) in other._given:
                 message = (
                     f"{type(model).__name__} was given to a new hook, on {self.out_dir}, so the "
@@ -50,10 +51,7 @@ class Succession(Session):
         vars(earlier).update(vars(self))
         lifecycle.register_before(earlier, self)
         self._build(old.settings)
-        self.recorder.fixed_mode = old.fixed_mode
-        self.recorder.catalog.collections.update(old.catalog.collections)
-        for name in old.selection._added:
-            self.recorder.selection.select(name)
+        Choices.of(old).apply(self.recorder)
         self._earlier, self._is_known_new = earlier, True
         self._add_listeners()
         self._setup()

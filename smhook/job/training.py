@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from smhook._redaction import redacted
+from smhook.capture.backend import fresh_memory
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
@@ -69,7 +70,7 @@ class Training(Listener):
         """The weights of these names as a trail holds them, now. This waits for the device."""
         backend = self._recorder.backend
         picked = _pick(trainee or self.trainee, names)
-        copies = backend.snapshot(list(picked.values()), lambda size: np.empty(size, np.uint8))
+        copies = backend.snapshot(list(picked.values()), fresh_memory)
         return _as_row(names, dict(zip(picked, backend.fetch(copies), strict=True)))
 
     def is_copied_by(self, trainee: Trainee) -> bool:
@@ -116,9 +117,6 @@ class Training(Listener):
 
             step.on_host(list(picked.values()), add)
 
-    def idle_step_passing(self, step: OpenStep) -> bool:
-        return step.mode_step + 1 < self._next_sample or self._saves_nothing(step)
-
     def step_finished(self, step: OpenStep) -> None:
         if self.on_update is not None and step.mode is Mode.TRAIN:
             self.on_update()
@@ -130,7 +128,7 @@ class Training(Listener):
             plain = {k: x if type(x) in (int, float) else redacted(x) for k, x in given.items()}
             if plain:
                 self._is_described = True
-                self._recorder.note(HYPERPARAMETERS, **plain)
+                self._recorder.store_note(HYPERPARAMETERS, **plain)
 
     def _saves_nothing(self, step: OpenStep) -> bool:
         """Such a step copies nothing. A rank that never writes needs its trail all the same."""
@@ -139,7 +137,7 @@ class Training(Listener):
     def _add(self, sample: Sample) -> None:
         self.trail.samples.append(sample)
         if self._recorder.scope is Scope.ALL:
-            self._recorder.note(trail.NOTE, **self.trail.to_note(self._noted))
+            self._recorder.store_note(trail.NOTE, **self.trail.to_note(self._noted))
             self._noted = len(self.trail.samples)
 
 

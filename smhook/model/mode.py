@@ -1,16 +1,13 @@
-"""Modes, and a job's position on the step axis."""
+"""What a step is for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
 
 from smhook._messages import nearest
 from smhook.exceptions import ConfigError
 
 
 class Mode(Enum):
-    """What a step is for. When reading, GLOBAL counts the steps of all modes."""
+    """When reading, GLOBAL counts the steps of all modes."""
 
     TRAIN = 1
     EVAL = 2
@@ -27,31 +24,3 @@ def as_mode(value: Mode | str) -> Mode:
     if isinstance(value, str) and value.upper() in Mode.__members__:
         return Mode[value.upper()]
     raise ConfigError(f"mode: {value!r} is not a mode. {nearest(value, Mode.__members__)}")
-
-
-@dataclass(frozen=True, slots=True)
-class Position:
-    """The numbers that the next step gets: among all steps, and within each mode."""
-
-    global_step: int = 0
-    mode_steps: Mapping[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
-
-    def __add__(self, other: "Position") -> "Position":
-        counts = {mode: self.mode_steps[mode] + other.mode_steps[mode] for mode in Mode}
-        return Position(self.global_step + other.global_step, counts)
-
-    def lead_over(self, other: "Position") -> "Position":
-        counts = {mode: max(self.mode_steps[mode] - other.mode_steps[mode], 0) for mode in Mode}
-        return Position(max(self.global_step - other.global_step, 0), counts)
-
-    def to_json(self) -> dict[str, int]:
-        by_mode = {mode.name: self.mode_steps.get(mode, 0) for mode in Mode}
-        return {"global_step": self.global_step, **by_mode}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Position":
-        mode_steps = {mode: data.get(mode.name, 0) for mode in Mode}
-        counts = (data["global_step"], *mode_steps.values())
-        if not all(isinstance(count, int) and 0 <= count < 2**62 for count in counts):
-            raise ValueError(f"step counts must be whole numbers from 0, not {dict(data)!r}")
-        return cls(data["global_step"], mode_steps)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import psutil
 
@@ -23,41 +23,54 @@ from smhook.profiler.system import usable_cores
 from smhook.profiler.timer import EventSource, StepTimer
 from smhook.profiler.windows import Tool, Windows
 
+R = TypeVar("R")
+
+_FOLDERS = {"torch": "pytorch", "none": "other"}
+
 
 class Profiler(Listener):
-    """An adapter finds it with `recorder.listener(Profiler)`, and marks phases as they begin.
+    """An adapter has it as the hook's `_profiler`, and marks phases as they begin.
 
     Marks come from the training thread, and do nothing while profiling is off.
     """
 
     _is_first_in_process: ClassVar[bool] = True
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, framework: str) -> None:
         #: Whether steps are being timed. It can change between steps.
         self.on = False
         #: The framework's own profiler, for `detailed` windows.
         self.detailed: Tool | None = None
-        #: The framework's folder in smdebug's layout: "pytorch", "tensorflow".
-        self.framework = "other"
+        #: The framework's folder in smdebug's layout.
+        self.folder = _FOLDERS.get(framework, framework)
         #: Where `load_batch` events come from. Each is asked every few seconds.
         self.sources: list[EventSource] = []
         #: The thread that began the last step. Only its waits hold training up.
         self.training_thread = threading.get_ident()
         self._clock = PhaseClock(recorder)
-        #: The marks, as PhaseClock describes them.
-        self.enter, self.carve = self._clock.enter, self._clock.carve
+        #: Begins a phase, and returns the one that it replaces.
+        self.enter = self._clock.enter
         self._recorder = recorder
         self._timer: StepTimer | None = None
-        self._time_idle_step = recorder.guard("timing a step", StepTimer.store_step_alone)
         self._windows = Windows(recorder, self)
         self._switches: list[Callable[[bool], object]] = []
         self._untold: dict[str, str] = {}
-        self._own_config = parse_profile(recorder.settings.profile)
-        self._file = ProfilerConfigFile.find(recorder)
+
+    def switch_on_if_asked(self) -> None:
+        self._own_config = parse_profile(self._recorder.settings.profile)
+        self._file = ProfilerConfigFile.find(self._recorder)
         self._job_began: float | None = self._beginning_of_job()
         self._configure()
 
     # For adapters
+
+    def during(self, phase: Phase, function: Callable[..., R], /, *arguments: Any) -> R:
+        """Make a call that counts as this phase. The phase before it then goes on."""
+        previous = self.enter(phase)
+        try:
+            return function(*arguments)
+        finally:
+            self.enter(previous)
 
     def cannot_tell(self, *phases: Phase, why: str) -> None:
         """Record that these phases are not measured. Their time counts as `other`."""
@@ -110,7 +123,7 @@ class Profiler(Listener):
         job_began, self._job_began = self._job_began, None
         if self._timer is None:
             if self._file is None:  # only `settings_changed` can turn it on now
-                self._recorder.mute(self)
+                self._recorder.listeners.mute(self)
             return
         ended = self._timer.store_step(step)
         if job_began is not None and ended is not None:
@@ -119,13 +132,6 @@ class Profiler(Listener):
             if self._windows.are_slowing_steps:
                 step.timings({stored.IN_WINDOW: 1.0})
             self._windows.step_ending(step)
-
-    def idle_step_passing(self, step: OpenStep) -> bool:
-        if self._windows.pending and self._windows.concern(step):
-            return False
-        if self._file is not None and self._file.is_due:
-            return False
-        return self._timer is None or bool(self._time_idle_step(self._timer, step))
 
     def settings_changed(self, settings: Settings) -> None:
         self._own_config = parse_profile(settings.profile)
@@ -155,7 +161,7 @@ class Profiler(Listener):
         if config is None:
             self._stop()
         elif self._timer is None:
-            self._recorder.mute(self, False)
+            self._recorder.listeners.mute(self, False)
             self._clock.reset(is_running=True)
             self._timer = StepTimer(self._recorder, self._clock, config.sample_secs, self.sources)
             self._describe_process()

@@ -25,7 +25,7 @@ class Phase(IntEnum):
 PHASE_NAMES = tuple(phase.name.lower() for phase in Phase)
 # An enum's attributes are slow to look up, and these are needed on every step.
 _OPTIMIZER, _SMHOOK = int(Phase.OPTIMIZER), int(Phase.SMHOOK)
-_COMPUTING = frozenset({Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER})
+COMPUTING = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 
 
 class DeviceClock(Protocol):
@@ -65,7 +65,6 @@ class PhaseClock:
         self.device: DeviceClock | None = None
         self._is_running = is_running
         self._phase = Phase.OTHER
-        self._has_carved = False
         self._marks: FlatMarks = []
         #: Those of the latest marks, as far back as all have one.
         self._stamps: list[Any] = []
@@ -86,12 +85,6 @@ class PhaseClock:
             self._compact()
         return previous
 
-    def carve(self, phase: Phase, seconds: float) -> None:
-        """Say afterwards that the first `seconds` since the last mark were `phase`."""
-        if self._marks and seconds > 0:
-            self._add_span(phase, min(seconds, time.perf_counter() - self._marks[-2]))
-            self._stamps, self._has_carved = [], True
-
     def step_began(self) -> None:
         if not self._marks:
             self.enter(self._phase)
@@ -99,7 +92,7 @@ class PhaseClock:
     def step_finished(self) -> None:
         marks = self._marks
         # An update that has only just been left needs no second mark.
-        if len(marks) < 6 or marks[-6] != _OPTIMIZER or self._has_carved:
+        if len(marks) < 6 or marks[-6] != _OPTIMIZER:
             self.enter(self._phase)
         self._cut = len(self._marks) // 3 - 1
 
@@ -135,7 +128,7 @@ class PhaseClock:
         self._stamps = stamps[spans - marks :]
         return stamps[: spans + 1] if len(stamps) == marks else ()
 
-    def _add_span(self, phase: int, seconds: float, own: float = 0.0) -> None:
+    def _add_span(self, phase: int, seconds: float, own: float) -> None:
         """Put a span before the one that is under way."""
         current, start, outside = self._marks[-3:]
         self._marks[-3] = phase
@@ -159,12 +152,12 @@ class PhaseClock:
 def _of_one_step(phases: bytes, finished: int | None) -> bytes:
     """Up to the first wait for data after the step's last computation, else where it finished."""
     idle_from = finished = len(phases) if finished is None else finished
-    while idle_from and phases[idle_from - 1] not in _COMPUTING:
+    while idle_from and phases[idle_from - 1] not in COMPUTING:
         idle_from -= 1
     for index in range(idle_from or finished, len(phases)):
         if phases[index] == Phase.DATA_WAIT:
             return phases[:index]
-        if phases[index] in _COMPUTING:
+        if phases[index] in COMPUTING:
             break
     return phases[:finished]
 

@@ -59,14 +59,9 @@ class ProfilerConfigFile:
             return None
         return cls(str(path), recorder)
 
-    @property
-    def is_due(self) -> bool:
-        """Whether `reload` would look at the file."""
-        return time.monotonic() >= self._next_look
-
     def reload(self) -> bool:
         """Read the file if it has changed, and return whether it had. Most calls don't look."""
-        if not self.is_due:
+        if time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + POLL_SECS
         signature = self._signature()
@@ -81,7 +76,9 @@ class ProfilerConfigFile:
         if self.config != before and recorder.scope is Scope.ALL:
             change = {"from": before and asdict(before), "to": self.config and asdict(self.config)}
             step = recorder.position.global_step
-            recorder.note("settings", file=self._path, from_step=step, changes={"profile": change})
+            recorder.store_note(
+                "settings", file=self._path, from_step=step, changes={"profile": change}
+            )
         return True
 
     def _signature(self) -> tuple[int, ...] | None:

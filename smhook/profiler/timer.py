@@ -109,13 +109,6 @@ class StepTimer:
             self.store_batch(step)
         return end + self._epoch
 
-    def store_step_alone(self, step: OpenStep) -> bool:
-        """`store_step`, unless a batch or a note would have to go with it."""
-        if self._notes or time.perf_counter() >= self._batch_due:
-            return False
-        self.store_step(step)
-        return True
-
     def store_batch(self, step: OpenStep) -> None:
         """Add all that has gathered to `step`."""
         notes, self._notes = self._notes, []

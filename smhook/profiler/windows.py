@@ -30,7 +30,7 @@ class Tool(Protocol):
 class Offer(Protocol):
     """What an adapter has set on the Profiler."""
 
-    framework: str
+    folder: str
     detailed: Tool | None
 
 
@@ -63,16 +63,6 @@ class Windows:
             each.first_step is not None and section != "dataloader"
             for section, each in self.pending.items()
         )
-
-    def concern(self, step: OpenStep) -> bool:
-        """Whether a window is open, or may open with this step or the next."""
-        for each in self.pending.values():
-            window = each.window
-            is_ahead = (window.start_step or 0) > step.global_step + 1
-            is_ahead = is_ahead or (window.start_time or 0) > time.time()
-            if each.first_step is not None or not is_ahead:
-                return True
-        return False
 
     def configure(self, config: ProfileConfig | None) -> None:
         wanted = dict(config.windows) if config else {}
@@ -162,7 +152,7 @@ class Windows:
             self._store(Path(folder), section, each, began)
             if local_path is not None:
                 name = "detailed_profiling" if section == "detailed" else each.window.profiler
-                base = Path(local_path, "framework", self._offer.framework)
+                base = Path(local_path, "framework", self._offer.folder)
                 copy = base / sagemaker.window_folder(self._recorder, name, step, began)
                 shutil.copytree(folder, copy, dirs_exist_ok=True)
 
@@ -172,7 +162,7 @@ class Windows:
             parts = (_plain(part) for part in path.relative_to(folder).parts)
             names.append("/".join(("profile", f"{section}-{each.first_step}", *parts)))
             self._recorder.attach(names[-1], path.read_bytes())
-        self._recorder.note(
+        self._recorder.store_note(
             stored.WINDOW_NOTE,
             section=section,
             first_step=each.first_step,

@@ -10,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from smhook.format.records import Detail
-from smhook.model.mode import Mode, Position
+from smhook.model.mode import Mode
 from smhook.reader.journal import Integers, Journal
+from smhook.values.position import Position
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Note
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from smhook.exceptions import DamagedData
 from smhook.format.index import ROW
 from smhook.format.records import Detail, Layout
-from smhook.model.mode import Position
 from smhook.values.info import TensorInfo
+from smhook.values.position import Position
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Note
 

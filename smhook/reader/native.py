@@ -13,13 +13,14 @@ from smhook.format import events, frames, paths, records
 from smhook.format.frames import Buffer
 from smhook.format.index import ROW, Index, step_heads
 from smhook.format.records import Detail, Layout
-from smhook.model.mode import Mode, Position
+from smhook.model.mode import Mode
 from smhook.reader.journal import Ending, Header, Integers, Journal
 from smhook.reader.stored import Fault, StoredTensor, decode_stored
 from smhook.reader.stream import SCAN_BYTES, Segment, StepStream
 from smhook.storage import Store
 from smhook.storage.store import Span
 from smhook.values.info import Kind, TensorInfo
+from smhook.values.position import Position
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Note
 

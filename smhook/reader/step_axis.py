@@ -2,7 +2,7 @@
 
 import numbers
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 
@@ -17,11 +17,13 @@ from smhook.exceptions import (
 )
 from smhook.model.mode import Mode, as_mode
 from smhook.reader import query
+from smhook.reader.journal import Integers
 from smhook.reader.listing import HEALTH_HINT, Listing
 from smhook.reader.run import Run
 from smhook.reader.timeline import AttemptInfo, Timeline
 from smhook.reader.trainings import HYPERPARAMETERS, TrainingInfo
 from smhook.storage import LocalStore
+from smhook.values.statistics import Floats
 from smhook.values.step import Note, Step
 
 DEFAULT_WAIT_SECS = 600.0
@@ -203,6 +205,21 @@ class StepAxis:
             if not waiting:
                 return
         raise WaitTimeout(f"{mode.name} step {waiting[0]} did not come within {timeout:g} s.")
+
+    def table(
+        self,
+        names: Sequence[str],
+        statistics: Sequence[str],
+        mode: Mode = Mode.GLOBAL,
+        worker: str | None = None,
+    ) -> tuple[Integers, Floats]:
+        """Many series in one pass: steps, and values by step, name and statistic.
+
+        A step is listed if it has all the statistics for any of the names; the rest is NaN.
+        """
+        timeline, mode = self._current(), as_mode(mode)
+        places, values, _ = query.table(timeline, names, statistics, timeline.in_mode(mode), worker)
+        return timeline.numbers(mode)[places], values
 
     def iter_steps(
         self, mode: Mode = Mode.GLOBAL, worker: str | None = None, start: int = 0

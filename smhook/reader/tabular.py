@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 
 from smhook._messages import install_hint
 from smhook.model.mode import Mode
+from smhook.reader.step_axis import StepAxis
 from smhook.reader.steps import without
 from smhook.values.step import Step
 
 if TYPE_CHECKING:
     import pandas
-
-    from smhook.reader.trial import Trial
 
 #: `step` counts within `mode`. A scalar's statistic is "value".
 COLUMNS = ("global_step", "mode", "step", "wall_time", "worker", "tensor", "statistic", "value")
@@ -19,7 +18,7 @@ COLUMNS = ("global_step", "mode", "step", "wall_time", "worker", "tensor", "stat
 Row = tuple[int, str, int, float, str, str, str, float]
 
 
-def every_step(trial: "Trial", mode: Mode) -> Iterator[Step]:
+def every_step(trial: StepAxis, mode: Mode) -> Iterator[Step]:
     """All workers' steps. A sharded tensor comes once, as a whole, under the chief."""
     workers = trial.workers()
     shown: set[tuple[int, str]] = set()
@@ -43,7 +42,7 @@ def rows_of(step: Step) -> Iterator[Row]:
                 yield (*place, step.wall_time, step.worker, name, column, value)
 
 
-def to_pandas(trial: "Trial", mode: Mode, names: Container[str]) -> "pandas.DataFrame":
+def to_pandas(trial: StepAxis, mode: Mode, names: Container[str]) -> "pandas.DataFrame":
     try:
         import pandas
     except ImportError:

@@ -1,6 +1,6 @@
 """One tensor across a run's steps."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,13 @@ from smhook.model.mode import Mode, as_mode
 from smhook.reader import query
 from smhook.reader.journal import Integers
 from smhook.reader.listing import HEALTH_HINT
+from smhook.reader.step_axis import StepAxis
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import View
 from smhook.values import statistics
 from smhook.values.info import UNKNOWN_SHAPE, TensorInfo
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Step
-
-if TYPE_CHECKING:
-    from smhook.reader.trial import Trial
 
 
 class Series(NamedTuple):
@@ -30,7 +28,7 @@ class Tensor:
     """Steps are numbered within `mode`. With no `worker`, values are the chief's, and a sharded
     tensor is put together; with one, they are what that worker stored."""
 
-    def __init__(self, trial: "Trial", name: str) -> None:
+    def __init__(self, trial: StepAxis, name: str) -> None:
         self.name = name
         self._trial = trial
 

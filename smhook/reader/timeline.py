@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from smhook.cluster.process import is_alive
-from smhook.model.mode import Mode, Position
+from smhook.model.mode import Mode
 from smhook.reader.alignment import Postponed, aligned
 from smhook.reader.journal import Header, Integers, Journal
 from smhook.values.info import TensorInfo
+from smhook.values.position import Position
 from smhook.values.statistics import Array
 from smhook.values.step import Note
 

@@ -19,13 +19,12 @@ from smhook.exceptions import (
 from smhook.model.mode import Mode, as_mode
 from smhook.reader import query, tabular
 from smhook.reader.collections import stored_collections
-from smhook.reader.journal import Integers
 from smhook.reader.run import Run
 from smhook.reader.step_axis import StepAxis, polls
 from smhook.reader.tensor import Tensor
 from smhook.storage import open_store
 from smhook.values.info import Kind, TensorInfo
-from smhook.values.statistics import Array, Floats
+from smhook.values.statistics import Array
 
 if TYPE_CHECKING:
     import pandas
@@ -191,21 +190,6 @@ class Trial(StepAxis):
         if not names:
             raise TensorUnavailable(f"Step {step} has no tensor of kind {kind}.")
         return [self.tensor(name).value(step, mode) for name in names]
-
-    def table(
-        self,
-        names: Sequence[str],
-        statistics: Sequence[str],
-        mode: Mode = Mode.GLOBAL,
-        worker: str | None = None,
-    ) -> tuple[Integers, Floats]:
-        """Many series in one pass: steps, and values by step, name and statistic.
-
-        A step is listed if it has all the statistics for any of the names; the rest is NaN.
-        """
-        timeline, mode = self._current(), as_mode(mode)
-        places, values, _ = query.table(timeline, names, statistics, timeline.in_mode(mode), worker)
-        return timeline.numbers(mode)[places], values
 
     def to_pandas(
         self, mode: Mode = Mode.GLOBAL, regex: str | Sequence[str] | None = None

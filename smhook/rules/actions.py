@@ -1,22 +1,26 @@
 """smdebug's `action_str`: what a rule asks to be done when it fires."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import ClassVar, Protocol
 
 from smhook.exceptions import ConfigError
 
-if TYPE_CHECKING:
-    from smhook.rules.rule import Rule
-
 STOP = "stoptraining"
 _KNOWN = (STOP, "email", "sms")
+
+
+class Acting(Protocol):
+    """A rule."""
+
+    name: ClassVar[str]
+    action_str: str | None
 
 
 class MalformedAction(ConfigError):
     """Unlike a rule's other failures, it is raised to the user."""
 
 
-def actions_of(rule: "Rule") -> set[str]:
+def actions_of(rule: Acting) -> set[str]:
     text = rule.action_str
     if text is None or (isinstance(text, str) and not text.strip()):
         return set()
@@ -34,7 +38,7 @@ def actions_of(rule: "Rule") -> set[str]:
     )
 
 
-def refusals(rule: "Rule", inside_the_job: bool) -> list[str]:
+def refusals(rule: Acting, inside_the_job: bool) -> list[str]:
     """A sentence for each action that will not be carried out."""
     return [
         f"The action_str of {rule.name} asks to stop training, which a rule can do only inside "

@@ -100,6 +100,7 @@ class Context:
         self.curves = Curves()
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
+        self._saw_trees = False
         self._outcomes = np.zeros(3)
         self._trained = 0
         self._latest_loss = math.nan
@@ -175,6 +176,7 @@ class Context:
             elif note.kind == names.MOVING_LOSS:
                 self.loss_may_move = True
                 self._excuse_loss(_MOTIONS.get(note.data["cause"]))
+        self._saw_trees |= names.TREE_DEPTH in step.scalars
         if names.RIVALS in step.scalars:
             self._excuse_loss(_RIVALRY)
         if classes := step.scalars.get(names.CLASS_COUNT):
@@ -221,7 +223,7 @@ class Context:
 
     @property
     def has_trees(self) -> bool:
-        return self._framework == "xgboost" or self.curves.are_metrics
+        return self._framework == "xgboost" or self.curves.are_metrics or self._saw_trees
 
     def _count_outcomes(self, step: Step, counts: Array) -> None:
         total, labels = counts.sum(), counts.sum(axis=1)

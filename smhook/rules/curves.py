@@ -42,10 +42,15 @@ class Curves:
             return names.LOSS, validation
         if losses:
             return losses[0], validation
+        stated = {curve: name for name in numbers if (curve := step.infos[name].curve)}
         metrics = [x for x in numbers if kinds[x] is Kind.METRIC and _OF_A_SET.fullmatch(x)]
-        if metrics and step.mode is not Mode.EVAL:
+        if (stated or metrics) and step.mode is not Mode.EVAL:
             self.are_metrics = True
-            return _of_a_booster(metrics)
+            return (
+                (stated.get("training"), stated.get("validation"))
+                if stated
+                else _of_a_booster(metrics)
+            )
         return next((x for x in numbers if x.endswith(("/loss", "/train_loss"))), None), validation
 
 

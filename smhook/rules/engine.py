@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from smhook._messages import log
+from smhook.reader.trial import Trial
 from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
 from smhook.rules.causes import Causes
 from smhook.rules.context import Context, has_only_timings
 from smhook.rules.finding import SEVERITIES, Finding, Findings, Skipped
+from smhook.rules.probe import Probe
 from smhook.rules.recent import RecentTrial
 from smhook.rules.registry import Choice
 from smhook.rules.rule import Rule
 from smhook.rules.watched import Watch
 from smhook.values.info import Kind
 from smhook.values.step import Step
-
-if TYPE_CHECKING:
-    from smhook.reader.trial import Trial
 
 
 class Engine:
@@ -28,7 +27,7 @@ class Engine:
     def __init__(
         self,
         choices: Sequence[Choice],
-        trial: "Trial | None" = None,
+        trial: Trial | None = None,
         on_failure: Callable[[str, Exception], None] | None = None,
     ) -> None:
         self.attempt: int | None = None
@@ -46,6 +45,11 @@ class Engine:
         self._judged: set[str] = set()
         self._failures: dict[str, str] = {}
         self._reasons: dict[str, str] = {}
+
+    @property
+    def probes(self) -> list[Probe]:
+        """Those of the attempt's rules, each once."""
+        return list({id(x): x for rule in self._rules for x in rule.probes}.values())
 
     def begin(self, attempt: int, framework: str = "") -> list[Finding]:
         """Conclude the attempt before, and start the rules afresh."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from smhook._messages import log
 from smhook.capture.listener import Listener
+from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.config.settings import Settings
@@ -15,6 +16,7 @@ from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
 from smhook.rules.builtin import RULES
 from smhook.rules.engine import Engine
 from smhook.rules.finding import Finding
+from smhook.rules.probe import Probe, StepViewer
 from smhook.rules.registry import Choice, choose
 from smhook.rules.rule import Rule
 from smhook.values import names
@@ -35,19 +37,25 @@ class LiveRules(Listener):
         self._choices = choose(self._setting)
         self._acting = _with_actions(self._choices)
         self._engine: Engine | None = None
+        self._probes: list[Probe] = []
         self._waiting: list[Step] = []
         self._prepare_to_act()
 
     def attempt_began(self) -> None:
-        self._engine = None
+        self._engine, self._probes = None, []
         reads_timings = any(Kind.TIMING in choice.rule.reads for choice in self._choices)
-        self._recorder.show_timed_steps(self, reads_timings)
+        self._recorder.commits.show_timed_steps(self, reads_timings)
         if self._choices:
             self._engine = Engine(self._choices, on_failure=self._rule_failed)
             self._engine.begin(self._recorder.attempt)
+            self._probes = self._engine.probes
         for rule in self._acting:
             for refusal in refusals(rule, inside_the_job=True):
                 self._recorder.notice(refusal, refusal)
+
+    def step_began(self, step: OpenStep) -> None:
+        if self._probes:
+            step.viewer = StepViewer(self._recorder, self._probes)
 
     def step_ended(self, step: Step) -> None:
         if self._engine is None:
@@ -93,13 +101,13 @@ class LiveRules(Listener):
                     self._act(findings, may_stop=True)
                 if engine.stopping is not None:
                     reason, engine.stopping = str(engine.stopping), None
-                    self._recorder.stop_reason = self._recorder.stop_reason or reason
+                    self._recorder.request_stop(reason)
 
     def _act(self, findings: Sequence[Finding], may_stop: bool) -> None:
         recorder = self._recorder
         action = recorder.settings.on_finding
         for finding in findings:
-            recorder.note(names.FINDING, **finding.to_json())
+            recorder.store_note(names.FINDING, **finding.to_json())
             is_serious = finding.severity != "info"
             level = logging.WARNING if is_serious else logging.DEBUG
             log.log(level, "smhook: %s %s", finding, finding.advice)
@@ -111,8 +119,8 @@ class LiveRules(Listener):
                     reason = str(stop) or str(finding)
                 except Exception as error:
                     recorder.failed_in_background("on_finding", error)
-            if may_stop and recorder.stop_reason is None:
-                recorder.stop_reason = reason
+            if may_stop and reason is not None:
+                recorder.request_stop(reason)
 
     def _rule_failed(self, name: str, error: Exception) -> None:
         self._recorder.failed_in_background(f"the rule {name}", error)

@@ -6,19 +6,17 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from smhook._messages import log, nearest
 from smhook.config import values
 from smhook.exceptions import ConfigError
+from smhook.reader.trial import Trial
 from smhook.rules import profiled
 from smhook.rules.builtin import RULES
 from smhook.rules.failure import JobFailed
 from smhook.rules.parameters import read_parameters
 from smhook.rules.rule import Rule
-
-if TYPE_CHECKING:
-    from smhook.reader.trial import Trial
 
 ENTRY_POINTS = "smhook.rules"
 _BUILT_IN = {rule.name: rule for rule in RULES}
@@ -37,7 +35,7 @@ class Choice:
     def name(self) -> str:
         return self.rule.name
 
-    def make(self, trial: "Trial | None") -> Rule:
+    def make(self, trial: Trial | None) -> Rule:
         if isinstance(self.rule, Rule):
             return self.rule
         if self.takes_trial:

@@ -3,20 +3,19 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from smhook._messages import log
 from smhook.exceptions import ConfigError, RuleEvaluationConditionMet
+from smhook.reader.trial import Trial
 from smhook.rules.actions import actions_of, refusals
+from smhook.rules.context import Context
 from smhook.rules.finding import SEVERITIES, Finding, Severity
+from smhook.rules.probe import Probe
 from smhook.rules.recent import RecentTrial
-from smhook.rules.rule_invoker import NOT_SAVED, RequiredTensors
+from smhook.rules.required import NOT_SAVED, RequiredTensors
 from smhook.values.info import Kind
 from smhook.values.step import Step
-
-if TYPE_CHECKING:
-    from smhook.reader.trial import Trial
-    from smhook.rules.context import Context
 
 Verdict = Finding | Iterable[Finding] | None
 
@@ -46,6 +45,8 @@ class Rule:
     by_default: ClassVar[bool] = True
     #: The rules whose findings go beneath this one's, unless they were made earlier. "*" is all.
     explains: ClassVar[tuple[str, ...]] = ()
+    #: Inside the job, these see live tensors and store numbers for it. It is read after `start`.
+    probes: Sequence[Probe] = ()
 
     has_data = False
     #: Why the rule can give no verdict, if it cannot. It counts as it is when the attempt ends.
@@ -53,16 +54,16 @@ class Rule:
     #: smdebug's actions, as JSON text. "stoptraining" stops a job that runs the rule.
     action_str: str | None = None
     #: The run, beside the job and afterwards. None inside the job.
-    base_trial: "Trial | None" = None
+    base_trial: Trial | None = None
     attempt = 0
     #: What all rules share: the course of the loss, and the step's statistics as a table.
-    context: "Context"
+    context: Context
 
     def __init__(
         self,
-        base_trial: "Trial | None" = None,
+        base_trial: Trial | None = None,
         action_str: str = "",
-        other_trials: "Sequence[Trial] | None" = None,
+        other_trials: Sequence[Trial] | None = None,
     ) -> None:
         """smdebug's arguments. Only `invoke_rule` needs `base_trial`."""
         self.action_str = action_str or self.action_str
@@ -128,14 +129,14 @@ class Rule:
 
     @functools.cached_property
     def req_tensors(self) -> RequiredTensors:
-        return RequiredTensors(self)
+        return RequiredTensors(lambda: self.trials)
 
     @functools.cached_property
     def _unsaid_refusals(self) -> Iterator[str]:
         return iter(refusals(self, inside_the_job=False))
 
     @property
-    def trials(self) -> "list[Trial]":
+    def trials(self) -> list[Trial]:
         if self.base_trial is None:
             raise ConfigError(f"{self.rule_name} reads a trial, and was given none.")
         return [self.base_trial, *(self.other_trials or ())]

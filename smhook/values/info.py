@@ -80,5 +80,7 @@ class TensorInfo:
     model: str | None = None
     #: The tensor that this one was derived from: a gradient's parameter, a probe's output.
     source: str | None = None
+    #: Of a booster's metric: "training" or "validation" if it is that loss. Else names decide.
+    curve: str | None = None
     shard: Shard | None = None
     collections: tuple[str, ...] = ()

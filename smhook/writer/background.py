@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
 from smhook.format import records
-from smhook.model.mode import Position
+from smhook.values.position import Position
 from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.destination import Destination
 from smhook.writer.encoder import Encoder

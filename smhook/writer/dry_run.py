@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from smhook._messages import human_bytes
-from smhook.model.mode import Position
+from smhook.values.position import Position
 from smhook.values.step import Note, Step, TimedSteps
 
 

@@ -32,7 +32,7 @@ class Loop(Listener):
         self._is_complete = False
         #: The models seen so far: their weights are taken as each step begins.
         self.models: list[Any] = []
-        recording.recorder.add_listeners([self])
+        recording.recorder.listeners.add([self])
 
     @property
     def capture(self) -> StepCapture | None:

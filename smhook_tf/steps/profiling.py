@@ -23,7 +23,7 @@ class Phases:
     """The recorder's profiler; a hook that is turned off has none."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._profiler = recorder.listener(Profiler)
+        self._profiler = recorder.listeners.find(Profiler)
         if self._profiler is not None:
             self._profiler.framework = "tensorflow"
             self._profiler.detailed = TensorFlowProfiler()

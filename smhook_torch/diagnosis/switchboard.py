@@ -54,7 +54,7 @@ class Switchboard(Observer):
         self._probes = Probes(job.recorder)
         self._parts = _Parts(job, self._probes)
         self._connected = _NONE
-        job.recorder.add_listeners([_Renewal(self._renew)])
+        job.recorder.listeners.add([_Renewal(self._renew)])
 
     def step_began(self, step: OpenStep) -> None:
         plan, parts = step.plan, self._parts

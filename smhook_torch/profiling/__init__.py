@@ -13,7 +13,7 @@ __all__ = ["observers", "watch_early"]
 
 def observers(job: Job) -> Iterable[Observer]:
     """None to begin with: the marker joins the job when profiling is turned on."""
-    profiler = job.recorder.listener(Profiler)
+    profiler = job.recorder.listeners.find(Profiler)
     if profiler is not None:
         profiler.framework, profiler.detailed = "pytorch", TorchProfiler()
         profiler.when_switched(PhaseMarker(job, profiler).switch)

@@ -42,7 +42,7 @@ class LastStep(Observer):
         ]
         frames = traceback.extract_tb(error.__traceback__)
         place = {"phase": _phase_of(frames, layer), "layer": name_of(layer)}
-        self._job.recorder.note(
+        self._job.recorder.store_note(
             LAST_STEP,
             exception=error_text(error),
             mode=step.mode.name,

@@ -140,11 +140,11 @@ class Variables:
         """On the host, into reused memory: fresh pages cost many times the copy."""
         if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()):
             return tensor.clone()
-        self._borrowed.append(buffer := self._recorder.buffers.take(tensor.nbytes))
+        self._borrowed.append(buffer := self._recorder.commits.buffers.take(tensor.nbytes))
         return torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def _forget_copies(self) -> None:
-        self._recorder.buffers.give_back(self._borrowed)
+        self._recorder.commits.buffers.give_back(self._borrowed)
         self._before_update, self._borrowed = [], []
 
     def take_state(

@@ -69,7 +69,7 @@ def test_inspect_shows_the_step_that_raised(out_dir):
     place = {"mode": "TRAIN", "step": 0, "phase": "forward", "layer": "fc", "layer_type": "Linear"}
     with saving_all(out_dir) as hook:
         record(hook, {"loss": 1.0})
-        hook.recorder.note(
+        hook.recorder.store_note(
             "last_step", exception="Boom", inputs=[batch], traceback=["a.py:3"], **place
         )
     assert run_cli("inspect", out_dir).stdout.splitlines()[-5:-2] == [

@@ -6,9 +6,9 @@ import pytest
 
 import smhook
 from smhook import BaseHook, SaveConfig, modes
+from smhook.adapter import current_hook
 from smhook.config import sources
 from smhook.config.sources import resolve_settings
-from smhook.current import current_hook
 from smhook.exceptions import ConfigError
 from smhook.values.info import Kind
 from tests.smdebug_runs import SAMPLES

@@ -95,7 +95,7 @@ class FailingDisk(Listener):
     def __init__(self, hook):
         self.hook = hook
         self.folder, self.moved = Path(hook.out_dir), Path(f"{hook.out_dir}-moved")
-        hook.recorder.add_listeners([self])
+        hook.recorder.listeners.add([self])
 
     def step_began(self, step):
         if step.mode_step == 2 and not self.moved.exists():

@@ -36,7 +36,7 @@ class Job:
         else:
             self.path.with_suffix(".new").write_text(text)
             self.path.with_suffix(".new").replace(self.path)
-        edits = self.hook.recorder.listener(config_watch.ConfigWatch)._edits
+        edits = self.hook.recorder.listeners.find(config_watch.ConfigWatch)._edits
         deadline = time.monotonic() + 60
         while edits.empty():
             assert time.monotonic() < deadline

@@ -148,7 +148,7 @@ def test_overwrite_is_ignored_when_a_launcher_restarts_the_job(out_dir, monkeypa
 def test_a_new_hook_closes_the_earlier_one_and_says_that_it_continues(out_dir, caplog):
     fit(out_dir, 3)
     second = fit(out_dir, 1)
-    assert lifecycle.open_hooks() == [second]
+    assert lifecycle.open_hooks(smhook.BaseHook) == [second]
     assert "from step 3, as attempt 1" in caplog.text
 
 

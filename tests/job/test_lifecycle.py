@@ -72,7 +72,7 @@ def test_sigterm_in_the_middle_of_the_hooks_own_work(out_dir, handler):
         signal.signal(signal.SIGTERM, {handler})
         hook = trained()
         step = hook.recorder.begin_step(smhook.modes.TRAIN)
-        with hook.recorder.lock:
+        with hook.recorder.commits.lock:
             hook.recorder.guard("work", lambda: signal.raise_signal(signal.SIGTERM))()
         time.sleep(100)
     """

@@ -17,7 +17,7 @@ class Loop:
     def __init__(self, out_dir, clock=None, **arguments):
         self.hook = smhook.BaseHook(out_dir, **{"profile": True, "strict": True, **arguments})
         self.recorder = self.hook.recorder
-        self.profiler = self.recorder.listener(Profiler)
+        self.profiler = self.recorder.listeners.find(Profiler)
         self._clock = clock
 
     def spend(self, phase, milliseconds):

@@ -69,13 +69,13 @@ def test_a_step_with_two_updates_keeps_the_wait_between_them(out_dir, clock):
     assert milliseconds(trial, "optimizer") == [5, 5]
 
 
-def test_phases_known_only_afterwards_and_those_not_told_apart(out_dir, clock):
+def test_phases_that_are_not_told_apart(out_dir, clock):
     loop = Loop(out_dir, clock)
     loop.profiler.cannot_tell(Phase.FORWARD, Phase.BACKWARD, why="one graph")
-    for reported in (0.004, 9.0):
+    for waited in (4, 10):
         with loop.hook.step():
-            clock.sleep(10)
-            loop.profiler.carve(Phase.DATA_WAIT, reported)
+            loop.profiler.during(Phase.DATA_WAIT, clock.sleep, waited)
+            clock.sleep(10 - waited)
     trial = loop.close()
 
     assert milliseconds(trial, "data_wait") == [4, 10]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from smhook.probes import LayerMode, sample_batch, sample_units
-from smhook.probes.classes import confusion_matrix
+from smhook.rules.confusion import confusion_matrix
 from smhook.values.info import Kind
 from tests.rules.helpers import EVAL, LAYERS, TRAIN, Run, falling, saving
 

@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 
+import smhook
 from smhook.config.settings import Settings
 from smhook.job import lifecycle
 from tests.s3 import server
@@ -32,7 +33,9 @@ def s3_run(s3_server, spool_dir, monkeypatch):
     for name, value in s3_server.environment().items():
         monkeypatch.setenv(name, value)
     yield s3_server.new_run()
-    for hook in lifecycle.open_hooks():  # while the settings still lead to the server
+    for hook in lifecycle.open_hooks(
+        smhook.BaseHook
+    ):  # while the settings still lead to the server
         hook.close()
 
 

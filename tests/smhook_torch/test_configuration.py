@@ -63,7 +63,9 @@ def test_an_edit_starts_saving_tensors_and_the_profiler(tmp_path):
         )
         path.with_suffix(".new").replace(path)
         deadline = time.monotonic() + 60
-        while hook.recorder.listener(ConfigWatch)._edits.empty() and time.monotonic() < deadline:
+        while (
+            hook.recorder.listeners.find(ConfigWatch)._edits.empty() and time.monotonic() < deadline
+        ):
             time.sleep(0.05)
         train(model, 3)
     trial = smhook_torch.create_trial(tmp_path / "run")

@@ -166,13 +166,13 @@ def test_a_copied_estimator_records_only_when_fitted_and_the_original_goes_on(ou
     hook.get_collection("mine").include("trees/Gain")
     model = fit(estimator(hook))
     twin = duplicate(model)
-    assert lifecycle.open_hooks() == [hook]
+    assert lifecycle.open_hooks(smhook.BaseHook) == [hook]
     fit(twin.set_params(n_estimators=2))
     fit(twin.set_params(n_estimators=1))
     fit(model.set_params(n_estimators=3))
     assert rounds_by_attempt(out_dir) == [[0, 1, 2, 3], [0, 1], [0], [0, 1, 2]]
     assert smhook.create_trial(out_dir, attempt=2).tensor_names(collection="mine") == ["trees/Gain"]
-    assert lifecycle.open_hooks() == [hook]
+    assert lifecycle.open_hooks(smhook.BaseHook) == [hook]
 
 
 def test_each_fit_of_a_grid_search_is_an_attempt(out_dir):

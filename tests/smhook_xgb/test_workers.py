@@ -15,7 +15,7 @@ WORKER = """
 import json, sys, zlib
 import numpy as np, xgboost
 import smhook_xgb
-from smhook.job import stopping as group_stop
+from smhook.job import stopping
 from smhook.exceptions import ConfigError
 from tests.smhook_xgb.data import ObjectsToRoundFour
 
@@ -46,10 +46,10 @@ with xgboost.collective.CommunicatorContext(**tracker):
         "alone": train(hook("alone", [0], **everything)),
         "all": train(hook("all", include_workers="all", **everything)),
     }
-    group_stop.PATIENCE_SECS = 120
+    stopping.PATIENCE_SECS = 120
     stopping = hook("stop", on_finding="stop", rules=[ObjectsToRoundFour])
     results["stop"], results["after stop"] = train(stopping), train(stopping, 4)
-    group_stop.PATIENCE_SECS = 0.2
+    stopping.PATIENCE_SECS = 0.2
     alone = hook("stop-alone", [0], on_finding="stop", rules=[ObjectsToRoundFour])
     results["stop alone"] = train(alone)
     try:

@@ -4,12 +4,16 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from smhook.capture.open_step import OpenStep
+from smhook.model.mode import Mode
 from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Names, Pattern, Percent
 from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
+from smhook.rules.probe import FedProbe, on_host
 from smhook.rules.table import is_chosen
 from smhook.rules.units import RESPONSIVE, UnitWindow, responsive_share
 from smhook.values import names
@@ -26,6 +30,36 @@ _NEARLY_ALL = 0.97
 _OF_A_LAYER = (Kind.INPUT, Kind.OUTPUT, Kind.CUSTOM)
 #: The inputs of tanh and sigmoid at which `health` takes them to be flat.
 _PROBED_BOUNDS = (-2.3, 2.3, -4.6, 4.6)
+_DEAD_BELOW = 0.01
+
+
+class ActivationProbe(FedProbe):
+    """The output of a hidden activation, on a training step.
+
+    `name` is the output's name, or any stable one if it is not stored. `function` is one of
+    ACTIVATIONS. `place` has `layer`, `layer_type`, `order` and `model`, as in TensorInfo.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._windows: dict[str, UnitWindow] = {}
+
+    def __call__(
+        self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, **place: Any
+    ) -> None:
+        if step.mode is not Mode.TRAIN or len(output.shape) < 2 or 0 in tuple(output.shape):
+            return
+
+        def measure(sample: Array) -> None:
+            shares = responsive_share(sample.astype(np.float32), *RESPONSIVE[function], unit_axis)
+            if not function.startswith("relu"):
+                step.probe(names.SATURATED + name, 1 - shares.mean(), source=name, **place)
+                return
+            window = self._windows.setdefault(name, UnitWindow()).add(shares, len(sample))
+            dead = (window < _DEAD_BELOW).mean()
+            step.probe(names.DEAD + name, dead, source=name, **place)
+
+        on_host(step, [sample_units(output, unit_axis)], measure)
 
 
 def _probed(step: Step, prefix: str) -> dict[str, float]:

@@ -5,24 +5,54 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
-from smhook.probes.classes import MOST_CLASSES, confusion_matrix
+from smhook.rules.confusion import MOST_CLASSES, confusion_matrix
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Pattern, Share
+from smhook.rules.probe import FedProbe, on_host
 from smhook.rules.rule import Rule
 from smhook.rules.table import is_chosen
 from smhook.values import names
 from smhook.values.info import Kind
+from smhook.values.samples import sample_rows
 from smhook.values.statistics import Array
 from smhook.values.step import Step
 
 _FEWEST_SAMPLES = 100
 _NO_LABELS = "the labels may be a network's own choices, and not data"
 _SETTLED = 40  # saved steps before a verdict inside the job: data may be sorted, and models learn
+
+
+class ClassesProbe(FedProbe):
+    """What a classification loss compared, an example a row. Anything else is passed over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._classes: dict[Mode, tuple[int, Array]] = {}
+
+    def __call__(self, step: OpenStep, labels: Any, scores: Any) -> None:
+        shapes = tuple(labels.shape), tuple(scores.shape)
+        if any(not 1 <= len(x) <= 2 or max(x[1:], default=1) > MOST_CLASSES for x in shapes):
+            return
+
+        def count(labels: Array, scores: Array) -> None:
+            matrix = confusion_matrix(labels, scores)
+            if matrix is None:
+                return
+            batches, total = self._classes.pop(step.mode, (0, matrix * 0))
+            total = total + matrix if total.shape == matrix.shape else matrix
+            if self.is_turn(step.mode):
+                step.note(names.CLASSES, counts=total.tolist(), batches=batches + 1)
+            else:
+                self._classes[step.mode] = (batches + 1, total)
+
+        on_host(step, [sample_rows(labels), sample_rows(scores)], count)
 
 
 def _bounds(count: float, total: float, deviations: float = 2.3) -> tuple[float, float]:

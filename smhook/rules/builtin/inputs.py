@@ -1,24 +1,75 @@
 """What the model is fed."""
 
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from smhook.capture.open_step import OpenStep
 from smhook.exceptions import ConfigError
+from smhook.model.mode import Mode
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
+from smhook.rules.probe import FedProbe, on_host
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
 from smhook.values import names
 from smhook.values.info import Kind
+from smhook.values.samples import sample_batch
+from smhook.values.statistics import Array
 from smhook.values.step import Step
 
 _RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
 _SAME_LOOKS = 5
 _MANY_BATCHES = 4  # with fewer, the batch may be the training split of an array
+_STUCK_AFTER = 3  # repeats
+
+
+class BatchProbe(FedProbe):
+    """The model's inputs on a training step, of the first micro-batch if there are several.
+
+    `rows` is the batch size. `batches` is how many batches of this size the data is known
+    to hold: 1 means that this is all of it. If that is slow to find out, `count(rows)` is
+    asked instead: once, and only if a batch comes again and again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._checksum, self._repeats = -1, 0
+        self._batches: dict[int, float | None] = {}
+
+    def __call__(
+        self,
+        step: OpenStep,
+        inputs: Sequence[Any],
+        rows: int,
+        batches: float | None = None,
+        count: Callable[[int], float | None] | None = None,
+    ) -> None:
+        if step.mode is not Mode.TRAIN or not inputs:
+            return
+
+        def fingerprint(*samples: Array) -> None:
+            checksum = 0
+            for sample in samples:
+                checksum = zlib.crc32(sample.tobytes(), checksum)
+            # A sample of a sparse batch may be all zeros, like that of any other.
+            if any(sample.size and sample.min() != sample.max() for sample in samples):
+                step.probe(names.FINGERPRINT, checksum)
+                step.probe(names.BATCH_ROWS, rows)
+                self._repeats = self._repeats + 1 if checksum == self._checksum else 0
+                self._checksum = checksum
+                is_stuck = self._repeats >= _STUCK_AFTER and batches is None
+                if is_stuck and count is not None and rows not in self._batches:
+                    self._batches[rows] = count(rows)
+                if (known := self._batches.get(rows) if is_stuck else batches) is not None:
+                    step.probe(names.BATCHES, known)
+
+        on_host(step, [sample_batch(each) for each in inputs[:4]], fingerprint)
 
 
 @dataclass(kw_only=True, eq=False)

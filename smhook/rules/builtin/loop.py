@@ -1,21 +1,90 @@
 """Mistakes in the training loop, from the facts that adapters note."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count
 from smhook.rules.persistent import PersistentRule, Streak
+from smhook.rules.probe import FedProbe
 from smhook.rules.rule import Rule
 from smhook.values import names
 from smhook.values.step import Step
 
 _SLOW_LEARNING = ("loss_not_decreasing", "confusion")
+
+
+class LayerMode(NamedTuple):
+    """A layer that behaves differently in training: dropout above 0, or running statistics."""
+
+    layer: str
+    layer_type: str
+    training: bool
+    #: Whether it belongs to a part of the model that is frozen on purpose.
+    frozen: bool = False
+
+
+class ParametersProbe(FedProbe):
+    """The registered parameters by stored name, at the end of a training step.
+
+    `optimized` are those that some optimizer holds; `with_gradient` those that got one.
+    `spare` ones only make one of a module's several results, which the loss leaves aside.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._reached: set[str] = set()
+        self._optimized: set[str] = set()
+
+    def __call__(
+        self,
+        step: OpenStep,
+        *,
+        trainable: Iterable[str],
+        frozen: Iterable[str],
+        optimized: Iterable[str],
+        with_gradient: Iterable[str],
+        spare: Iterable[str] = (),
+    ) -> None:
+        self._optimized.update(optimized)
+        self._reached.update(with_gradient)
+        trainable = list(trainable)
+        state = {
+            "frozen": list(frozen),
+            "outside_optimizer": [name for name in trainable if name not in self._optimized],
+            "without_gradient": [name for name in trainable if name not in self._reached],
+        }
+        if spare := list(spare):
+            state["spare"] = spare
+        self.note_change(step, names.PARAMETERS, **state)
+
+
+class LayerModesProbe(FedProbe):
+    """The dropout and batch-norm layers of the models that ran, in execution order."""
+
+    def __call__(self, step: OpenStep, layers: Iterable[LayerMode]) -> None:
+        layers = list(layers)
+        is_training = step.mode is Mode.TRAIN
+        wrong = [x for x in layers if x.training != is_training and not (is_training and x.frozen)]
+        listed = [[each.layer, each.layer_type] for each in wrong]
+        self.note_change(step, names.LAYER_MODES, step.mode, layers=len(layers), wrong=listed)
+
+
+class LogitsProbe(FedProbe):
+    """A loss that takes logits, and "softmax" or "sigmoid" if that function made its input."""
+
+    def __call__(
+        self, step: OpenStep, loss: str, squashed_by: str | None, layer: str | None = None
+    ) -> None:
+        self.note_change(
+            step, names.SQUASHED_LOGITS, loss, loss=loss, function=squashed_by, layer=layer
+        )
 
 
 def _noted(step: Step, kind: str) -> Iterator[Mapping[str, Any]]:

@@ -3,14 +3,17 @@
 import math
 from dataclasses import dataclass
 
+from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
 from smhook.rules.context import place_of
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Names, Pattern
+from smhook.rules.probe import FedProbe
 from smhook.rules.rule import Rule
 from smhook.rules.series import Course, Series
 from smhook.rules.table import is_chosen
+from smhook.values import names
 from smhook.values.step import Step
 
 _FEWEST_POINTS = 10
@@ -22,6 +25,13 @@ _RUNAWAY, _ANY_RUNAWAY = 20, 1000
 _MOST_PARTS = 8.5
 _LIKELY = 1.5  # standard errors
 _TRAINED = "the model is trained already, so its loss need not fall"
+
+
+class MovingLossProbe(FedProbe):
+    """Why the loss need not fall. With None it has a fixed teacher or sum, which may change."""
+
+    def __call__(self, step: OpenStep, cause: names.Motion | None) -> None:
+        self.note_change(step, names.MOVING_LOSS, cause=cause)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -1,16 +1,18 @@
 """Comparisons between workers and between runs, and a job that stands still."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from smhook.capture.open_step import OpenStep
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Names, Pattern
+from smhook.rules.probe import FedProbe
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table, is_chosen
 from smhook.values import names
@@ -20,6 +22,16 @@ from smhook.values.step import Step
 
 _COMPARED = ("min", "max", "mean", "std", "l2")
 _NOT_COMPARED = (Kind.TIMING, Kind.PROBE, Kind.TABLE)
+
+
+class ReplicasProbe(FedProbe):
+    """The replicated parameters that differed from `worker`'s at a training step, if any."""
+
+    def __call__(
+        self, step: OpenStep, mode_step: int, worker: str, differing: Sequence[str]
+    ) -> None:
+        if self.has_changed(bool(differing), worker if differing else None):
+            step.note(names.REPLICAS, step=mode_step, worker=worker, differing=list(differing))
 
 
 @dataclass(kw_only=True, eq=False)

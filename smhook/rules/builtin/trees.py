@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from smhook.capture.open_step import OpenStep
 from smhook.rules.context import place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Pattern, Share
+from smhook.rules.probe import FedProbe
 from smhook.rules.rule import Rule
 from smhook.values import names
 from smhook.values.step import Step
@@ -15,6 +18,32 @@ _ROUNDS = 10  # the first trees all split on the strongest feature
 _FEWEST_FEATURES = 4
 _DEEP = 12
 _ROWS_IN_A_LEAF = 20
+
+
+class TreesProbe(FedProbe):
+    """A round's deepest tree, `max_depth`, its mean count of leaves, and the training rows.
+
+    `depth_limit` and `rows` are 0 where there is none, or it is not known.
+    """
+
+    def __call__(
+        self, step: OpenStep, depth: int, depth_limit: int, leaves: float, rows: int
+    ) -> None:
+        step.probe(names.TREE_DEPTH, depth)
+        step.probe(names.TREE_DEPTH_LIMIT, depth_limit)
+        step.probe(names.TREE_LEAVES, leaves)
+        step.probe(names.TREE_ROWS, rows)
+
+
+class ImportanceProbe(FedProbe):
+    """The gain of each feature used so far, and how many features the data has."""
+
+    def __call__(self, step: OpenStep, total_gain: Mapping[str, float], features: int) -> None:
+        total = sum(total_gain.values())
+        if total > 0 and self.is_turn():
+            top = sorted(total_gain.items(), key=lambda item: -item[1])[:10]
+            shares = [[name, gain / total] for name, gain in top]
+            step.note(names.IMPORTANCE, shares=shares, features=features)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import smhook
-from smhook.job import stopping as group_stop
-from smhook.job.stopping import GroupStop
+from smhook.job import stopping
 
 RANKS, STEPS = 3, 60
 
@@ -19,15 +18,17 @@ def run_group(out_dir, reasons, asking=range(RANKS)):
 
     def run(rank):
         with smhook.BaseHook(out_dir, rank=rank, world_size=RANKS, on_finding="stop") as hook:
-            recorder, stop = hook.recorder, GroupStop(hook.recorder)
-            recorder.ensure_started()
+            recorder = hook.recorder
+            if rank not in asking:
+                recorder.listeners.remove([recorder.listeners.find(stopping.Stopping)])
             for step in range(STEPS):
-                if rank in asking and (reason := stop.reason()):
-                    return step, reason
+                if recorder.stop_reason is not None:
+                    return step, recorder.stop_reason
                 recorder.begin_step(smhook.modes.TRAIN)
                 barrier.wait()
                 recorder.end_step()
-                recorder.stop_reason = reasons.get((rank, step))
+                if (rank, step) in reasons:
+                    recorder.request_stop(reasons[rank, step])
         return None
 
     with ThreadPoolExecutor(RANKS) as pool:
@@ -36,7 +37,7 @@ def run_group(out_dir, reasons, asking=range(RANKS)):
 
 @pytest.fixture(autouse=True)
 def patience_for_a_loaded_machine(monkeypatch):
-    monkeypatch.setattr(group_stop, "PATIENCE_SECS", 120)
+    monkeypatch.setattr(stopping, "PATIENCE_SECS", 120)
 
 
 def test_any_ranks_reason_stops_all_and_a_later_launch_ignores_it(out_dir):
@@ -49,9 +50,9 @@ def test_of_two_reasons_all_take_the_same(out_dir):
 
 
 def test_on_an_object_store_they_look_less_often():
-    assert run_group(f"memory://{uuid.uuid4()}", {(1, 4): "a NaN"}) == [(49, "a NaN")] * RANKS
+    assert run_group(f"memory://{uuid.uuid4()}", {(1, 4): "a NaN"}) == [(25, "a NaN")] * RANKS
 
 
 def test_nobody_stops_unless_all_can(out_dir, monkeypatch):
-    monkeypatch.setattr(group_stop, "PATIENCE_SECS", 0.1)
+    monkeypatch.setattr(stopping, "PATIENCE_SECS", 0.1)
     assert run_group(out_dir, {(0, 4): "a NaN"}, asking=[0, 1]) == [None] * RANKS

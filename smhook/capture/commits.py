@@ -1,0 +1,145 @@
+"""Handing steps to the writer in their order, each once its values have reached the host."""
+
+import functools
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+
+from smhook.capture.backend import Backend
+from smhook.capture.buffers import BufferPool
+from smhook.capture.events import Listeners
+from smhook.capture.listener import Listener
+from smhook.capture.open_step import OpenStep, Workspace
+from smhook.capture.reporter import Reporter
+from smhook.values.statistics import Array
+from smhook.values.step import Step, TimedRow, TimedSteps, join_parts
+
+#: How far a device may lag before the training thread waits for it.
+MOST_LATE_STEPS = 16
+_MOST_TIMED_STEPS_HELD = 256
+
+
+class Commits:
+    def __init__(
+        self, reporter: Reporter, listeners: Listeners[Listener], backend: Backend
+    ) -> None:
+        self._reporter = reporter
+        self._listeners = listeners
+        #: Held while a step changes: another thread commits a finished step that is left open.
+        self.lock = threading.RLock()
+        self.buffers = BufferPool(reporter.settings.queue_bytes)
+        self.workspace = Workspace(reporter, backend, self.buffers, self.lock, self._stream)
+        #: Ended steps that the listeners have not seen, oldest first.
+        self._late: deque[OpenStep] = deque()
+        #: Ended steps that hold only timings. They go to the sink ahead of whatever is next.
+        self._timed: list[TimedRow] = []
+        self._shown_timed: set[int] = set()
+
+    def show_timed_steps(self, listener: Listener, shown: bool) -> None:
+        """Have `step_ended` called for steps that hold only timings too, at some cost."""
+        (self._shown_timed.add if shown else self._shown_timed.discard)(id(listener))
+
+    def add(self, step: OpenStep) -> None:
+        """Take a step that has ended, and commit all that are ready. Call it with the lock."""
+        late = self._late
+        late.append(step)
+        while late and (late[0].has_arrived or self._must_wait()):
+            self._commit(late.popleft())
+
+    def commit_all(self) -> None:
+        with self.lock:
+            while self._late:
+                self._commit(self._late.popleft())
+            self._send_timed()
+
+    def send_ahead(self, finished: OpenStep | None, may_wait: bool) -> bool:
+        """Store the ended steps and a finished one; listeners see them later. False if any lags."""
+        self._send_timed()
+        for step in (*self._late, *filter(None, [finished])):
+            if not (may_wait or step.has_arrived):
+                return False
+            self._send_part(step, commit=True)
+        return True
+
+    def amend(self, last: OpenStep) -> None:
+        """Store what was added to the step that ended last."""
+        if not self._late:
+            self._send_part(last, commit=True)
+            last.sent.clear()
+
+    def clear(self) -> None:
+        self._late.clear()
+        self._timed.clear()
+        self.buffers.clear()
+
+    def _must_wait(self) -> bool:
+        """A rule that may stop training needs each step before the next begins."""
+        settings, late = self._reporter.settings, self._late
+        is_large = sum(step.held_bytes for step in late) > settings.queue_bytes // 2
+        return settings.may_stop or is_large or len(late) > MOST_LATE_STEPS
+
+    def _commit(self, step: OpenStep) -> None:
+        if step.is_empty and (step.times is None or not self._shown_timed):
+            if step.times is not None:
+                self._hold_timed(step, step.times)
+            return
+        drained = self._drain(step, is_whole=True)
+        parts, step.sent = step.sent, []
+        if drained is not None:
+            parts.append(drained[0])
+        try:
+            if parts:
+                self._listeners.tell("step_ended", join_parts(parts))
+        finally:
+            if drained is not None:
+                self._submit(*drained, commit=True)
+            elif step.is_streaming:
+                empty = replace(parts[-1], specs={}, scalars={}, blocks=[], tensors={}, notes=[])
+                self._submit(empty, [], commit=True)
+
+    def _stream(self, step: OpenStep) -> None:
+        self.send_ahead(None, may_wait=True)
+        self._send_part(step, commit=False)
+
+    def _send_part(self, step: OpenStep, commit: bool) -> None:
+        if (drained := self._drain(step, is_whole=commit)) is not None:
+            part, buffers = drained
+            # Listeners get a committed part's tensors later. A step that had to stream keeps none.
+            step.sent.append(part if commit else _without_tensors(part))
+            step.is_streaming = not commit
+            self._submit(part, [] if commit else buffers, commit)
+
+    def _drain(self, step: OpenStep, is_whole: bool) -> tuple[Step, list[Array]] | None:
+        try:
+            return step.drain(is_whole)
+        except Exception as error:
+            self._reporter.failed_in_background("reading a step's values", error)
+            return None
+
+    def _submit(self, part: Step, buffers: list[Array], commit: bool) -> None:
+        if self._timed:
+            self._send_timed()
+        if (sink := self._reporter.sink) is not None:
+            written = functools.partial(self.buffers.give_back, buffers) if buffers else None
+            sink.submit(part, commit, written)
+
+    def _hold_timed(self, step: OpenStep, times: dict[str, float]) -> None:
+        step.times = None
+        row = (step.global_step, step.mode, step.mode_step, step.ended_at or time.time(), times)
+        self._timed.append(row)  # apart, since a signal's handler may send the list after any call
+        if len(self._timed) >= _MOST_TIMED_STEPS_HELD:
+            self._send_timed()
+
+    def _send_timed(self) -> None:
+        reporter = self._reporter
+        rows, self._timed = self._timed, []
+        if rows and reporter.sink is not None:
+            place = (reporter.worker.name, reporter.attempt)
+            reporter.sink.submit_timed(TimedSteps(*place, reporter.catalog.infos, rows))
+
+
+def _without_tensors(part: Step) -> Step:
+    measured = {name for block in part.blocks for name in block.names}
+    specs = {k: spec for k, spec in part.specs.items() if k not in part.tensors or k in measured}
+    return replace(part, specs=specs, tensors={})

@@ -1,0 +1,86 @@
+"""How an adapter shows the rules what a step's tensors do not. docs/health.md is the guide."""
+
+from typing import Any
+
+from smhook.capture.listener import Listener
+from smhook.capture.open_step import OpenStep
+from smhook.capture.recorder import Recorder
+from smhook.rules.builtin import activations, classes, inputs, loop, losses, runs, trees
+from smhook.rules.builtin.loop import LayerMode
+from smhook.values import names
+from smhook.values.info import Kind
+from smhook.values.names import ACTIVATIONS, Motion, Origin
+from smhook.values.samples import sample_batch, sample_rows, sample_units
+
+__all__ = [
+    "ACTIVATIONS",
+    "LayerMode",
+    "Motion",
+    "Origin",
+    "Probes",
+    "sample_batch",
+    "sample_rows",
+    "sample_units",
+]
+
+
+class Probes(Listener):
+    """Call these on a step for which `due` is true; `non_finite` and `short_batch` on any.
+
+    Tensors are the framework's own, detached, or NumPy arrays. They are sampled and copied at
+    once, and read with the step's other values.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._declare = recorder.declare
+        self.attempt_began()
+        recorder.listeners.add([self])
+
+    def attempt_began(self) -> None:
+        self.activation = activations.ActivationProbe()
+        self.batch = inputs.BatchProbe()
+        self.classes = classes.ClassesProbe()
+        self.parameters = loop.ParametersProbe()
+        self.layer_modes = loop.LayerModesProbe()
+        self.logits = loop.LogitsProbe()
+        self.moving_loss = losses.MovingLossProbe()
+        self.replicas = runs.ReplicasProbe()
+        self.trees = trees.TreesProbe()
+        self.importance = trees.ImportanceProbe()
+
+    @staticmethod
+    def due(step: OpenStep) -> bool:
+        return Kind.PROBE in step.plan.kinds
+
+    def short_batch(self, step: OpenStep, share: float) -> None:
+        """On any training step: its batch is only this share of the one before."""
+        step.scalar(self._declare(names.SHORT_BATCH, Kind.SIGNAL), share)
+
+    def stale_gradients(self, step: OpenStep, are_stale: bool) -> None:
+        """Whether the step's backward pass added to gradients that an update had already used."""
+        step.probe(names.STALE_GRADIENTS, are_stale)
+
+    def rivals(self, step: OpenStep) -> None:
+        """One model's loss ran through another, which is trained on a loss of its own."""
+        step.probe(names.RIVALS, 1)
+
+    def cross_entropy(self, step: OpenStep, classes: int) -> None:
+        """The loss is a cross-entropy among so many classes, or has one as a term."""
+        if classes > 1:
+            step.probe(names.CLASS_COUNT, classes)
+
+    @staticmethod
+    def non_finite(
+        step: OpenStep,
+        origin: names.Origin,
+        *,
+        layer: str | None = None,
+        layer_type: str | None = None,
+        tensor: str | None = None,
+        operation: str | None = None,
+        detail: str | None = None,
+        **more: Any,
+    ) -> None:
+        """A real NaN or infinity, on any rank. `detail` is a sentence for the finding's message."""
+        place = {"layer": layer, "layer_type": layer_type, "tensor": tensor, "operation": operation}
+        step.note(names.NON_FINITE, origin=origin, detail=detail, **place, **more)

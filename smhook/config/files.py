@@ -1,10 +1,12 @@
 """Reading a JSON or TOML configuration file, however an editor or a person saved it."""
 
+import io
 import json
 import os
 import re
 import stat
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from smhook.exceptions import ConfigError
@@ -16,19 +18,14 @@ else:
 
 LARGEST_BYTES = 1_000_000
 DEEPEST = 32
+#: json5 takes about a second for so many characters.
+LONGEST_JSON5 = 20_000
 
-# Closing quotes are optional so that no text makes these patterns start over: they stay linear.
-_STRING = r"""
-    \"{3}[\s\S]*?(?:\"{3}|\Z) | '{3}[\s\S]*?(?:'{3}|\Z)
-    | "(?:[^"\\\n]|\\.)*"? | '(?:[^'\\\n]|\\.)*'?
-"""
-_COMMENT = r"(?:\#|//)[^\n]* | /\*[\s\S]*?(?:\*/|\Z)"
-_STRING_OR_COMMENT = re.compile(f"{_STRING} | {_COMMENT}", re.VERBOSE)
-_LOOSE_JSON = re.compile(
-    rf"{_STRING} | {_COMMENT} | \b(?i:true|false|none|null)\b | ,(?=\s*[\]}}]) | \xa0", re.VERBOSE
+#: tomllib's time grows with the square of a key's parts, so such a key must not reach it.
+_LONG_DOTTED_KEY = re.compile(
+    rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}"""
 )
-_LOOSE_TOML = re.compile(rf"{_STRING} | \#[^\n]* | \b(?i:true|false)\b | \xa0", re.VERBOSE)
-_LONG_DOTTED_KEY = re.compile(rf"(?:\.[^.\n=,]*){{{DEEPEST}}}")
+_PYTHON_WORD = re.compile(r"[:=,[]\s*(True|TRUE|False|FALSE|None)\b")
 
 
 def read_document(path: str) -> dict[str, Any]:
@@ -53,64 +50,67 @@ def parse_document(data: bytes, path: str) -> dict[str, Any]:
     """`path` names the file in errors, and its ending or the text itself tells the language."""
     try:
         # JSON's way of telling UTF-8, UTF-16 and UTF-32 apart suits any text that starts in ASCII.
-        text = data.decode(json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it so.") from None
-    text = text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
     is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
     if is_json and not text.strip():
         raise ConfigError(f"{path} is empty.")
-    document = parse_json(text, path) if is_json else _parse_toml(text, path)
+    document = parse_json(text, path) if is_json else _parse(text, path, "TOML", _load_toml)
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold one object, {{...}}, of settings.")
     return document
 
 
 def parse_json(text: str, source: str) -> Any:
-    """JSON, also with comments, trailing commas, and Python's quotes, True, False and None."""
-    _refuse_deep_nesting(text, source)
+    """JSON, and if it is short JSON5: with comments, trailing commas and single quotes."""
+    return _parse(text, source, "JSON", _load_json)
+
+
+def _parse(text: str, source: str, language: str, load: Callable[[str], Any]) -> Any:
     try:
-        return json.loads(_LOOSE_JSON.sub(_as_json, text), object_pairs_hook=_without_conflicts)
+        _refuse_deep_nesting(document := load(text))
+    except RecursionError:
+        raise ConfigError(
+            f"{source} is nested too deeply: the limit is {DEEPEST} levels."
+        ) from None
     except ValueError as error:
-        raise ConfigError(f"{source} is not valid JSON: {error}.") from None
+        cause = str(error).replace("<string>:", "line ")
+        word = _PYTHON_WORD.search(text)
+        hint = f" {language} has no {word[1]}: use true and false, or drop the key." if word else ""
+        raise ConfigError(f"{source} is not valid {language}: {cause}.{hint}") from None
+    return document
 
 
-def _parse_toml(text: str, source: str) -> dict[str, Any]:
-    _refuse_deep_nesting(text, source)
+def _load_json(text: str) -> Any:
     try:
-        return dict(tomllib.loads(_LOOSE_TOML.sub(_as_toml, text)))
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{source} is not valid TOML: {error}.") from None
+        return json.loads(text, object_pairs_hook=_without_conflicts)
+    except json.JSONDecodeError as error:
+        if len(text) > LONGEST_JSON5:
+            raise ValueError(f"{error}. Above 20 kB, only plain JSON is read") from None
+    for escape in re.finditer(r"""\\["'\\/bfnrtu]|(\\)""", text):
+        if escape[1]:  # JSON5 would drop it, and read the pattern "fc\d" as "fcd"
+            raise json.JSONDecodeError(r"A backslash is written \\", text, escape.start())
+    import json5  # slow to import, and seldom needed
+
+    return json5.loads(text, object_pairs_hook=_without_conflicts)
 
 
-def _refuse_deep_nesting(text: str, source: str) -> None:
-    bare = _STRING_OR_COMMENT.sub("", text)
-    depth = 0
-    for bracket in re.findall(r"[][{}]", bare):
-        depth = depth + 1 if bracket in "[{" else max(depth - 1, 0)
-        if depth > DEEPEST:
-            break
-    if depth > DEEPEST or _LONG_DOTTED_KEY.search(bare):
-        raise ConfigError(f"{source} is nested too deeply: the limit is {DEEPEST} levels.")
+def _load_toml(text: str) -> Any:
+    if _LONG_DOTTED_KEY.search(text):
+        raise RecursionError
+    return tomllib.loads(text)
 
 
-def _as_json(match: re.Match[str]) -> str:
-    token = match[0]
-    if token[0] == "'" and len(token) > 1 and token[-1] == "'":
-        swapped = {"\\'": "'", '"': '\\"'}
-        return '"' + re.sub(r'\\.|"', lambda x: swapped.get(x[0], x[0]), token[1:-1]) + '"'
-    if token[0] in "\"'":
-        return token
-    if token.isalpha():
-        return token.lower().replace("none", "null")
-    return re.sub(r"[^\n]", " ", token)  # blanks, so that errors keep their line and column
+def _refuse_deep_nesting(value: Any, depth: int = 0) -> None:
+    if isinstance(value, dict | list):
+        if depth == DEEPEST:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_deep_nesting(item, depth + 1)
 
 
-def _as_toml(match: re.Match[str]) -> str:
-    return match[0] if match[0][0] in "\"'#" else match[0].lower().replace("\xa0", " ")
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table and table[key] != value:

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 
@@ -21,16 +22,21 @@ def test_encodings_and_line_ends(name, text, encoding, newline):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.json", repr(TABLE)),
+        ("a.json", "{'out_dir': 'läufe/ж', 'on': true, 'off': false, 'steps': [1, 2]}"),
         (
             "a.json",
-            '// why\n{"out_dir": "läufe/ж", "on": TRUE, /* x */ "off": False, "steps": [1,2,],}',
+            '// why\n{"out_dir": "läufe/ж", "on": true, /* x */ "off": false, "steps": [1,2,],}',
         ),
-        ("a.toml", TOML.replace("true", "True # it's on").replace("false", "FALSE")),
+        ("a.toml", f"# {'.' * 70}\n" + TOML.replace("true", "true # it's on")),
     ],
 )
 def test_text_as_people_type_it(name, text):
     assert files.parse_document(text.encode(), name) == TABLE
+
+
+def test_plain_json_does_not_need_the_slow_parser(monkeypatch):
+    monkeypatch.setitem(sys.modules, "json5", None)
+    assert files.parse_json(JSON, "a") == TABLE
 
 
 def test_strings_are_left_as_they_are():
@@ -52,6 +58,17 @@ def test_strings_are_left_as_they_are():
         ("a.json", b'"' + b'\\"' * 400_000, "not valid JSON"),
         ("a.json", b'{"a": 1,\n "b": ', "line 2"),
         ("a.json", b'{"a": 1, "a": 2}', "'a' is given twice"),
+        ("a.json", b'{"a": 1, "a": 2,}', "'a' is given twice"),
+        ("a.json", repr(TABLE).encode(), "line 1 .*no True.*true and false"),
+        ("a.json", b'// why\n{"on": TRUE, /* x */ "off": False}', "line 2 .*no TRUE"),
+        ("a.json", b'{\n\n"end_step": None}', "line 3 .*no None"),
+        ("a.toml", b"a = 1\non = True # it's on", "line 2,.*no True"),
+        ("a.toml", b"off = FALSE", "line 1,.*no FALSE"),
+        ("a.json", b'// why\n{"include_regex": "fc\\d"}', "backslash.*line 2"),
+        ("a.json", b'{"a": [' + b"1,\n" * 300_000 + b"]}", "line 30000[01] .*plain JSON"),
+        ("a.json", b'{"a":' * 33 + b"1" + b"}" * 33, "nested"),
+        ("a.json", b"// why\n" + b"[" * 9000, "nested"),
+        ("a.toml", b"a = {" + b'"a" . ' * 100_000 + b"a = 1}", "nested"),
         ("a.json", b"[]", "one object"),
         ("a.json", b"", "empty"),
         ("a.toml", b"a = ", "not valid TOML"),

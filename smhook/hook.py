@@ -14,9 +14,7 @@ from smhook.capture.user_values import save_value, set_timestamp
 from smhook.cluster.ray import out_of_scratch_folder
 from smhook.config import checks, switches
 from smhook.config.collection import Collection
-from smhook.config.reductions import ReductionConfig
-from smhook.config.schedule import SaveConfig
-from smhook.config.settings import Settings
+from smhook.config.settings import HOOK_SIGNATURE, Settings
 from smhook.config.sources import resolve_settings
 from smhook.exceptions import ConfigError, StopTraining
 from smhook.job import lifecycle
@@ -40,39 +38,9 @@ class BaseHook(Succession):
     this and drives `self.recorder`: see docs/adding-a-framework.md.
     """
 
-    def __init__(
-        self,
-        out_dir: Location | None = None,
-        export_tensorboard: bool | None = None,
-        tensorboard_dir: Location | None = None,
-        dry_run: bool | None = None,
-        reduction_config: ReductionConfig | None = None,
-        save_config: SaveConfig | None = None,
-        include_regex: Iterable[str] | None = None,
-        include_collections: Iterable[str] | None = None,
-        save_all: bool | None = None,
-        include_workers: str | None = None,
-        *,
-        save_all_workers: bool | None = None,
-        chief_worker: str | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        strict: bool | None = None,
-        overwrite: bool | None = None,
-        resume: bool | None = None,
-        health: bool | None = None,
-        flush_secs: float | None = None,
-        queue_bytes: int | None = None,
-        spool_dir: Location | None = None,
-        max_bytes: int | None = None,
-        max_overhead: float | None = None,
-        rules: Any = None,
-        on_finding: str | Callable[[Any], object] | None = None,
-        incidents: str | None = None,
-        profile: Any = None,
-        config_file: Location | None = None,
-    ) -> None:
-        given = {k: value for k, value in locals().items() if k != "self" and value is not None}
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        bound = HOOK_SIGNATURE.bind(self, *positional, **keywords).arguments
+        given = {name: x for name, x in bound.items() if name != "self" and x is not None}
         with out_of_scratch_folder():
             settings = resolve_settings(given)
         self._arguments = given | {"config_file": settings.config_file}
@@ -91,6 +59,9 @@ class BaseHook(Succession):
         self._setup()
         for watcher in creation_watchers:
             watcher(self)
+
+    # On the method, so that a subclass with an __init__ of its own shows that one's signature.
+    __init__.__signature__ = HOOK_SIGNATURE  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy does nothing, so a model that holds its hook can be copied and saved."""

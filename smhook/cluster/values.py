@@ -5,9 +5,12 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from smhook.cluster.worker import Worker
+from smhook.config import checks
 from smhook.exceptions import ConfigError
 
 
@@ -21,9 +24,8 @@ def is_number(value: object) -> bool:
 
 
 def number(origin: str, value: object, least: int = 0) -> int:
-    if not is_number(value) or int(str(value)) < least:
-        raise ConfigError(f"{origin} must be a whole number from {least}, not {value!r}.")
-    return int(str(value))
+    bounds = Meta(ge=least, lt=10**18, description=f"a whole number from {least}")
+    return int(checks.checked(origin, value, Annotated[int, bounds], is_text=True))
 
 
 def ranked(source: str, rank: tuple[str, object], size: tuple[str, object]) -> Worker:

@@ -2,8 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 from smhook.config import checks
 from smhook.config.reductions import ReductionConfig, as_reduction_config
@@ -11,12 +11,13 @@ from smhook.config.schedule import SaveConfig, as_save_config
 from smhook.exceptions import ConfigError
 from smhook.values.info import Kind
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "include_regex": checks.patterns,
-    "tensor_names": lambda argument, value: set(checks.strings(argument, value)),
-    "reduction_config": as_reduction_config,
-    "save_config": as_save_config,
-    "save_histogram": checks.flag,
+#: Each is checked whenever it is assigned.
+ATTRIBUTES: dict[str, Any] = {
+    "include_regex": list[checks.Regex],
+    "tensor_names": set[str],
+    "reduction_config": Annotated[Any, as_reduction_config],
+    "save_config": Annotated[Any, as_save_config],
+    "save_histogram": bool,
 }
 
 
@@ -63,8 +64,8 @@ class Collection:
         self._layers: list[tuple[weakref.ref[Any], frozenset[Kind]]] = []
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        if attribute in _CHECKS:
-            value = _CHECKS[attribute](attribute, value)
+        if attribute in ATTRIBUTES:
+            value = checks.checked(attribute, value, ATTRIBUTES[attribute])
         super().__setattr__(attribute, value)
         Collection.edits += 1
 

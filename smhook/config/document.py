@@ -1,27 +1,24 @@
 """What a configuration file says. One grammar takes smhook's layout and SageMaker's."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from smhook._messages import nearest
-from smhook.config import files, keys, values
-from smhook.config.keys import COLLECTION_KEYS, HOOK_KEYS, Reader, Stated
+from smhook.config import checks, files, keys, values
+from smhook.config.keys import COLLECTION_KEYS, HOOK_KEYS, Stated
 from smhook.exceptions import ConfigError
 
 SAGEMAKER_OUT_DIR = "/opt/ml/output/tensors"
 SAGEMAKER_TENSORBOARD_DIR = "/opt/ml/output/tensorboard"
 
 #: SageMaker uploads LocalPath to S3OutputPath itself.
-_SAGEMAKER_PATHS = ("LocalPath", "S3OutputPath")
-_SAGEMAKER_KEYS = (*_SAGEMAKER_PATHS, "HookParameters", "CollectionConfigurations")
+_SAGEMAKER_KEYS = ("LocalPath", "S3OutputPath", "HookParameters", "CollectionConfigurations")
 #: Tables that only group keys, named after the hook's arguments.
 _GROUPS = ("save_config", "reduction_config")
 
 
 def parse_hook_file(data: bytes, path: str) -> Stated:
     document = files.parse_document(data, path)
-    with _naming(path):
+    with checks.errors_start_with(f"{path}: "):
         stated = _read_document(document)
         # Built once here, so that keys which contradict each other are blamed on the file.
         keys.as_arguments(stated)
@@ -33,19 +30,12 @@ def parse_hook_file(data: bytes, path: str) -> Stated:
 
 def read_tensorboard_file(path: str) -> Stated:
     document = files.read_document(path)
-    with _naming(path):
-        _refuse_unknown(document, "", _SAGEMAKER_PATHS)
+    with checks.errors_start_with(f"{path}: "):
+        checks.refuse_unknown("The file", document, ("LocalPath", "S3OutputPath"))
         folder = document.get("LocalPath")
         folder = SAGEMAKER_TENSORBOARD_DIR if values.is_unset(folder) else folder
-        return {"export_tensorboard": True, "tensorboard_dir": values.as_text("LocalPath", folder)}
-
-
-@contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+        folder = checks.checked("LocalPath", folder, str, is_text=True)
+    return {"export_tensorboard": True, "tensorboard_dir": folder}
 
 
 def _read_document(document: Mapping[str, Any]) -> Stated:
@@ -54,7 +44,10 @@ def _read_document(document: Mapping[str, Any]) -> Stated:
     stated = _read_table(own, "", HOOK_KEYS, sections)
     _add(stated, _read_table(document.get("HookParameters"), "HookParameters.", HOOK_KEYS))
     if not values.is_unset(document.get("LocalPath")):
-        _add(stated, {"out_dir": HOOK_KEYS["out_dir"]("LocalPath", document["LocalPath"])})
+        _add(
+            stated,
+            {"out_dir": checks.checked("LocalPath", document["LocalPath"], str, is_text=True)},
+        )
     selected = stated.pop("include_collections", [])
     for name, place, table in _collection_tables(document):
         parameters = _read_table(table, place, COLLECTION_KEYS)
@@ -73,22 +66,26 @@ def _collection_tables(document: Mapping[str, Any]) -> Iterator[tuple[str, str, 
     for number, item in enumerate(listed if isinstance(listed, list) else [listed]):
         place = f"CollectionConfigurations[{number}]"
         entry = values.as_table(place, item)
-        _refuse_unknown(entry, f"{place}.", ("CollectionName", "CollectionParameters"))
+        checks.refuse_unknown(place, entry, ("CollectionName", "CollectionParameters"))
         if entry:
-            name = values.as_text(f"{place}.CollectionName", entry.get("CollectionName") or "")
+            key = f"{place}.CollectionName"
+            name = checks.checked(key, entry.get("CollectionName") or "", str, is_text=True)
             if not name:
                 raise ConfigError(f"{place} has no CollectionName.")
             yield name, f"{place}.CollectionParameters.", entry.get("CollectionParameters")
 
 
 def _read_table(
-    table: Any, place: str, readers: Mapping[str, Reader], sections: tuple[str, ...] = ()
+    table: Any, place: str, kinds: Mapping[str, Any], sections: tuple[str, ...] = ()
 ) -> Stated:
     stated: Stated = {}
     for key, value in _flattened(table, place):
-        _refuse_unknown({key: value}, place, (*readers, *sections))
+        if key not in kinds and (key in HOOK_KEYS or key in COLLECTION_KEYS):
+            owner = "the hook" if key in HOOK_KEYS else "a collection"
+            raise ConfigError(f"{place}{key} is in the wrong place. It belongs to {owner}.")
+        checks.refuse_unknown(place.rstrip(".") or "The file", [key], (*kinds, *sections))
         if not values.is_unset(value):
-            _add(stated, {key: readers[key](place + key, value)})
+            _add(stated, {key: checks.checked(place + key, value, kinds.get(key), is_text=True)})
     return stated
 
 
@@ -101,18 +98,6 @@ def _flattened(table: Any, place: str, prefix: str = "") -> Iterator[tuple[str, 
             yield from _flattened(value, f"{place}{key}.", f"{prefix}{key.lower()}.")
         else:
             yield prefix + key.strip(), value
-
-
-def _refuse_unknown(table: Mapping[str, Any], place: str, valid: tuple[str, ...]) -> None:
-    for key in table:
-        if key in valid:
-            continue
-        hint = nearest(key, valid)
-        if "save_interval" in valid and key in HOOK_KEYS:
-            hint = "It belongs to the hook, not to a collection."
-        elif "save_interval" in valid and key in COLLECTION_KEYS:
-            hint = "It belongs to a collection, not to the hook."
-        raise ConfigError(f"{place}{key} is not a known key. {hint}")
 
 
 def _add(stated: Stated, more: Stated) -> None:

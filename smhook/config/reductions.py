@@ -30,8 +30,8 @@ class ReductionConfig:
         self.abs_reductions = _names("abs_reductions", abs_reductions, REDUCTIONS)
         self.norms = _names("norms", norms, NORMS)
         self.abs_norms = _names("abs_norms", abs_norms, NORMS)
-        self.save_raw_tensor = checks.flag("save_raw_tensor", save_raw_tensor)
-        self.save_shape = checks.flag("save_shape", save_shape)
+        self.save_raw_tensor: bool = checks.checked("save_raw_tensor", save_raw_tensor, bool)
+        self.save_shape: bool = checks.checked("save_shape", save_shape, bool)
 
     @property
     def columns(self) -> tuple[str, ...]:

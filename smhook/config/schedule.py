@@ -4,13 +4,18 @@ import bisect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from smhook.config import checks
+from smhook.config import checks, values
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode, as_mode
 
 
+def _listed(key: str, value: Any) -> Any:
+    return values.as_list(key, value.strip("[]() ") if isinstance(value, str) else value)
+
+
+@dataclass
 class SaveConfigMode:
     """The steps of one mode: those in `save_steps`, and every `save_interval`-th in a range.
 
@@ -18,32 +23,20 @@ class SaveConfigMode:
     setting: the SaveConfig's own, then the hook's, then the default interval.
     """
 
-    def __init__(
-        self,
-        save_interval: int | None = None,
-        start_step: int | None = None,
-        end_step: int | None = None,
-        save_steps: Iterable[int] | None = None,
-    ) -> None:
-        self.save_interval = _optional("save_interval", save_interval, 1)
-        self.start_step = _optional("start_step", start_step, 0)
-        self.end_step = _optional("end_step", end_step, self.start_step or 0)
-        self.save_steps: list[int] | None = None
-        if save_steps is not None:
-            if isinstance(save_steps, str) or not isinstance(save_steps, Iterable):
-                raise ConfigError(f"save_steps must be a list of steps, not {save_steps!r}.")
-            self.save_steps = [checks.whole_number("save_steps", step, 0) for step in save_steps]
+    save_interval: checks.Count | None = None
+    start_step: checks.Whole | None = None
+    end_step: checks.Whole | None = None
+    save_steps: Annotated[Iterable[int] | None, checks.Spelling(_listed)] = None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, SaveConfigMode) and vars(self) == vars(other)
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
+        checks.whole_number("save_steps", min(self.save_steps or [0]), 0)
+        if self.end_step is not None:
+            checks.whole_number("end_step", self.end_step, self.start_step or 0)
 
     def __repr__(self) -> str:
         given = (f"{key}={value}" for key, value in vars(self).items() if value is not None)
         return f"SaveConfigMode({', '.join(given)})"
-
-
-def _optional(argument: str, value: int | None, least: int) -> int | None:
-    return None if value is None else checks.whole_number(argument, value, least)
 
 
 class SaveConfig:

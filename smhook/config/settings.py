@@ -1,67 +1,108 @@
 """All of a hook's settings, validated in one place whatever their source."""
 
-import os
-import re
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any, Literal
 
-from smhook.config import checks
+from msgspec import Meta
+
+from smhook.config import checks, values
+from smhook.config.checks import Count, Place, Positive, Regex, Spelling, Whole
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig, as_reduction_config
 from smhook.config.schedule import SaveConfig, as_save_config
 from smhook.exceptions import ConfigError
 
-SWITCHES = (
-    *("export_tensorboard", "dry_run", "save_all", "save_all_workers"),
-    *("strict", "overwrite", "resume", "health"),
-)
+#: Marks what an edit of the file can change during training. The rest decides who writes and where.
+EDITABLE = "editable"
+#: Marks an argument that has no key of its name in a file, and no variable.
+NO_KEY = "no key"
+
+
+def _on_finding(key: str, value: Any) -> Any:
+    return value if callable(value) else checks.choice(key, value, ("warn", "stop"))
+
+
+def _switch_table_or_list(key: str, value: Any) -> Any:
+    if values.is_flag(value):
+        return values.as_flag(key, value)
+    if isinstance(value, Mapping) or str(value).lstrip().startswith("{"):
+        return values.as_table(key, value)
+    return values.as_list(key, value)
+
+
+Size = Annotated[Count, Spelling(values.as_size)]
+ShareOfStep = Annotated[
+    float, Meta(gt=0, lt=1, description="a share of the step, such as 0.02 for 2%")
+]
+WorkerName = Annotated[
+    str, Meta(pattern=r"^worker_(0|[1-9]\d*)\Z", description='a name such as "worker_0"')
+]
+OnFinding = Annotated[str | Callable[[Any], object], Spelling(values.as_word), _on_finding]
+Incidents = Annotated[
+    Literal["summary", "full", "off"],
+    Spelling(lambda key, value: "off" if value is False else values.as_word(key, value)),
+]
+#: The rules and the profiler check their own settings. None means their default.
+OpenEnded = Annotated[Any, Spelling(_switch_table_or_list)]
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The hook's arguments, as docs/hook.md describes them."""
+class Arguments:
+    """The hook's arguments, as docs/hook.md describes them.
 
-    out_dir: str
+    A field here is a parameter of BaseHook, a key in a file and a SMHOOK_* variable, and its type
+    is its check.
+    """
+
+    out_dir: Place
     export_tensorboard: bool = False
-    tensorboard_dir: str | None = None
+    tensorboard_dir: Place | None = None
     dry_run: bool = False
-    reduction_config: ReductionConfig | None = None
-    save_config: SaveConfig | None = None
-    include_regex: tuple[str, ...] = ()
-    include_collections: tuple[str, ...] = ()
-    save_all: bool = False
+    reduction_config: Annotated[ReductionConfig | None, as_reduction_config, EDITABLE, NO_KEY] = (
+        None
+    )
+    save_config: Annotated[SaveConfig | None, as_save_config, EDITABLE, NO_KEY] = None
+    include_regex: Annotated[tuple[Regex, ...], EDITABLE] = ()
+    include_collections: Annotated[tuple[str, ...], EDITABLE] = ()
+    save_all: Annotated[bool, EDITABLE] = False
+    #: smdebug's spelling, which the sources turn into `save_all_workers`. Read that.
+    include_workers: Literal["one", "all"] | None = None
+    _: KW_ONLY
     save_all_workers: bool = False
-    chief_worker: str = "worker_0"
-    rank: int | None = None
-    world_size: int | None = None
+    chief_worker: WorkerName = "worker_0"
+    rank: Whole | None = None
+    world_size: Count | None = None
     strict: bool = False
     overwrite: bool = False
     #: None leaves it to the evidence.
     resume: bool | None = None
-    health: bool = True
-    flush_secs: float = 10.0
-    queue_bytes: int = 512 << 20
-    spool_dir: str | None = None
-    max_bytes: int | None = None
-    max_overhead: float | None = None
-    #: None means the default. The rules and the profiler check their own settings.
-    rules: Any = None
-    on_finding: str | Callable[[Any], object] = "warn"
+    health: Annotated[bool, EDITABLE] = True
+    flush_secs: Positive = 10.0
+    queue_bytes: Size = 512 << 20
+    spool_dir: Place | None = None
+    max_bytes: Size | None = None
+    max_overhead: ShareOfStep | None = None
+    rules: Annotated[OpenEnded, EDITABLE] = None
+    on_finding: Annotated[OnFinding, EDITABLE] = "warn"
+    incidents: Incidents = "summary"
+    profile: Annotated[OpenEnded, EDITABLE] = None
+    config_file: Annotated[Place | None, NO_KEY] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Arguments):
+    """The arguments, checked, and what follows from them."""
+
     #: Whether one of `rules` asks to stop training. The rules set this, not the user.
     has_stopping_rule: bool = False
-    incidents: str = "summary"
-    profile: Any = None
-    #: Collections as a configuration file sets them, that file, and all that it says.
-    collections: tuple[Collection, ...] = ()
-    config_file: str | None = None
+    #: Collections as the configuration file sets them, and all that it says.
+    collections: Annotated[tuple[Collection, ...], EDITABLE] = ()
     in_file: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            value = getattr(self, name)
-            if value is not None or name == "out_dir":
-                object.__setattr__(self, name, check(name, value))
+        checks.check_fields(self)
         if (self.rank is None) != (self.world_size is None):
             raise ConfigError("rank and world_size go together: give both, or neither.")
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
@@ -81,50 +122,16 @@ class Settings:
         return min(max(3 * self.flush_secs, 10.0), 60.0)
 
 
-def check_setting(name: str, argument: str, value: Any) -> Any:
-    """The value as the field `name` holds it. An error calls it `argument`."""
-    return _CHECKS[name](argument, value) if name in _CHECKS else value
+def marked(mark: str) -> list[str]:
+    """The names of the settings that carry this mark."""
+    kinds = checks.field_types(Settings)
+    return [name for name, kind in kinds.items() if mark in checks.parts_of(kind)[1]]
 
 
-def _location(argument: str, value: Any) -> str:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path.strip():
-        raise ConfigError(f'{argument} must be a path or URL, such as "runs/a", not {value!r}.')
-    # Absolute, because the writer starts later and the script may change directory first.
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
-
-
-def _worker_name(argument: str, value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"worker_(0|[1-9]\d*)", value):
-        raise ConfigError(f'{argument} must be a name such as "worker_0", not {value!r}.')
-    return value
-
-
-def _share(argument: str, value: Any) -> float:
-    if checks.positive_number(argument, value) >= 1:
-        raise ConfigError(f"{argument} is a share of the step: write 0.02 for 2%, not {value}.")
-    return float(value)
-
-
-def _on_finding(argument: str, value: Any) -> Any:
-    return value if callable(value) else checks.choice(argument, value, ("warn", "stop"))
-
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("out_dir", "tensorboard_dir", "spool_dir", "config_file"), _location),
-    **dict.fromkeys(SWITCHES, checks.flag),
-    **dict.fromkeys(
-        ("world_size", "queue_bytes", "max_bytes"),
-        lambda argument, value: checks.whole_number(argument, value, 1),
-    ),
-    "reduction_config": as_reduction_config,
-    "save_config": as_save_config,
-    "include_regex": lambda argument, value: tuple(checks.patterns(argument, value)),
-    "include_collections": lambda argument, value: tuple(checks.strings(argument, value)),
-    "chief_worker": _worker_name,
-    "rank": lambda argument, value: checks.whole_number(argument, value, 0),
-    "flush_secs": checks.positive_number,
-    "max_overhead": _share,
-    "on_finding": _on_finding,
-    "incidents": lambda argument, value: checks.choice(argument, value, ("summary", "full", "off")),
-}
+#: Of BaseHook.__init__. Each default is None, which leaves the argument to the other sources.
+HOOK_SIGNATURE = inspect.Signature(
+    [
+        each.replace(default=each.empty if each.name == "self" else None, annotation=each.empty)
+        for each in inspect.signature(Arguments.__init__).parameters.values()
+    ]
+)

@@ -10,7 +10,7 @@ from typing import Any
 from smhook._messages import log
 from smhook.config import checks, document, files, keys
 from smhook.config.keys import Stated
-from smhook.config.settings import Settings, check_setting
+from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError
 
 SAGEMAKER_CONFIG_DIR = "/opt/ml/input/config"
@@ -34,7 +34,7 @@ def find_config_file(arguments: Mapping[str, Any]) -> str | None:
     """The file that a hook with these arguments reads. One named outright must exist."""
     named = arguments.get("config_file") or _variable("SMHOOK_CONFIG")
     if named:
-        return str(check_setting("config_file", "config_file", named))
+        return str(checks.checked("config_file", named, checks.Place))
     # As under smdebug, a script that picks its own out_dir takes nothing from SageMaker's folder.
     default = None if "out_dir" in arguments else f"{SAGEMAKER_CONFIG_DIR}/debughookconfig.json"
     return _if_present(_variable("SMDEBUG_CONFIG_FILE_PATH") or default)
@@ -52,15 +52,17 @@ class Sources:
     def gather(cls, arguments: Mapping[str, Any]) -> "Sources":
         path = find_config_file(arguments)
         given = {name: value for name, value in arguments.items() if name != "config_file"}
-        if "include_workers" in given:
-            workers = checks.choice("include_workers", given.pop("include_workers"), ("one", "all"))
+        if (key := "include_workers") in given:
+            workers = checks.checked(key, given.pop(key), keys.HOOK_KEYS[key])
             given["save_all_workers"] = given.get("save_all_workers") or workers == "all"
         default = path and f"{SAGEMAKER_CONFIG_DIR}/tensorboardoutputconfig.json"
         tensorboard = _if_present(_variable("TENSORBOARD_CONFIG_FILE_PATH") or default)
         environment = document.read_tensorboard_file(tensorboard) if tensorboard else {}
         for variable, key in _VARIABLES.items():
             if value := _variable(variable):
-                environment[key] = keys.HOOK_KEYS[key](variable, value)
+                environment[key] = checks.checked(
+                    variable, value, keys.HOOK_KEYS[key], is_text=True
+                )
         return cls(given, environment, path)
 
     def overrides(self, key: str, value: Any) -> bool:

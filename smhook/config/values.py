@@ -1,21 +1,23 @@
 """Values as files and variables spell them: quoted or not, in a list or between commas.
 
-Each function takes the key to name in an error, and the value.
+Each takes the key to name in an error, and the value. `checks` refuses what they leave unread.
 """
 
-import math
+import contextlib
+import numbers
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from smhook.config import checks, files
+from smhook._messages import nearest
+from smhook.config import files
 from smhook.exceptions import ConfigError
 
 _FLAGS = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
     **dict.fromkeys(("false", "0", "no", "off"), False),
 }
-_SIZE = re.compile(r"(?P<number>[\d.]+) ?(?:(?P<prefix>[kmgt])(?P<binary>i)?)?b", re.IGNORECASE)
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+) ?(?:(?P<prefix>[kmgt])(?P<binary>i)?)?b")
 
 
 def is_unset(value: Any) -> bool:
@@ -24,10 +26,12 @@ def is_unset(value: Any) -> bool:
     )
 
 
-def as_text(key: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise ConfigError(f"{key} must be a string, not {value!r}.")
-    return value.strip()
+def as_text(key: str, value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
+def as_word(key: str, value: Any) -> str:
+    return str(value).strip().lower()
 
 
 def is_flag(value: Any) -> bool:
@@ -35,33 +39,26 @@ def is_flag(value: Any) -> bool:
 
 
 def as_flag(key: str, value: Any) -> bool:
-    return _FLAGS[checks.choice(key, str(value).strip().lower(), list(_FLAGS))]
+    if not is_flag(value):
+        raise ConfigError(f"{key}: {value!r} is not valid. {nearest(value, _FLAGS)}")
+    return _FLAGS[as_word(key, value)]
 
 
-def as_number(key: str, value: Any) -> int | float:
-    """An int wherever the number is whole, as in "100", 100.0 and "1e2"."""
-    if isinstance(value, int) and not isinstance(value, bool):
-        return value
-    try:
-        number = float(value) if isinstance(value, str | float) else math.nan
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ConfigError(f"{key} must be a number, not {value!r}.")
-    return int(number) if number.is_integer() else number
+def as_number(key: str, value: Any) -> Any:
+    """An int wherever the number is whole. msgspec's lax mode would refuse ".5" and "01"."""
+    if isinstance(value, str | numbers.Real) and not isinstance(value, int):
+        with contextlib.suppress(ValueError):
+            return int(number) if (number := float(value)).is_integer() else number
+    return value
 
 
-def as_whole_number(key: str, value: Any, least: int = 0) -> int:
-    return checks.whole_number(key, as_number(key, value), least)
-
-
-def as_size(key: str, value: Any) -> int:
+def as_size(key: str, value: Any) -> Any:
     """A count of bytes, also as "500 MB" or "2GiB"."""
-    match = _SIZE.fullmatch(value.strip()) if isinstance(value, str) else None
-    if match is None:
-        return as_whole_number(key, value)
-    power = " kmgt".index((match["prefix"] or " ").lower())
-    return int(as_number(key, match["number"]) * (1024 if match["binary"] else 1000) ** power)
+    if not (match := _SIZE.fullmatch(as_word(key, value))):
+        return as_number(key, value)
+    power = " kmgt".index(match["prefix"] or " ")
+    size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
+    return as_number(key, size // 1)
 
 
 def as_list(key: str, value: Any) -> list[Any]:
@@ -69,9 +66,8 @@ def as_list(key: str, value: Any) -> list[Any]:
     if isinstance(value, str) and re.fullmatch(r"\s*\[\s*(['\"].*)?\]\s*", value, re.DOTALL):
         value = files.parse_json(value, key)
     items = _split(value) if isinstance(value, str) else value
-    items = items if isinstance(items, list) else [items]
-    stripped = [item.strip() if isinstance(item, str) else item for item in items]
-    return [item for item in stripped if item not in ("", None)]
+    items = items if isinstance(items, list | tuple | set) else [items]
+    return [text for item in items if (text := as_text(key, item)) not in ("", None)]
 
 
 def as_table(key: str, value: Any) -> Mapping[str, Any]:

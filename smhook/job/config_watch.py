@@ -12,7 +12,7 @@ from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.config import document, files, keys
 from smhook.config.keys import Stated
-from smhook.config.settings import Settings
+from smhook.config.settings import EDITABLE, Settings, marked
 from smhook.config.sources import Sources
 from smhook.exceptions import ConfigError
 
@@ -20,11 +20,7 @@ POLL_SECS = 0.5
 #: How long new content must stand still to count as saved. Half a TOML file can be valid.
 SETTLE_SECS = 0.25
 
-#: The other settings decide who writes and where, and stay as the hook was made.
-_EDITABLE = (
-    *("save_config", "reduction_config", "include_regex", "include_collections", "collections"),
-    *("save_all", "health", "rules", "on_finding", "profile"),
-)
+_EDITABLE = marked(EDITABLE)
 
 
 class ConfigWatch(Listener):

@@ -12,7 +12,7 @@ from smhook.capture.recorder import Recorder
 from smhook.config import checks, files, values
 from smhook.exceptions import ConfigError
 from smhook.profiler import sagemaker
-from smhook.profiler.config import ProfileConfig, Window, local_folder, parse_window
+from smhook.profiler.config import LocalFolder, ProfileConfig, Window, parse_window
 
 POLL_SECS = 0.5
 
@@ -112,12 +112,12 @@ def parse_profiler_config(document: Mapping[str, Any]) -> ProfileConfig | None:
     parameters = _known("ProfilingParameters", stated, known)
     windows = {section: _window(section, parameters.get(key)) for section, key in _SECTIONS.items()}
     key = "ProfilingIntervalInMilliseconds"
-    interval = values.as_number(key, top.get(key, 1000 * ProfileConfig.sample_secs))
+    interval = top.get(key, 1000 * ProfileConfig.sample_secs)
     local_path = parameters.get("LocalPath", top.get("LocalPath", _DEFAULT_LOCAL_PATH))
     return ProfileConfig(
-        checks.positive_number(key, interval) / 1000,
+        checks.checked(key, interval, checks.Positive, is_text=True) / 1000,
         {section: window for section, window in windows.items() if window},
-        local_folder("LocalPath", values.as_text("LocalPath", local_path)),
+        checks.checked("LocalPath", local_path, LocalFolder, is_text=True),
     )
 
 
@@ -125,7 +125,7 @@ def _window(section: str, value: Any) -> Window | None:
     name = _SECTIONS[section]
     stated = _known(name, values.as_table(name, value), (*_WINDOW_KEYS.values(), "MetricsRegex"))
     checks.patterns(f"{name}.MetricsRegex", stated.get("MetricsRegex"))
-    table = {ours: stated[theirs] for ours, theirs in _WINDOW_KEYS.items() if theirs in stated}
+    table = {key: item for key, item in stated.items() if key != "MetricsRegex"}
     # A section that holds only a filter asks for the default window, as it did under smdebug.
     return parse_window(section, table or bool(stated), name, _WINDOW_KEYS.__getitem__)
 

@@ -1,7 +1,14 @@
+import inspect
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from smhook import BaseHook, Collection, ReductionConfig, SaveConfig, SaveConfigMode, modes
+from smhook.config.checks import field_types
 from smhook.config.schedule import Schedule
+from smhook.config.settings import EDITABLE, NO_KEY, Arguments, marked
+from smhook.config.sources import resolve_settings
 from smhook.exceptions import ConfigError
 from tests.helpers import record
 
@@ -16,6 +23,7 @@ from tests.helpers import record
         ({"save_config": 100}, "save_config must be a SaveConfig"),
         ({"reduction_config": ["mean"]}, "reduction_config must be a ReductionConfig"),
         ({"flush_secs": 0}, "flush_secs"),
+        ({"flush_secs": float("inf")}, "flush_secs"),
         ({"queue_bytes": "1GB"}, "queue_bytes"),
         ({"max_overhead": 2}, "max_overhead.*0.02"),
         ({"on_finding": "halt"}, "on_finding"),
@@ -38,6 +46,7 @@ def test_a_wrong_argument_is_named_and_nothing_is_made(tmp_path, arguments, said
         (lambda: SaveConfig(save_interval=2.5), "save_interval must be a whole number"),
         (lambda: SaveConfig(start_step=5, end_step=2), "end_step"),
         (lambda: SaveConfig(save_steps=3), "save_steps must be a list"),
+        (lambda: SaveConfig(save_steps=[2, -1]), "save_steps cannot be -1"),
         (lambda: SaveConfig(10), "save_interval="),
         (lambda: SaveConfig({"trian": SaveConfigMode()}), "'TRAIN'"),
         (lambda: ReductionConfig(["maen"]), "reductions: 'maen'.*'mean'"),
@@ -48,6 +57,67 @@ def test_a_wrong_argument_is_named_and_nothing_is_made(tmp_path, arguments, said
 def test_a_wrong_config_is_named(make, said):
     with pytest.raises(ConfigError, match=said):
         make()
+
+
+@pytest.mark.parametrize("name", field_types(Arguments))
+def test_each_declared_argument_is_a_documented_parameter_with_a_check(out_dir, name):
+    assert inspect.signature(BaseHook).parameters[name].default is None
+    page = (Path(__file__).parents[2] / "docs" / "hook.md").read_text(encoding="utf-8")
+    assert any(f"`{name}`" in row.split("|")[1] for row in page.splitlines() if row[:1] == "|")
+    with pytest.raises(ConfigError, match=name):
+        BaseHook(**{"out_dir": out_dir, name: object()})
+
+
+@pytest.mark.parametrize("name", [x for x in field_types(Arguments) if x not in marked(NO_KEY)])
+def test_each_declared_argument_is_a_key_and_a_variable(tmp_path, monkeypatch, name):
+    """Only a key that is known and read can be refused for its value."""
+    path, variable = tmp_path / "smhook.toml", f"SMHOOK_{name.upper()}"
+    wrong = '"{?"' if name in ("rules", "profile") else "[[1]]"
+    path.write_text(f"{name} = {wrong}")
+    with pytest.raises(
+        ConfigError, match=f"toml: {name}( must be|: .* is not valid| is not valid)"
+    ):
+        resolve_settings({"config_file": path})
+    monkeypatch.setenv(variable, "{(")
+    if name.endswith("_dir") or name == "include_collections":
+        given = {} if name == "out_dir" else {"out_dir": "run"}
+        assert "{(" in str(getattr(resolve_settings(given), name))
+    else:
+        with pytest.raises(ConfigError, match=variable):
+            resolve_settings({"out_dir": "run"})
+
+
+def test_what_can_be_edited_during_training():
+    editable = """save_config reduction_config include_regex include_collections collections
+        save_all health rules on_finding profile"""
+    assert set(marked(EDITABLE)) == set(editable.split())
+
+
+def test_the_signature_binds_and_is_inherited(out_dir):
+    class Plain(BaseHook):
+        pass
+
+    class Own(BaseHook):
+        def __init__(self, model):
+            pass
+
+    assert inspect.signature(Plain) == inspect.signature(BaseHook)
+    assert list(inspect.signature(Own).parameters) == ["model"]
+    with pytest.raises(TypeError, match="save_al"):
+        BaseHook(out_dir, save_al=True)
+    with pytest.raises(TypeError, match="positional"):
+        BaseHook(out_dir, *[None] * 10)
+
+
+def test_numpy_scalars_ranges_and_paths_become_plain_values(tmp_path):
+    given = {"rank": np.int64(0), "world_size": np.uint8(2), "flush_secs": np.float32(2)}
+    given |= {"strict": np.True_, "save_all": 1, "include_regex": np.array(["a"])}
+    settings = resolve_settings(given | {"out_dir": tmp_path})
+    found = [getattr(settings, name) for name in given]
+    assert repr(found) == "[0, 2, 2.0, True, True, ('a',)]"
+    assert settings.out_dir == str(tmp_path)
+    for steps in (range(2), np.arange(2)):
+        assert repr(SaveConfigMode(save_steps=steps).save_steps) == "[0, 1]"
 
 
 def test_unwritable_and_unknown_places(tmp_path):

@@ -136,6 +136,17 @@ def test_arguments_beat_the_environment_which_beats_the_file(write, monkeypatch,
     assert not hook.recorder.settings.strict
 
 
+def test_what_a_file_states_is_plain_and_the_same_in_any_folder(write):
+    text = 'out_dir = "a"\nspool_dir = "b"\nflush_secs = ".5"\ncollections.c.tensor_names = "d"'
+    assert resolve_settings({"config_file": write(text)}).in_file == {
+        "out_dir": "a",
+        "spool_dir": "b",
+        "flush_secs": 0.5,
+        "collections.c.tensor_names": ["d"],
+        "include_collections": ["c"],
+    }
+
+
 def test_switching_the_profiler_on_keeps_the_files_table(write, monkeypatch):
     given = {"out_dir": "run", "config_file": write("[profile]\nsample_secs = 2")}
     assert resolve_settings(given | {"profile": True}).profile == {"sample_secs": 2}
@@ -178,7 +189,7 @@ def listing(**collection):
         ({"HookParameters": {"save_histogram": "true"}}, ["save_histogram", "a collection"]),
         ({"HookParameters": [1]}, ["HookParameters", "table"]),
         (listing(CollectionName="wieghts"), ["wieghts", "'weights'"]),
-        (listing(CollectionNam="weights"), ["CollectionNam ", "'CollectionName'"]),
+        (listing(CollectionNam="weights"), ["'CollectionNam'", "'CollectionName'"]),
         (listing(CollectionParameters={}), ["CollectionName"]),
         (listing(CollectionName=" "), ["CollectionName"]),
         ("[collections.a]\nstart_step = 5\nend_step = 2", ["collections.a.end_step", "is 5"]),

@@ -1,7 +1,5 @@
 """smhook for MXNet's Gluon: make a `Hook` and call `register_block`. See docs/mxnet.md."""
 
-from importlib.util import find_spec
-
 from smhook import (
     Collection,
     CollectionKeys,
@@ -11,10 +9,9 @@ from smhook import (
     create_trial,
     modes,
 )
-from smhook.adapter import install_hint
+from smhook.adapter import require
 
-if find_spec("mxnet") is None:
-    raise ModuleNotFoundError(install_hint("MXNet", "mxnet"), name="mxnet")
+require("mxnet", "MXNet")
 
 from smhook_mx.hook import Hook, get_hook
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from mxnet import autograd, gluon
 
-from smhook.adapter import Adapter, HookFactory
+from smhook.adapter import Adapter, HookFactory, Patches
 from smhook_mx.arrays import leaves
 from smhook_mx.hook import Hook
-from smhook_mx.patches import Patches
 
 
 class _Finder(threading.local):

@@ -9,13 +9,21 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Allocate, Backend, Spec
+from smhook.adapter import DTYPES, Allocate, Array, Backend, Spec, reductions, statistics
 from smhook.exceptions import UnsupportedTensor
-from smhook.format import dtypes
-from smhook.values import statistics
-from smhook.values.statistics import Array
-from smhook_mx import device_statistics
 from smhook_mx.arrays import classic, is_on_host, unrecorded
+
+#: A piece is a vector here. Under `npx.set_np`, a result has no axis until `reshape`.
+_REDUCTIONS = reductions.Reductions(
+    min=lambda x: x.min().reshape(1),
+    max=lambda x: x.max().reshape(1),
+    mean=lambda x: x.sum().reshape(1) / x.size,
+    std=lambda x: ((x - x.sum().reshape(1) / x.size).square().sum().reshape(1) / x.size).sqrt(),
+    l2=lambda x: x.square().sum().reshape(1).sqrt(),
+    prod=lambda x: x.prod().reshape(1),
+    count=lambda x: x.sum().reshape(1),
+    where=mx.nd.where,
+)
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,31 @@ class MXNetBackend(Backend):
     def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
         if all(map(is_on_host, tensors)):
             return np.array([statistics.measure(to_numpy(x), columns) for x in tensors])
-        sizes = [math.prod(tensor.shape) for tensor in tensors]
+        most, count, device = reductions.PIECE, len(tensors), tensors[0].context
+        pieces, numbers = [], [mx.nd.zeros((1,), device, "float64")]  # MXNet cannot join nothing
         with unrecorded():
-            numbers = device_statistics.start([classic(x) for x in tensors], columns)
-        return _Measuring(numbers, lambda host: device_statistics.finish(host, sizes, columns))
+            for index, tensor in enumerate(map(classic, tensors)):
+                size = math.prod(tensor.shape)
+                flat = _dense(tensor).reshape(-1) if size else tensor
+                for first in range(0, size, most):
+                    piece = flat[first : first + most].astype("float64")
+                    may_overflow = np.dtype(tensor.dtype).itemsize > 4
+                    measured = reductions.measure(_REDUCTIONS, piece, columns, may_overflow)
+                    numbers += [each.as_in_context(device) for each in measured]
+                    pieces.append((index, piece.size))
+            joined = mx.nd.concat(*numbers, dim=0)
+
+        def finish(host: Array) -> Array:
+            rows = host[1:].reshape(-1, len(reductions.to_measure(columns)))
+            return reductions.merge(count, pieces, rows, columns)
+
+        return _Measuring(joined, finish)
+
+    def wait(self) -> None:
+        mx.nd.waitall()
+
+    def detached(self, tensor: Any) -> Any:
+        return tensor.detach()
 
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
         measuring = [each.numbers for each in pending if isinstance(each, _Measuring)]
@@ -73,12 +102,15 @@ def fetch_together(vectors: Sequence[NDArray]) -> list[Array]:
     return np.split(joined.asnumpy(), np.cumsum([vector.size for vector in vectors[:-1]]))
 
 
+def _dense(array: NDArray) -> NDArray:
+    return array if array.stype == "default" else array.tostype("default")
+
+
 def _start_copy(array: NDArray) -> NDArray:
-    dense = array if array.stype == "default" else array.tostype("default")
-    return dense.copyto(mx.cpu_pinned(array.context.device_id))
+    return _dense(array).copyto(mx.cpu_pinned(array.context.device_id))
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
     is_bfloat16 = np.dtype(dtype).names == ("bfloat16",)  # MXNet wraps its bits in a record
-    found: np.dtype[Any] = dtypes.NUMPY["bfloat16"] if is_bfloat16 else np.dtype(dtype)
+    found: np.dtype[Any] = DTYPES["bfloat16"] if is_bfloat16 else np.dtype(dtype)
     return found

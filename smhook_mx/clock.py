@@ -6,7 +6,6 @@ from mxnet import gluon
 
 from smhook import StopTraining, modes
 from smhook.adapter import OpenStep, Recorder
-from smhook.job.stopping import GroupStop
 from smhook_mx.models import Models
 
 
@@ -17,16 +16,11 @@ class Clock:
     """
 
     def __init__(
-        self,
-        recorder: Recorder,
-        models: Models,
-        group_stop: GroupStop,
-        on_begin: Callable[[OpenStep], None],
+        self, recorder: Recorder, models: Models, on_begin: Callable[[OpenStep], None]
     ) -> None:
         self._recorder = recorder
         self._models = models
         self._on_begin = on_begin
-        self.group_stop = group_stop
         #: Trainers that sat out a whole step, and so are not waited for.
         self._idle: set[int] = set()
         self.has_seen_training = False
@@ -41,9 +35,8 @@ class Clock:
     def begin(self, mode: modes) -> OpenStep:
         recorder = self._recorder
         recorder.end_step()
-        recorder.ensure_started()
-        if mode is modes.TRAIN and (reason := self.group_stop.reason()) is not None:
-            raise StopTraining(reason)
+        if mode is modes.TRAIN and recorder.stop_reason is not None:
+            raise StopTraining(recorder.stop_reason)
         step = recorder.begin_step(mode)
         self._forget_step(is_training=mode is modes.TRAIN)
         self._on_begin(step)

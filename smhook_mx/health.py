@@ -7,9 +7,9 @@ import numpy as np
 from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import OpenStep
-from smhook.probes import ACTIVATIONS, LayerMode, Loaders, Probes, sample_rows, sample_units
-from smhook.values.statistics import Array
+from smhook.adapter import Array, Loaders, OpenStep
+from smhook.probes import ACTIVATIONS, LayerMode, Probes, sample_rows, sample_units
+from smhook_mx import _private
 from smhook_mx.arrays import classic, leaves, unrecorded
 from smhook_mx.backend import to_numpy
 from smhook_mx.models import Layer, Models
@@ -27,7 +27,7 @@ class Health:
         self._activations: list[tuple[Layer, str, Array, int]] = []
         self._last_model: Layer | None = None
         self._loaders = Loaders(
-            gluon.data.DataLoader, lambda x: (x._batch_sampler._batch_size, len(x._dataset))
+            gluon.data.DataLoader, lambda x: (_private.batch_size(x), len(_private.dataset(x)))
         )
         self.begin()
 
@@ -51,7 +51,7 @@ class Health:
         self._last_model = model
         for layer, name, sample, axis in self._activations:
             if self._is_hidden(layer):
-                place = self._named_for(layer).place
+                place = self._named_for(layer).place.details
                 self._probes.activation(step, name, str(layer.activation), sample, axis, **place)
         self._activations.clear()
         for layer in self._layers_of(model):
@@ -75,16 +75,20 @@ class Health:
             return
         scores, labels = map(classic, arguments[:2])
         is_binary = isinstance(loss, _SIGMOID_LOSS)
-        self._probes.cross_entropy(step, 2 if is_binary else scores.shape[loss._axis])
+        self._probes.cross_entropy(
+            step, 2 if is_binary else scores.shape[_private.class_axis(loss)]
+        )
         with unrecorded():
             self._probes.classes(step, labels, scores)
-            if is_binary and loss._from_sigmoid:
+            if is_binary and _private.takes_probabilities(loss):
                 return
             last = self._last_layer()
             if is_binary:
                 squashed_by = "sigmoid" if last and last.activation == "sigmoid" else None
             else:
-                squashed_by = "softmax" if _are_probabilities(scores, loss._axis) else None
+                squashed_by = (
+                    "softmax" if _are_probabilities(scores, _private.class_axis(loss)) else None
+                )
         place = self._named_for(last).path if last and squashed_by else None
         self._probes.logits(step, type(loss).__name__, squashed_by, place)
 
@@ -128,7 +132,11 @@ class Health:
 
     def _last_layer(self) -> Layer | None:
         layers = self._layers_of(self._last_model) if self._last_model else []
-        ran = [x for x in layers if x.has_run and (x.block._reg_params or not x.block._children)]
+        ran = [
+            x
+            for x in layers
+            if x.has_run and (_private.own_parameters(x.block) or not _private.children(x.block))
+        ]
         last = ran[-1] if ran else None
         fused = last and getattr(last.block, "act", None)
         return self._models.layers.get(id(fused), last)
@@ -157,14 +165,16 @@ class Health:
 
 def _unit_axis(feeder: gluon.Block | None) -> int:
     """Convolutions and batch norms say where their channels are."""
-    options = getattr(feeder, "_kwargs", {})
+    options = _private.options_of(feeder)
     return int(options["layout"].index("C") if "layout" in options else options.get("axis", -1))
 
 
 def _depends_on_mode(block: gluon.Block) -> bool:
     if isinstance(block, gluon.nn.Dropout):
-        return bool(block._rate > 0)
-    return isinstance(block, gluon.nn.BatchNorm) and not block._kwargs["use_global_stats"]
+        return bool(_private.dropout_rate(block) > 0)
+    return (
+        isinstance(block, gluon.nn.BatchNorm) and not _private.options_of(block)["use_global_stats"]
+    )
 
 
 def _are_probabilities(scores: NDArray, axis: int) -> bool:

@@ -2,21 +2,17 @@
 
 import functools
 from collections.abc import Mapping
-from traceback import walk_tb
 from typing import Any
 
 import mxnet
 from mxnet import gluon
 
 from smhook import modes
-from smhook.adapter import Backend, BaseHook, Trainee, Worker
-from smhook.current import current_hook
+from smhook.adapter import Backend, BaseHook, Trainee, Worker, hook_getter, running_in
 from smhook.exceptions import ConfigError
-from smhook.hook import Location
-from smhook_mx import kvstore
+from smhook_mx import _private, kvstore
 from smhook_mx.backend import MXNetBackend
-from smhook_mx.session import Session
-from smhook_mx.signals import Signals
+from smhook_mx.follower import Follower
 from smhook_mx.taps import Taps
 from smhook_mx.trainee import GluonTrainee
 
@@ -41,10 +37,10 @@ class Hook(BaseHook):
             raise ConfigError(f"name must be a non-empty string, not {name!r}.")
         if not self.recorder.active:
             return
-        if block.collect_params().keys() and id(block) not in self._session.models.layers:
+        if block.collect_params().keys() and id(block) not in self._follower.models.layers:
             self._take_over(block)
             if self._training.steps and not self.recorder.manual:
-                losses = [x.block for x in self._session.models.layers.values() if x.is_loss]
+                losses = [x.block for x in self._follower.models.layers.values() if x.is_loss]
                 self._begin_next_training(functools.partial(self._add_block, block, name))
                 for loss in losses:
                     self._add_block(loss, None)
@@ -53,8 +49,8 @@ class Hook(BaseHook):
     def _add_block(self, block: gluon.Block, name: str | None) -> None:
         if block.collect_params().keys():
             self._hold(block)
-        self._session.register(block, name)
-        self._taps = self._taps or Taps(self.recorder, self._session)
+        self._follower.register(block, name)
+        self._taps = self._taps or Taps(self.recorder, self._profiler, self._follower)
 
     register_hook = register_block  # smdebug's older name
 
@@ -62,17 +58,17 @@ class Hook(BaseHook):
         """Store the step's `loss`, in place of the detected one. Calls within a step add up."""
         super().record_loss(loss)
         if self.recorder.active and (step := self.recorder.step) is not None:
-            self._session.signals.store_batch_size(step, 1)  # it is a mean already
+            self._follower.signals.stored.batch_size(step, 1)  # it is a mean already
 
     def _setup(self) -> None:
-        self._session = Session(self.recorder, Signals(self.recorder, self._loss_was_recorded))
-        self._training.trainee = GluonTrainee(self._session.models)
+        _private.NAMES.report_to(self.recorder)
+        self._follower = Follower(self.recorder, self._stopping)
+        self._training.trainee = GluonTrainee(self._follower.models)
         self._taps = None
 
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
-        layers = self._session.models.layers
-        owners = (id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__))
-        called = [layers[owner] for owner in owners if owner in layers]
+        layers = self._follower.models.layers
+        called = [layers[id(each)] for each in running_in(error) if id(each) in layers]
         return {"phase": "forward", "layer": called[-1].path} if called else {}
 
     def _detach(self) -> None:
@@ -80,17 +76,11 @@ class Hook(BaseHook):
         if taps is not None:
             taps.remove()
         self.recorder.end_step()
-        self._session.release()
+        self._follower.release()
         self._training.trainee = Trainee()
 
     def _begin_manual_step(self, mode: modes) -> None:
-        self._session.clock.begin(mode)
-
-    def _end_manual_step(self) -> None:
-        if self._session.clock.group_stop.is_alone:
-            super()._end_manual_step()
-        else:  # a group stops where it has agreed to: before a step
-            self.recorder.end_step()
+        self._follower.clock.begin(mode)
 
     def _backend(self) -> Backend:
         return MXNetBackend()
@@ -99,11 +89,7 @@ class Hook(BaseHook):
         return str(mxnet.__version__)
 
     def _framework_worker(self) -> Worker | None:
-        return kvstore.find_worker(self._session.models.trainers())
+        return kvstore.find_worker(self._follower.models.trainers())
 
 
-def get_hook(
-    json_config_path: Location | None = None, create_if_not_exists: bool = True
-) -> Hook | None:
-    """This process's hook; else one made from the configuration; None if there is neither."""
-    return current_hook(Hook, json_config_path, create_if_not_exists)
+get_hook = hook_getter(Hook)

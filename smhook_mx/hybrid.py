@@ -11,6 +11,7 @@ from mxnet.base import NDArrayHandle
 from mxnet.ndarray import CachedOp, NDArray
 from mxnet.symbol import Symbol
 
+from smhook_mx import _private
 from smhook_mx.arrays import leaves
 
 
@@ -35,7 +36,6 @@ class TwinGraph:
 
     def __init__(self, block: gluon.HybridBlock) -> None:
         self._block = block
-        self.original = block._cached_op
         #: In the order in which the children finished.
         self.ports: list[Port] = []
         self._names: dict[str, list[int]] = {}
@@ -47,22 +47,14 @@ class TwinGraph:
     def build(self, arguments: Sequence[Any]) -> None:
         """Trace the block again. The caller passes each child's call on to `saw_call`."""
         block = self._block
-        if isinstance(block, gluon.SymbolBlock) or block._backend:
+        if isinstance(block, gluon.SymbolBlock) or _private.partitioner(block):
             raise CannotWatch("its graph was not traced from Python")
-        kept = block._cached_graph, block._cached_op_args, block._flags
-        try:
-            block._clear_cached_op()
-            block._flags = [flag for flag in block._flags if not flag[0].startswith("static_")]
-            block._build_cache(*arguments)
-            (inputs, graph), operator = block._cached_graph, block._cached_op
-        finally:
-            block._cached_graph, block._cached_op_args, block._flags = kept
-            block._cached_op = self.original
-        if _structure(graph) != _structure(block._cached_graph[1]):
+        (inputs, graph), operator = _private.trace_again(block, arguments)
+        if _structure(graph) != _structure(_private.graph(block)[1]):
             raise CannotWatch("tracing it again gives another graph")
         self._input_names = [symbol.name for symbol in inputs]
         self._operator: CachedOp = operator
-        operator._register_op_hook(self._on_operator)
+        _private.register_op_hook(operator)(self._on_operator)
 
     def saw_call(self, block: gluon.Block, arguments: Sequence[Any], result: Any) -> None:
         for is_output, symbols in enumerate((arguments, result)):
@@ -75,7 +67,7 @@ class TwinGraph:
         """The name under which the op hook will report it. Gluon's own names can repeat."""
         if symbol.name not in self._labels and symbol.get_children() is not None:
             self._labels.add(label := f"smhook{len(self._labels)}")
-            symbol._set_attr(name=label)
+            _private.set_attributes(symbol)(name=label)
         return _uniform(symbol.list_outputs()[0])
 
     def run(
@@ -92,11 +84,12 @@ class TwinGraph:
 
         for name, array in zip(self._input_names, leaves(arguments), strict=False):
             report_by_name(name, array)
-        self._block._cached_op, self._report = self._operator, report_by_name
+        self._report = report_by_name
         try:
-            result = call()
+            with _private.running_with(self._block, self._operator):
+                result = call()
         finally:
-            self._block._cached_op, self._report = self.original, None
+            self._report = None
         error, self._error = self._error, None
         if error is not None:
             raise error

@@ -1,13 +1,13 @@
 """The registered blocks and parameters, and what their tensors are called."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Entry, Kind, Recorder
+from smhook.adapter import Entry, Kind, Place, Recorder, naming
+from smhook_mx import _private
 
 #: `nn.Activation` is one class for all of these; the rules know them by PyTorch's names.
 _ACTIVATION_TYPES = {
@@ -27,9 +27,15 @@ class Layer:
     #: Its path among the model's children, such as "features.0"; None for the model itself.
     path: str | None
     model: str
-    order: int = 0
     has_run: bool = False
-    entries: list[Entry] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        layer_type = _ACTIVATION_TYPES.get(self.activation or "", type(self.block).__name__)
+        self.place = Place(self.path, layer_type, self.model, 0)
+
+    @property
+    def order(self) -> int:
+        return self.place.order or 0
 
     @property
     def is_loss(self) -> bool:
@@ -37,21 +43,13 @@ class Layer:
 
     @property
     def activation(self) -> str | None:
-        return self.block._act_type if isinstance(self.block, gluon.nn.Activation) else None
+        return (
+            _private.activation(self.block) if isinstance(self.block, gluon.nn.Activation) else None
+        )
 
     def is_within(self, other: "Layer") -> bool:
         prefix = "" if other.path is None else f"{other.path}."
         return self.model == other.model and (self.path or "").startswith(prefix)
-
-    @property
-    def place(self) -> dict[str, Any]:
-        layer_type = _ACTIVATION_TYPES.get(self.activation or "", type(self.block).__name__)
-        return {
-            "layer": self.path,
-            "layer_type": layer_type,
-            "order": self.order,
-            "model": self.model,
-        }
 
 
 @dataclass(eq=False)
@@ -68,32 +66,32 @@ class Parameter:
 
     @property
     def is_trainable(self) -> bool:
-        return bool(self.gluon_parameter._grad_req != "null")
+        return bool(self.gluon_parameter.grad_req != "null")
 
     @property
     def copies(self) -> list[NDArray]:
         """One for each device; none while initialisation is deferred."""
-        return self.gluon_parameter._data or []
+        return _private.copies(self.gluon_parameter) or []
 
     @property
     def gradients(self) -> list[NDArray]:
-        return self.gluon_parameter._grad or []
+        return _private.gradients(self.gluon_parameter) or []
 
     @property
     def has_fresh_gradient(self) -> bool:
         """Whether a backward pass has reached it since a Trainer last updated it."""
-        return bool(self.gradients) and any(copy._fresh_grad for copy in self.copies)
+        return bool(self.gradients) and any(_private.is_fresh(copy) for copy in self.copies)
 
     @property
     def trainer(self) -> gluon.Trainer | None:
         """The latest that was made with it."""
-        return self.gluon_parameter._trainer
+        return _private.trainer(self.gluon_parameter)
 
     def is_held_by(self, trainer: gluon.Trainer | None) -> bool:
         if trainer is self.trainer or trainer is None:
             return trainer is self.trainer
-        index = trainer._param2idx.get(self.gluon_parameter.name)
-        return index is not None and trainer._params[index] is self.gluon_parameter
+        index = _private.places(trainer).get(self.gluon_parameter.name)
+        return index is not None and _private.held(trainer)[index] is self.gluon_parameter
 
 
 class Models:
@@ -123,7 +121,7 @@ class Models:
                 if layer is None:
                     name = self._unique(block.name or type(block).__name__.lower())
                     layer = self.layers[id(block)] = Layer(block, name, path, root.model)
-                for each in (*block._reg_params.values(), *block.params.values()):
+                for each in (*_private.own_parameters(block).values(), *block.params.values()):
                     if id(each) not in self.parameters:
                         self.parameters[id(each)] = self._declare(each, layer)
         self._is_reordered |= known != (len(self.layers), len(self.parameters))
@@ -136,11 +134,11 @@ class Models:
     def trainers(self) -> list[gluon.Trainer]:
         """Those that hold a trainable parameter of ours."""
         parameters = [each.gluon_parameter for each in self.parameters.values()]
-        trainers = [each._trainer for each in parameters if each._grad_req != "null"]
+        trainers = [_private.trainer(each) for each in parameters if each.grad_req != "null"]
         return [trainer for trainer in dict.fromkeys(trainers) if trainer is not None]
 
     def are_trained_by(self, trainer: gluon.Trainer) -> bool:
-        return any(id(each) in self.parameters for each in trainer._params)
+        return any(id(each) in self.parameters for each in _private.held(trainer))
 
     def settle_order(self) -> None:
         """Number the layers as they first finished; those never seen to run, as defined."""
@@ -150,57 +148,42 @@ class Models:
         defined = (block for root in self._roots for _, block in _descendants(root.block, None))
         in_order = dict.fromkeys([*self._executed, *(self.layers[id(x)] for x in defined)])
         for order, layer in enumerate(in_order):
-            layer.order = order
-            for entry in layer.entries:
-                self._recorder.catalog.amend(entry, order=order)
+            layer.place.put_in_order(self._recorder, order)
 
     def tensor(self, layer: Layer, is_output: bool, index: int, position: int) -> Entry:
         """`index` counts on over a step's calls of the layer; `position` is within one call."""
-        name = f"{layer.name}_{'output' if is_output else 'input'}_{index}"
-        entry = self._recorder.catalog.entries.get(name)
-        return entry or self._entry(name, _kind_of_tensor(layer, is_output, position), layer)
+        name, kind = naming.name_of_tensor(layer.name, is_output, index), Kind.LOSS
+        if not layer.is_loss:
+            kind = naming.kind_of_tensor(is_output, of_model=layer.path is None)
+        elif not is_output:
+            kind = Kind.LABEL if position == 1 else Kind.INPUT
+        return layer.place.declare(self._recorder, name, kind, module=layer.block)
 
     def _declare(self, parameter: gluon.Parameter, layer: Layer) -> Parameter:
         name = self._unique(parameter.name)
+        kinds = _kind_of_parameter(parameter), Kind.GRADIENT, Kind.UPDATE
         return Parameter(
-            parameter,
-            layer,
-            self._entry(name, _kind_of_parameter(parameter), layer),
-            self._entry(f"gradient/{name}", Kind.GRADIENT, layer, source=name),
-            self._entry(f"update/{name}", Kind.UPDATE, layer, source=name),
+            parameter, layer, *(layer.place.derive(self._recorder, name, x) for x in kinds)
         )
 
-    def _entry(self, name: str, kind: Kind, layer: Layer, **details: Any) -> Entry:
-        entry = self._recorder.declare(name, kind, module=layer.block, **layer.place, **details)
-        layer.entries.append(entry)
-        return entry
-
     def _unique(self, wanted: str) -> str:
-        name, number = wanted, 1
-        while name in self._names:
-            number += 1
-            name = f"{wanted}_{number}"
-        self._names.add(name)
+        self._names.add(name := naming.unique(wanted, self._names))
         return name
 
 
 def _descendants(block: gluon.Block, path: str | None) -> Iterator[tuple[str | None, gluon.Block]]:
     """Children before their parent, which is the order in which they finish."""
-    for key, child in block._children.items():
+    for key, child in _private.children(block).items():
         yield from _descendants(child, key if path is None else f"{path}.{key}")
     yield path, block
 
 
 def _kind_of_parameter(parameter: gluon.Parameter) -> Kind:
     is_statistic = parameter.name.endswith(("_mean", "_var")) and parameter.grad_req == "null"
-    if is_statistic or not parameter._differentiable or isinstance(parameter, gluon.Constant):
+    if (
+        is_statistic
+        or not _private.is_differentiable(parameter)
+        or isinstance(parameter, gluon.Constant)
+    ):
         return Kind.BUFFER
-    return Kind.BIAS if parameter.name.endswith(("bias", "beta")) else Kind.WEIGHT
-
-
-def _kind_of_tensor(layer: Layer, is_output: bool, position: int) -> Kind:
-    if layer.is_loss:
-        return Kind.LOSS if is_output else Kind.LABEL if position == 1 else Kind.INPUT
-    if layer.path is None:
-        return Kind.PREDICTION if is_output else Kind.BATCH
-    return Kind.OUTPUT if is_output else Kind.INPUT
+    return naming.kind_of_parameter(parameter.name.rpartition("_")[2])

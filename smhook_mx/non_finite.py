@@ -2,22 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from mxnet import autograd
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Entry, OpenStep, Recorder
-from smhook.probes import Origin, Probes
+from smhook.adapter import Blame, Entry, FirstNaN, OpenStep, Recorder
 from smhook_mx.arrays import leaves
-from smhook_mx.backend import to_numpy
 from smhook_mx.models import Layer, Models, Parameter
 from smhook_mx.passes import Receiver, Viewer
 
 _PASSES_KEPT = 8
-_MOST_SEARCHES = 3
 
 #: Calls a block again, showing its tensors to a viewer.
 Replay = Callable[[Layer, Sequence[Any], Viewer], object]
@@ -32,14 +28,15 @@ class _Pass(NamedTuple):
 class NonFiniteSearch:
     """It keeps references to the step's batches and predictions, and copies nothing."""
 
-    def __init__(self, recorder: Recorder, models: Models, replay: Replay) -> None:
+    def __init__(
+        self, recorder: Recorder, first_nan: FirstNaN, models: Models, replay: Replay
+    ) -> None:
+        self._first_nan = first_nan
         self._recorder = recorder
         self._models = models
         self._replay = replay
         self._passes: deque[_Pass] = deque(maxlen=_PASSES_KEPT)
         self._labels: deque[NDArray] = deque(maxlen=_PASSES_KEPT)
-        self._searches = 0
-        self._was_bad = False
 
     def saw_model(self, layer: Layer, arguments: Sequence[Any], result: Any) -> None:
         self._passes.append(_Pass(layer, arguments, result))
@@ -56,65 +53,47 @@ class NonFiniteSearch:
     ) -> None:
         """Call it before the update. Under a loss scaler, gradients overflow by design."""
         bad = [] if is_scaled else [x for x, square in squares.items() if not math.isfinite(square)]
-        is_bad = bool(bad) or not math.isfinite(loss)
-        is_new, self._was_bad = is_bad and not self._was_bad, is_bad
-        if is_new and self._searches < _MOST_SEARCHES:
-            self._searches += 1
-            origin, entry = self._first_bad(loss, bad)
-            info = entry and entry.info
-            place = {"layer": info.layer, "layer_type": info.layer_type} if info else {}
-            Probes.non_finite(step, origin, tensor=entry.name if entry else None, **place)
-
-    def _first_bad(self, loss: float, gradients: list[Parameter]) -> tuple[Origin, Entry | None]:
+        if not self._first_nan.is_news(bool(bad) or not math.isfinite(loss)):
+            return
         models = self._models
-        for layer, arguments, _ in self._passes:
-            for position, array in enumerate(leaves(arguments)):
-                # Infinities in a batch may be a mask's, and are blamed only if they do harm.
-                if np.isnan(to_numpy(array)).any():
-                    return "batch", models.tensor(layer, False, position, position)
-        if _any_bad(self._labels):
-            return "batch", None
-        for parameter in sorted(models.parameters.values(), key=lambda x: x.layer.order):
-            if _any_bad(parameter.copies[:1]):
-                return "weights", parameter.value
-        for bad_pass in (each for each in self._passes if _any_bad(leaves(each.result))):
-            return self._within(bad_pass)
-        if not math.isfinite(loss):
-            return "loss", self._recorder.catalog.entries.get("loss")
-        return "backward", max(gradients, key=lambda x: x.layer.order).gradient
+        batch: list[tuple[Entry | None, NDArray]] = [
+            (models.tensor(layer, False, position, position), array)
+            for layer, arguments, _ in self._passes
+            for position, array in enumerate(leaves(arguments))
+        ]
+        batch += [(None, labels) for labels in self._labels]
+        in_order = sorted(models.parameters.values(), key=lambda each: each.layer.order)
+        weights = [(each.value, each.copies[0]) for each in in_order if each.copies]
+        blame = self._first_nan.in_forward_pass(batch, weights, self._first_bad_output())
+        if blame is None and math.isfinite(loss):
+            blame = Blame.on_gradient(each.gradient for each in bad)
+        (blame or Blame("loss", "loss")).record(step)
 
-    def _within(self, bad_pass: _Pass) -> tuple[Origin, Entry]:
-        layer, arguments, _ = bad_pass
-        for position, array in enumerate(leaves(arguments)):
-            if _any_bad([array]):
-                return "batch", self._models.tensor(layer, False, position, position)
-        viewer = _FirstBadOutput()
-        if self._recorder.settings.incidents != "off":
-            # As in prediction, so that no dropout mask is drawn and no running mean moves.
-            with autograd.pause(train_mode=False):
-                self._replay(layer, arguments, viewer)
-        culprit, position = viewer.found or (layer, 0)
-        return "forward", self._models.tensor(culprit, True, position, position)
+    def _first_bad_output(self) -> Iterator[tuple[Entry, NDArray]]:
+        is_bad = self._first_nan.is_bad
+        for layer, arguments, result in self._passes:
+            for array in filter(is_bad, leaves(result)):
+                viewer = _FirstBadOutput(is_bad)
+                if self._recorder.settings.incidents != "off":
+                    # As in prediction, so that no dropout mask is drawn and no running mean moves.
+                    with autograd.pause(train_mode=False):
+                        self._replay(layer, arguments, viewer)
+                culprit, position = viewer.bad[min(viewer.bad)] if viewer.bad else (layer, 0)
+                yield self._models.tensor(culprit, True, position, position), array
+                return
 
 
 class _FirstBadOutput:
-    def __init__(self) -> None:
-        self._asked = 0
-        self._bad: dict[int, tuple[Layer, int]] = {}
-
-    @property
-    def found(self) -> tuple[Layer, int] | None:
-        return self._bad[min(self._bad)] if self._bad else None
+    def __init__(self, is_bad: Callable[[NDArray], bool]) -> None:
+        self._is_bad, self._asked = is_bad, 0
+        #: By their turn, since a hybridized block reports in any order.
+        self.bad: dict[int, tuple[Layer, int]] = {}
 
     def receiver(self, layer: Layer, is_output: bool, position: int) -> Receiver | None:
         self._asked = turn = self._asked + 1
 
         def look(array: NDArray) -> None:
-            if _any_bad([array]):
-                self._bad[turn] = (layer, position)
+            if self._is_bad(array):
+                self.bad[turn] = (layer, position)
 
         return look if is_output else None
-
-
-def _any_bad(arrays: Iterable[NDArray]) -> bool:
-    return not all(np.isfinite(to_numpy(array)).all() for array in arrays)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Recorder
+from smhook_mx import _private
 from smhook_mx.arrays import leaves
 from smhook_mx.hybrid import CannotWatch, TwinGraph
 from smhook_mx.models import Layer, Models
@@ -69,10 +70,10 @@ class Passes:
         self, call: Callable[..., Any], layer: Layer, arguments: Sequence[Any], viewer: Viewer
     ) -> Any:
         block = layer.block
-        if not (getattr(block, "_active", False) and block._children):
+        if not (_private.is_hybridized(block) and _private.children(block)):
             return call(block, *arguments)
-        if block._cached_op is None:
-            block._build_cache(*arguments)  # as the call itself would
+        if _private.operator(block) is None:
+            _private.build(block)(*arguments)  # as the call itself would
         twin = self._twin_for(layer, arguments)
         if twin is None:
             return call(block, *arguments)
@@ -98,15 +99,15 @@ class Passes:
 
     def _find_twin(self, layer: Layer, arguments: Sequence[Any]) -> TwinGraph | None:
         block = layer.block
-        if block._callback:
+        if _private.has_op_hook(block):
             self._say_lost(layer, "its children", "it has an op hook of its own")
             return None
-        if self._twins.get(layer, (None,))[0] is not block._cached_op:
-            self._twins[layer] = (block._cached_op, None)
+        if self._twins.get(layer, (None,))[0] is not _private.operator(block):
+            self._twins[layer] = (_private.operator(block), None)
             twin = self.state.twin_in_making = TwinGraph(block)
             try:
                 twin.build(arguments)
-                self._twins[layer] = (block._cached_op, twin)
+                self._twins[layer] = (_private.operator(block), twin)
             except CannotWatch as reason:
                 self._say_lost(layer, "its children", str(reason))
             finally:

@@ -9,11 +9,9 @@ from typing import Any
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Recorder
-from smhook.profiler.listener import Profiler
-from smhook.profiler.phases import Phase
+from smhook.adapter import COMPUTING, Patches, Phase, Profiler
+from smhook_mx import _private
 from smhook_mx.arrays import is_on_host
-from smhook_mx.patches import Patches
 
 _UNMARKED = contextlib.nullcontext()
 
@@ -21,13 +19,10 @@ _UNMARKED = contextlib.nullcontext()
 class PhaseMarks:
     """MXNet's calls only queue work. On the host, a phase is timed by waiting for that work."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        profiler = recorder.listeners.find(Profiler)
-        assert profiler is not None
+    def __init__(self, profiler: Profiler) -> None:
         self._profiler = profiler
         self._patches = Patches()
         self._can_wait = True
-        profiler.framework = "mxnet"
         profiler.detailed = _OperatorProfile()
         profiler.when_switched(self._switch)
 
@@ -42,7 +37,7 @@ class PhaseMarks:
         if batch is not None and self._can_wait and not is_on_host(batch):
             self._can_wait = False
             why = "MXNet has no timing events, and waiting for the GPU would slow it"
-            self._profiler.cannot_tell(Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, why=why)
+            self._profiler.cannot_tell(*COMPUTING, why=why)
         return self._timed(phase) if self._can_wait else _UNMARKED
 
     @contextlib.contextmanager
@@ -61,16 +56,12 @@ class PhaseMarks:
             self._patches.wrap(mx.io.DataIter, "__next__", self._wait_for)
 
     def _iterate(self, iterate: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
-        self._profiler.describe_loader(num_workers=loader._num_workers)
+        self._profiler.describe_loader(num_workers=_private.loader_workers(loader))
         batches = self._wait_for(iterate, loader)
         return map(self._wait_for, itertools.repeat(next), itertools.repeat(batches))
 
     def _wait_for(self, fetch: Callable[[Any], Any], source: Any) -> Any:
-        outer = self._profiler.enter(Phase.DATA_WAIT)
-        try:
-            return fetch(source)
-        finally:
-            self._profiler.enter(outer)
+        return self._profiler.during(Phase.DATA_WAIT, fetch, source)
 
 
 class _OperatorProfile:

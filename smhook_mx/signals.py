@@ -1,30 +1,27 @@
 """The numbers of every step: loss, gradient norm, learning rate and loss scale."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Kind, OpenStep, Recorder, Spec
-from smhook.values import names
+from smhook.adapter import Kind, OpenStep, Recorder, Signals
+from smhook_mx import _private
 from smhook_mx.arrays import classic, leaves, sum_over_devices, unrecorded
 from smhook_mx.backend import fetch_together
 from smhook_mx.gradient_norm import Grouping, Squares
 from smhook_mx.models import Parameter
 
-_FLOAT32 = Spec("float32", ())
 
-
-class Signals:
+class StepSignals:
     """Backward passes queue the work, and the update that follows reads it."""
 
     _grouping: Grouping
 
-    def __init__(self, recorder: Recorder, is_loss_recorded: Callable[[OpenStep], bool]) -> None:
-        self._recorder = recorder
-        self._is_loss_recorded = is_loss_recorded
+    def __init__(self, recorder: Recorder) -> None:
+        self.stored = Signals(recorder)
         self._losses: list[NDArray] = []
         self._squares: Squares | None = None
         self._trainer_numbers: dict[int, int] = {}
@@ -74,10 +71,10 @@ class Signals:
     def add_loss(self, step: OpenStep, loss: float | None, batch_size: float | None) -> None:
         if loss is not None:
             self._loss = loss + (self._loss or 0.0)
-        if self._loss is not None and not self._is_loss_recorded(step):
-            step.scalar(self._recorder.declare(names.LOSS, Kind.LOSS), self._loss, _FLOAT32)
+        if self._loss is not None and step.recorded_loss is None:
+            self.stored.loss(step, self._loss, "float32")
             if batch_size is not None:
-                self.store_batch_size(step, batch_size)
+                self.stored.batch_size(step, batch_size)
 
     def add_evaluation_loss(self, step: OpenStep, result: Any) -> None:
         """The sum of what a loss block returned, as its backward pass would take it."""
@@ -87,37 +84,21 @@ class Signals:
         self._examples += sum(head.size for head in heads)
         self.add_loss(step, self.read()[0], self._examples)
 
-    def store_batch_size(self, step: OpenStep, batch_size: float) -> None:
-        entry = self._recorder.declare(names.BATCH_SIZE, Kind.SIGNAL)
-        step.scalar(entry, float(batch_size))
-
     def add_squares(self, step: OpenStep, squares: dict[Parameter, float], scale: float) -> None:
         if squares:
             self._used_squares |= {each: square / scale**2 for each, square in squares.items()}
-            self._store(step, names.GRADIENT_NORM, math.sqrt(sum(self._used_squares.values())))
+            self.stored.gradient_norm(step, math.sqrt(sum(self._used_squares.values())))
 
     def after_update(self, step: OpenStep, trainer: gluon.Trainer, scale: float) -> None:
-        is_on_servers = trainer._distributed and trainer._update_on_kvstore
+        is_on_servers = _private.is_distributed(trainer) and _private.updates_on_kvstore(trainer)
         if not (is_on_servers and trainer.optimizer.lr_scheduler):  # only they count the updates
-            self._store(step, self._name_of_rate(trainer), trainer.learning_rate)
-        if scaler := scaler_of(trainer):
-            self._store(step, names.LOSS_SCALE, scale)
-            self._store(step, names.UPDATE_SKIPPED, scaler._next_loss_scale < scaler.loss_scale)
-
-    def _name_of_rate(self, trainer: gluon.Trainer) -> str:
-        # By its first parameter, so that a Trainer made anew for fine-tuning keeps the name.
-        numbers = self._trainer_numbers
-        number = numbers.setdefault(id(trainer._params[0]), len(numbers) + 1)
-        return names.LEARNING_RATE if number == 1 else f"{names.LEARNING_RATE}_{number}"
-
-    def _store(self, step: OpenStep, name: str, value: float) -> None:
-        step.scalar(self._recorder.declare(name, Kind.SIGNAL), float(value))
+            # By its first parameter, so that a Trainer made anew for fine-tuning keeps the name.
+            numbers = self._trainer_numbers
+            number = numbers.setdefault(id(_private.held(trainer)[0]), len(numbers))
+            self.stored.learning_rate(step, trainer.learning_rate, number)
+        if scaler := _private.scaler_of(trainer):
+            self.stored.scaling(step, scale, _private.next_scale(scaler) < scaler.loss_scale)
 
 
 def _as_vector(number: NDArray) -> NDArray:
     return number if number.ndim else number.reshape(1)  # it has no axis under `npx.set_np`
-
-
-def scaler_of(trainer: gluon.Trainer | None) -> Any:
-    """The loss scaler that `amp.init_trainer` gave it, if any."""
-    return getattr(trainer, "_amp_loss_scaler", None)

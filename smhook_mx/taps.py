@@ -5,41 +5,37 @@ pickled with the model, and make `hybridize` warn. So a few of its functions are
 hook is open. The user's blocks are not touched.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Recorder
-from smhook.profiler.phases import Phase
+from smhook.adapter import Function, Patches, Phase, Profiler, Recorder
+from smhook_mx import _private
 from smhook_mx.arrays import leaves, wait_on_host
-from smhook_mx.patches import Patches
+from smhook_mx.follower import Follower
 from smhook_mx.profiling import PhaseMarks
-from smhook_mx.session import Session
-
-Original = Callable[..., Any]
 
 
 class Taps:
-    def __init__(self, recorder: Recorder, session: Session) -> None:
+    def __init__(self, recorder: Recorder, profiler: Profiler, follower: Follower) -> None:
         self._recorder = recorder
-        self._session = session
-        self._marks = PhaseMarks(recorder)
-        self._layers = session.models.layers
+        self._follower = follower
+        self._marks = PhaseMarks(profiler)
+        self._layers = follower.models.layers
         self._updating: gluon.Trainer | None = None
         self._is_reduced = False
         guard = recorder.guard
-        self._before_model = guard("beginning a forward pass", session.before_model)
-        self._after_model = guard("ending a forward pass", session.after_model)
-        self._before_loss = guard("beginning a loss", session.before_loss)
-        self._after_loss = guard("reading a loss", session.after_loss)
-        self._before_backward = guard("beginning a backward pass", session.before_backward)
-        self._after_backward = guard("ending a backward pass", session.after_backward)
-        self._before_reduction = guard("measuring gradients", session.before_reduction)
-        self._before_update = guard("beginning an update", session.before_update)
-        self._before_optimizer = guard("capturing gradients", session.before_optimizer)
-        self._after_update = guard("ending an update", session.after_update)
+        self._before_model = guard("beginning a forward pass", follower.before_model)
+        self._after_model = guard("ending a forward pass", follower.after_model)
+        self._before_loss = guard("beginning a loss", follower.before_loss)
+        self._after_loss = guard("reading a loss", follower.after_loss)
+        self._before_backward = guard("beginning a backward pass", follower.before_backward)
+        self._after_backward = guard("ending a backward pass", follower.after_backward)
+        self._before_reduction = guard("measuring gradients", follower.before_reduction)
+        self._before_update = guard("beginning an update", follower.before_update)
+        self._before_optimizer = guard("capturing gradients", follower.before_optimizer)
+        self._after_update = guard("ending an update", follower.after_update)
         self._patches = patches = Patches()
         patches.wrap(gluon.Block, "__call__", self._call_block)
         patches.wrap(NDArray, "backward", self._backward_of_array)
@@ -47,14 +43,15 @@ class Taps:
         patches.wrap(gluon.Trainer, "allreduce_grads", self._reduce)
         patches.wrap(gluon.Trainer, "step", self._update)
         patches.wrap(gluon.Trainer, "update", self._update)
-        patches.wrap(gluon.Trainer, "_update", self._run_optimizer)
+        if _private.run_optimizer is not None:
+            patches.wrap(gluon.Trainer, _private.run_optimizer.__name__, self._run_optimizer)
 
     def remove(self) -> None:
         self._patches.undo()
         self._marks.remove()
 
-    def _call_block(self, call: Original, block: gluon.Block, *arguments: Any) -> Any:
-        layer, passes = self._layers.get(id(block)), self._session.passes
+    def _call_block(self, call: Function, block: gluon.Block, *arguments: Any) -> Any:
+        layer, passes = self._layers.get(id(block)), self._follower.passes
         if passes.state.is_inside:
             return passes.run_inner(call, layer, arguments) if layer else call(block, *arguments)
         is_loss = isinstance(block, gluon.loss.Loss)
@@ -77,12 +74,12 @@ class Taps:
         return result
 
     def _backward_of_array(
-        self, backward: Original, head: NDArray, out_grad: Any = None, *more: Any, **options: Any
+        self, backward: Function, head: NDArray, out_grad: Any = None, *more: Any, **options: Any
     ) -> None:
         self._backward_of_heads(backward, head, out_grad, *more, **options)
 
     def _backward_of_heads(
-        self, backward: Original, heads: Any, head_grads: Any = None, *more: Any, **options: Any
+        self, backward: Function, heads: Any, head_grads: Any = None, *more: Any, **options: Any
     ) -> None:
         arrays = leaves(heads)
         self._before_backward()
@@ -92,7 +89,7 @@ class Taps:
         self._after_backward(arrays, head_grads if is_listed else [head_grads] * len(arrays))
         self._is_reduced = False
 
-    def _reduce(self, reduce: Original, trainer: gluon.Trainer) -> None:
+    def _reduce(self, reduce: Function, trainer: gluon.Trainer) -> None:
         self._measure_before_reduction()
         with self._marks.phase(Phase.OPTIMIZER):
             reduce(trainer)
@@ -103,13 +100,13 @@ class Taps:
             self._before_reduction()
 
     def _update(
-        self, update: Original, trainer: gluon.Trainer, batch_size: Any, *more: Any, **options: Any
+        self, update: Function, trainer: gluon.Trainer, batch_size: Any, *more: Any, **options: Any
     ) -> None:
-        session = self._session
-        if not (self._recorder.active and session.models.are_trained_by(trainer)):
+        follower = self._follower
+        if not (self._recorder.active and follower.models.are_trained_by(trainer)):
             return update(trainer, batch_size, *more, **options)  # type: ignore[no-any-return]
         self._measure_before_reduction()
-        for vector in session.signals.queued():
+        for vector in follower.signals.queued():
             vector.wait_to_read()  # outside the guard, for the reasons in `wait_on_host`
         step = self._before_update(trainer, batch_size)
         self._updating = trainer
@@ -123,7 +120,7 @@ class Taps:
         return None
 
     def _run_optimizer(
-        self, run: Original, trainer: gluon.Trainer, *more: Any, **options: Any
+        self, run: Function, trainer: gluon.Trainer, *more: Any, **options: Any
     ) -> None:
         """Gradients have been summed over devices and workers by now, if they ever are."""
         if trainer is self._updating:

@@ -7,9 +7,9 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Kind, OpenStep, Recorder
+from smhook_mx import _private
 from smhook_mx.arrays import classic, sum_over_devices, unrecorded
 from smhook_mx.models import Models, Parameter
-from smhook_mx.signals import scaler_of
 
 _OF_PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER, Kind.UPDATE})
 
@@ -59,7 +59,12 @@ class Weights:
             and each.has_fresh_gradient
             and step.plan.request(each.gradient)
         ]
-        if wanted and trainer is not None and trainer._distributed and trainer._update_on_kvstore:
+        if (
+            wanted
+            and trainer is not None
+            and _private.is_distributed(trainer)
+            and _private.updates_on_kvstore(trainer)
+        ):
             self._recorder.notice(
                 "worker gradients",
                 "The servers apply the update, so stored gradients are this worker's own. For "
@@ -85,12 +90,16 @@ class Weights:
 
 def _whole_gradient(parameter: Parameter) -> NDArray:
     trainer = parameter.trainer
-    is_reduced = trainer is not None and trainer._kvstore and not trainer._update_on_kvstore
+    is_reduced = (
+        trainer is not None
+        and _private.kvstore(trainer)
+        and not _private.updates_on_kvstore(trainer)
+    )
     gradient = sum_over_devices(parameter.gradients[:1] if is_reduced else parameter.gradients)
-    if trainer is None or not scaler_of(trainer):
+    if trainer is None or not _private.scaler_of(trainer):
         return gradient
     # A factor of 1 if the loop has called `amp.unscale`.
-    return _widened(gradient) * (trainer._scale / trainer._amp_original_scale)
+    return _widened(gradient) * (_private.scale(trainer) / _private.original_scale(trainer))
 
 
 def _widened(array: NDArray) -> NDArray:

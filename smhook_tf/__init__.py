@@ -9,17 +9,11 @@ from smhook import (
     create_trial,
     modes,
 )
-from smhook.adapter import install_hint
+from smhook.adapter import require
 
-try:
-    import tensorflow  # noqa: F401
-except ModuleNotFoundError as error:
-    if (error.name or "tensorflow").partition(".")[0] not in ("tensorflow", "keras"):
-        raise
-    raise ModuleNotFoundError(install_hint("TensorFlow", "tensorflow"), name=error.name) from error
+require("tensorflow", "TensorFlow")
 
-from smhook_tf.hook import KerasHook
-from smhook_tf.lookup import get_hook
+from smhook_tf.hook import KerasHook, get_hook
 from smhook_tf.v1.session import EstimatorHook, SessionHook
 
 __all__ = [

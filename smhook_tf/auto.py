@@ -1,6 +1,5 @@
 """Attaching a hook to an unchanged Keras script, for `smhook run`."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,13 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from smhook.adapter import Adapter, HookFactory
-from smhook.model.mode import Mode
+from smhook.adapter import Adapter, Function, HookFactory, Mode
 from smhook_tf.fit.runner import VERBS
 from smhook_tf.hook import KerasHook
-from smhook_tf.watching.patching import Undo, wrap_method
-
-Method = Callable[..., Any]
+from smhook_tf.watching.autograph import new_patches
 
 
 class _Finder:
@@ -30,25 +26,18 @@ class _Finder:
         self._has_loop = False
         self._inner_optimizers: set[int] = set()
 
-    def attach(self) -> Undo:
-        patches: list[tuple[type, str, Method]] = [
-            (keras.optimizers.Optimizer, "__init__", self._make_optimizer),
-            (tf.GradientTape, "__init__", self._make_tape),
-        ]
-        patches += [(keras.Model, x, self._with_callback) for x in ("fit", "evaluate", "predict")]
-        patches += [
-            (keras.Model, f"{verb}_on_batch", functools.partial(self._on_batch, mode))
-            for mode, verb in VERBS.items()
-        ]
-        patches += [
-            (kind, name, functools.partial(self._use_optimizer, name))
-            for kind in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer)
-            for name in ("apply", "scale_loss")
-        ]
-        undo = contextlib.ExitStack()
-        for patch in patches:
-            undo.callback(wrap_method(*patch))
-        return undo.close
+    def attach(self) -> Callable[[], None]:
+        patches = new_patches()
+        patches.wrap(keras.optimizers.Optimizer, "__init__", self._make_optimizer)
+        patches.wrap(tf.GradientTape, "__init__", self._make_tape)
+        for name in ("fit", "evaluate", "predict"):
+            patches.wrap(keras.Model, name, self._with_callback)
+        for mode, verb in VERBS.items():
+            patches.wrap(keras.Model, f"{verb}_on_batch", functools.partial(self._on_batch, mode))
+        for kind in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
+            for name in ("apply", "scale_loss"):
+                patches.wrap(kind, name, functools.partial(self._use_optimizer, name))
+        return patches.undo
 
     def _begin_training(self) -> KerasHook | None:
         """None if the script has a hook of its own."""
@@ -57,7 +46,7 @@ class _Finder:
         self._hook = hook
         return hook
 
-    def _with_callback(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _with_callback(self, method: Function, /, *args: Any, **kwargs: Any) -> Any:
         try:
             call = inspect.signature(method).bind(*args, **kwargs)
         except TypeError:
@@ -77,7 +66,7 @@ class _Finder:
         return method(*call.args, **call.kwargs)
 
     def _on_batch(
-        self, mode: Mode, method: Method, model: Any, /, *args: Any, **kwargs: Any
+        self, mode: Mode, method: Function, model: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         self._keras_trains |= mode is Mode.TRAIN
         hook = self._begin_training() if mode is Mode.TRAIN else self._hook
@@ -90,25 +79,26 @@ class _Finder:
 
     # A loop of the script's own
 
-    def _make_optimizer(self, make: Method, /, *args: Any, **kwargs: Any) -> None:
+    def _make_optimizer(self, make: Function, /, *args: Any, **kwargs: Any) -> None:
         make(*args, **kwargs)
         self._has_optimizer = True
         hook = self._hook if self._has_loop else None
         if hook is not None and hook._training.steps and tf.executing_eagerly():
             self._has_new_optimizer = True
 
-    def _make_tape(self, make: Method, tape: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _make_tape(self, make: Function, tape: Any, /, *args: Any, **kwargs: Any) -> None:
         make(tape, *args, **kwargs)
         may_train = self._has_loop or (self._has_optimizer and not self._keras_trains)
         if may_train and (hook := self._begin_training()) is not None:
             if self._has_new_optimizer and tf.executing_eagerly():
                 self._has_new_optimizer = False
                 hook.recorder.guard("beginning a loop", hook._begin_loop)()
-            self._has_loop = hook._recording.expects_optimizer = True
+            self._has_loop = True
+            hook._recording.expect_optimizer()
             hook.wrap_tape(tape)
 
     def _use_optimizer(
-        self, name: str, method: Method, optimizer: Any, /, *args: Any, **kwargs: Any
+        self, name: str, method: Function, optimizer: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         hook = self._hook if self._has_loop else None
         is_known = name in vars(optimizer) or id(optimizer) in self._inner_optimizers

@@ -6,6 +6,15 @@ from typing import ClassVar
 import tensorflow as tf
 
 from smhook.adapter import NETWORK_COLLECTIONS, BaseHook, Kind
+from smhook_tf import _private
+
+
+class _DetailedProfiler:
+    def start(self, folder: str) -> None:
+        tf.profiler.experimental.start(folder)
+
+    def stop(self) -> None:
+        tf.profiler.experimental.stop()
 
 
 class TensorFlowHook(BaseHook):
@@ -21,3 +30,7 @@ class TensorFlowHook(BaseHook):
 
     def _framework_version(self) -> str:
         return str(tf.__version__)
+
+    def _setup(self) -> None:
+        _private.NAMES.report_to(self.recorder)
+        self._profiler.detailed = _DetailedProfiler()

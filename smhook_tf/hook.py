@@ -2,34 +2,43 @@
 
 import contextlib
 import functools
-import gc
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from traceback import walk_stack, walk_tb
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from smhook.adapter import Backend, Kind, OpenStep, Worker
+from smhook.adapter import (
+    Backend,
+    Kind,
+    Mode,
+    Worker,
+    as_mode,
+    choice,
+    current_hook,
+    live_instances,
+    running_in,
+)
 from smhook.exceptions import ConfigError
-from smhook.model.mode import Mode, as_mode
+from smhook_tf import _private
 from smhook_tf.base import TensorFlowHook
 from smhook_tf.fit.callback import Calls
 from smhook_tf.fit.on_batch import OnBatch
 from smhook_tf.loops.loop import Loop
 from smhook_tf.loops.step_function import StepFunction
 from smhook_tf.loops.taps import Taps
-from smhook_tf.steps.capture import Recording
-from smhook_tf.steps.ending import StepEnder
 from smhook_tf.steps.names import path_of
-from smhook_tf.steps.profiling import Phases
+from smhook_tf.steps.recording import Recording
 from smhook_tf.tensors.backend import KerasVariable, keras_backend
 from smhook_tf.trainee import KerasTrainee
+from smhook_tf.v1.session import SessionHook
+from smhook_tf.watching.autograph import as_written
 from smhook_tf.watching.cluster import worker_of
-from smhook_tf.watching.patching import as_written
 
 T = TypeVar("T")
 Logs = Mapping[str, Any] | None
@@ -43,13 +52,12 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     how_to_attach = "pass the hook in `callbacks=[hook]`, or use wrap_tape or wrap_step in a loop"
 
     def _setup(self) -> None:
+        super()._setup()
         keras.callbacks.Callback.__init__(self)
         recorder = self.recorder
-        self._recording = Recording(recorder, self._recorded_loss)
-        ender, phases = StepEnder(recorder), Phases(recorder)
-        self._calls = Calls(self._recording, ender, phases)
+        self._recording = Recording(recorder, self._profiler)
+        self._calls, self._loop = Calls(self._recording), Loop(self._recording)
         self._on_batch = OnBatch(self._recording, self._calls)
-        self._loop = Loop(self._recording, ender, phases)
         self._taps = Taps(self._recording, self._loop)
         self._strategy = tf.distribute.get_strategy()
         self._trainee = KerasTrainee(self._loop.models, self._recording.wrapped_optimizers)
@@ -66,12 +74,9 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def _framework_worker(self) -> Worker | None:
         owners = [self._model, *self._loop.models, *self._recording.wrapped_optimizers]
         strategies = [getattr(x, "distribute_strategy", None) for x in owners]
-        strategies += [getattr(x, "_distribution_strategy", None) for x in owners]
+        strategies += [_private.optional(x, "strategy") for x in owners]
         strategies += [tf.distribute.get_strategy(), self._strategy]
         return next(filter(None, map(worker_of, filter(None, strategies))), None)
-
-    def _recorded_loss(self, step: OpenStep) -> float | None:
-        return self._loss_so_far[1] if self._loss_so_far and self._loss_was_recorded(step) else None
 
     def _detach(self) -> None:
         self._on_batch.detach()
@@ -82,7 +87,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
         """Keras takes its own frames out of a traceback, and names the layer in the message."""
-        owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+        owners = running_in(error)
         names = [x.name for x in owners if isinstance(x, keras.Layer) and not hasattr(x, "layers")]
         if named := _LAYER_IN_A_MESSAGE.search(str(error)):
             names.append(named[1] or named[2])
@@ -112,8 +117,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def _begin_loop(self) -> None:
         """A new optimizer is about to train. With a new model, that may be the next training."""
         known = {id(x) for model in self._loop.models for x in model.weights}
-        models = (x for x in gc.get_objects() if issubclass(type(x), keras.Model))
-        unseen = [x for x in models if known.isdisjoint(map(id, x.weights))]
+        unseen = [x for x in live_instances(keras.Model) if known.isdisjoint(map(id, x.weights))]
         if any(self._once_held.get(id(x)) is not x for x in unseen) or self._training.was_reset():
             self._once_held.update({id(x): x for x in (*unseen, *self._loop.models)})
             self._begin_next_training(rejoin=lambda: None)
@@ -186,7 +190,10 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 f"wrap_step takes a tf.function, not {type(function).__name__}: put it above "
                 "@tf.function. In an eager loop, use wrap_tape or `with hook.step():`."
             )
-        return StepFunction(self._recording, self._loop, function, as_mode(mode) if mode else None)
+        make = self.recorder.guard("wrapping a step", StepFunction)
+        return (
+            make(self._recording, self._loop, function, as_mode(mode) if mode else None) or function
+        )
 
     @contextlib.contextmanager
     def step(self, mode: Mode | str = Mode.TRAIN) -> Iterator[None]:
@@ -261,8 +268,8 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._calls.restore()
-        # Found during validation. Several workers agree on it in the next epoch.
-        if self.recorder.stop_reason is not None and self.recorder.worker.world_size == 1:
+        # Found during validation.
+        if self.recorder.stop_reason is not None:
             self.model.stop_training = True
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -279,3 +286,14 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
             self.flush()
 
     on_predict_end = on_test_end
+
+
+def get_hook(
+    hook_type: str | None = None,
+    json_config_path: str | os.PathLike[str] | None = None,
+    create_if_not_exists: bool = True,
+) -> Any:
+    """smdebug's: this process's hook; else one made from the configuration; else None."""
+    kinds = {"keras": KerasHook, "session": SessionHook, "estimator": SessionHook}
+    chosen = kinds[choice("hook_type", hook_type or "keras", tuple(kinds))]
+    return current_hook(chosen, json_config_path, create_if_not_exists)

@@ -1,14 +1,5 @@
 """smhook for PyTorch."""
 
-from smhook.adapter import install_hint
-
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError(install_hint("PyTorch", "torch"), name="torch") from None
-
 from smhook import (
     Collection,
     CollectionKeys,
@@ -19,8 +10,12 @@ from smhook import (
     create_trial,
     modes,
 )
-from smhook_torch.diagnosis import Reproduction, reproduce
+from smhook.adapter import require
+
+require("torch", "PyTorch")
+
 from smhook_torch.hook import Hook, get_hook
+from smhook_torch.replay.archive import Reproduction, reproduce
 
 __all__ = [
     "Collection",

@@ -7,17 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
-from smhook.adapter import Adapter, HookFactory
-from smhook.job import lifecycle
-from smhook.job.training import ESTABLISHED
+from smhook.adapter import (
+    ESTABLISHED,
+    Adapter,
+    Function,
+    HookFactory,
+    Patch,
+    live_instances,
+    open_hooks,
+)
+from smhook_torch import _private
 from smhook_torch.hook import Hook
-from smhook_torch.models.discovery import live_instances
+from smhook_torch.models.compiler import untraced
 from smhook_torch.models.model import Model
 from smhook_torch.models.taps import Tap, is_not_a_real_pass
-from smhook_torch.profiling import watch_early
+from smhook_torch.profiling.loaders import watch_early
 from smhook_torch.steps import patches
 from smhook_torch.steps.trainee import held_by
 from smhook_torch.tensors.graph import nodes_behind
@@ -49,23 +55,8 @@ class _Finder(patches.Watcher):
         self._taps: list[Tap] = []
         self._updates = self._calls = self._passes = 0
         self._is_watching = self.wants_backward = True
-        self._plain_call = plain_call = nn.Module.__call__
-        look_at = patches.untraced(self._look_at)
-        look_at_result = patches.untraced(self._look_at_result)
-
-        def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
-                return plain_call(module, *args, **kwargs)
-            self._watch_calls(False)  # only outermost calls are of interest
-            try:
-                look_at(module)
-                look_at_result(module, result := plain_call(module, *args, **kwargs))
-                return result
-            finally:
-                self._watch_calls(self._is_watching)
-
-        self._watched_call = watched_call
-        self._watch_calls(True)
+        self._patch = Patch(nn.Module, "__call__", self._wrap_call)
+        self._patch.apply()
         self._stop_watching_loaders = watch_early()
         patches.attach(self)
 
@@ -102,21 +93,33 @@ class _Finder(patches.Watcher):
         if self._updates == ESTABLISHED:
             self._stop_watching()
 
-    def _watch_calls(self, on: bool) -> None:
-        if nn.Module.__call__ in (self._plain_call, self._watched_call):  # not torch.fx's own patch
-            call = self._watched_call if on else self._plain_call
-            nn.Module.__call__ = call  # type: ignore[method-assign]
+    def _wrap_call(self, original: Function, patch: Patch) -> Function:
+        look_at, look_at_result = untraced(self._look_at), untraced(self._look_at_result)
+
+        def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or not patch.is_on:
+                return original(module, *args, **kwargs)
+            patch.undo()  # only outermost calls are of interest
+            try:
+                look_at(module)
+                look_at_result(module, result := original(module, *args, **kwargs))
+                return result
+            finally:
+                if self._is_watching:
+                    patch.apply()
+
+        return watched_call
 
     def _start_watching(self) -> None:
         self._remove_taps()
         self._seen.clear()
         self._is_watching = self.wants_backward = True
         self._updates = self._calls = self._passes = 0
-        self._watch_calls(True)
+        self._patch.apply()
 
     def _stop_watching(self) -> None:
         self._is_watching = self.wants_backward = False
-        self._watch_calls(False)
+        self._patch.undo()
         self._remove_taps()
         if awaited := self._awaited():
             for owner in _owners_of(awaited):
@@ -147,7 +150,7 @@ class _Finder(patches.Watcher):
             self._stop_watching()
         if not isinstance(module, Hashable) or module in self._seen:
             return
-        if isinstance(module, _Loss):
+        if isinstance(module, _private.Loss):
             if has_grad:
                 self._register_loss(module)
         elif has_grad and (trainable := {id(x) for x in module.parameters() if x.requires_grad}):
@@ -206,15 +209,14 @@ class _Finder(patches.Watcher):
 
 
 def _registered() -> set[int]:
-    hooks = (each for each in lifecycle.open_hooks() if isinstance(each, Hook))
-    models = (model for hook in hooks for model in hook._job.models)
+    models = (model for hook in open_hooks(Hook) for model in hook._job.models)
     return {id(each) for model in models for each in model.module.parameters()}
 
 
 def _owners_of(parameters: set[int]) -> list[nn.Module]:
     """The loop may call only a part of its model, so these are the largest modules around it."""
-    modules = [each for each in live_instances(nn.Module) if hasattr(each, "_modules")]
-    children = {id(child) for each in modules for child in each._modules.values()}
+    modules = [each for each in live_instances(nn.Module) if hasattr(each, "training")]
+    children = {id(child) for each in modules for child in _private.children(each).values()}
     roots = [each for each in modules if id(each) not in children]
     return [x for x in roots if not parameters.isdisjoint(map(id, x.parameters()))]
 

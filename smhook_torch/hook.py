@@ -1,22 +1,31 @@
 """The PyTorch hook."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
-from smhook.adapter import Backend, BaseHook, Kind, Worker
-from smhook.current import current_hook
+from smhook.adapter import (
+    Backend,
+    BaseHook,
+    Channel,
+    Kind,
+    Mode,
+    Resume,
+    Worker,
+    hook_getter,
+    live_instances,
+    naming,
+)
 from smhook.exceptions import ConfigError
-from smhook.hook import Location
-from smhook.job.history import Resume
-from smhook.model.mode import Mode
-from smhook_torch import diagnosis, profiling
-from smhook_torch.models.discovery import live_instances
+from smhook_torch import _private
+from smhook_torch.diagnosis import Diagnosis
+from smhook_torch.group import GroupChannel
+from smhook_torch.models.compiler import untraced
 from smhook_torch.models.model import Model, class_name, unwrap
 from smhook_torch.steps import patches
 from smhook_torch.steps.activations import Activations
@@ -25,13 +34,12 @@ from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.criteria import Criteria
 from smhook_torch.steps.forward import Forward
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.optimizers import Optimizers
-from smhook_torch.steps.signals import LossOrigin, Signals
+from smhook_torch.steps.signals import LossOrigin
 from smhook_torch.steps.trainee import Resets, TorchTrainee, held_by
 from smhook_torch.steps.unseen import UnseenUpdates
 from smhook_torch.steps.updates import Updates
-from smhook_torch.steps.variables import Variables
 from smhook_torch.tensors.backend import TorchBackend
+from smhook_torch.tensors.devices import single_or_double
 from smhook_torch.trainers.batches import Trainers
 from smhook_torch.trainers.deepspeed import DeepSpeed
 from smhook_torch.trainers.interception import Interceptions
@@ -88,19 +96,17 @@ class Hook(BaseHook):
         inner = unwrap(module)[0]
         model = self._job.model_of(module)
         if model is None:
-            if not (is_loss or isinstance(inner, _Loss)):
+            if not (is_loss or isinstance(inner, _private.Loss)):
                 self._take_over(inner)
                 if self._has(inner):
                     self._leave_earlier_training()
                 if not joins and self.recorder.guard("placing a model", self._may_follow)(inner):
                     self._start_over_tentatively()
                 self._hold(inner)
-            model = Model(module, self._unique(name or class_name(inner)), is_loss)
-            self._job.models.append(model)
-            self._variables.refresh()
-            self._variables.are_incomplete = True
+            name = naming.unique(name or class_name(inner), [x.name for x in self._job.models])
+            self._job.variables.add(model := Model(module, name, is_loss))
             if model.parameters:
-                self._optimizers.model_joined()
+                self._job.known_optimizers.model_joined()
         if model.is_flattened and not any(hasattr(x.tensor, "ds_id") for x in model.parameters):
             self.recorder.notice(
                 f"flattened:{model.name}",
@@ -133,9 +139,9 @@ class Hook(BaseHook):
         if any(not trainable.isdisjoint(held_by(x)) for x in live_instances(Optimizer)):
             return True
         # A reloaded copy, or an average, that nothing will train.
-        return not self._training.is_copied_by(TorchTrainee(Job(self.recorder), module))
+        return not self._training.is_copied_by(TorchTrainee([Model(module, "")]))
 
-    def _start_over(self, kept: list[Model], rejoin: Callable[[], None] | None = None) -> None:
+    def _start_over(self, kept: Sequence[Model], rejoin: Callable[[], None] | None = None) -> None:
         self._begin_next_training(rejoin)
         for model in kept:
             self._add_again(model)
@@ -169,11 +175,6 @@ class Hook(BaseHook):
             self._resume = Resume(self._training.name) if self._has_started else self._resume
             self._start_over(kept)
 
-    def _unique(self, name: str) -> str:
-        taken = {model.name for model in self._job.models}
-        numbered = (f"{name}_{number}" for number in range(2, len(taken) + 3))
-        return next(each for each in (name, *numbered) if each not in taken)
-
     def _add_loss(self, loss: Any) -> None:
         if self._job.is_suspended:
             return
@@ -184,10 +185,10 @@ class Hook(BaseHook):
         if not isinstance(loss, Tensor):
             loss = float(np.mean(loss, dtype=np.float64))
         elif loss.numel() != 1:
-            loss = loss.detach().mean(dtype=torch.promote_types(loss.dtype, torch.float32))
-        self._signals.add_loss(LossOrigin.RECORDED, loss)
+            loss = loss.detach().mean(dtype=single_or_double(loss))
+        self._job.signals.add_loss(LossOrigin.RECORDED, loss)
         if step.finished_at is not None:
-            self._signals.store_loss(step)
+            self._job.signals.store_loss(step)
 
     # What BaseHook asks of a framework
 
@@ -203,39 +204,36 @@ class Hook(BaseHook):
             return Worker(group.get_rank(), group.get_world_size(), "torch.distributed")
         return None
 
+    def _framework_channel(self) -> Channel | None:
+        return GroupChannel("stop") if GroupChannel.is_possible() else None
+
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
-        place: dict[str, Any] = {}
-        self._job.tell("job_failed", error, place)
-        return place
+        return self._diagnosis.locate_failure(error)
 
     def _setup(self) -> None:
+        _private.NAMES.report_to(self.recorder)
         self._make_parts()
         self._fitted = None
-        self._record_loss = patches.untraced(self.recorder.guard("record_loss", self._add_loss))
+        self._record_loss = untraced(self.recorder.guard("record_loss", self._add_loss))
         if self.recorder.active:
-            job = self._job
-            self.recorder.listeners.add([self._steps])
-            job.add_observers([*diagnosis.observers(job), *profiling.observers(job)])
+            self.recorder.listeners.add([self._steps, self._diagnosis])
+            self._job.marks.attach()
 
     def _make_parts(self) -> None:
-        job = self._job = Job(self.recorder)
-        self._training.trainee = TorchTrainee(job)
-        check = self.recorder.guard("comparing weights", self._start_over_if_reset)
-        variables = self._variables = Variables(job)
-        optimizers = self._optimizers = Optimizers(job, variables)
-        self._resets = Resets(job, optimizers, check)
-        signals = self._signals = Signals(job)
-        activations = Activations(job)
-        steps = self._steps = Steps(job, variables, optimizers, activations, signals)
-        updates = Updates(job, steps, variables, optimizers, signals)
-        unseen = UnseenUpdates(job, steps, variables, optimizers, updates)
-        criteria = Criteria(job, steps, signals)
-        backward = Backward(job, steps, variables, signals, criteria, unseen)
+        job = self._job = Job(self.recorder, self._profiler)
+        self._training.trainee = TorchTrainee(job.models, job.optimizers)
+        self._diagnosis, activations = Diagnosis(job), Activations(job)
+        steps = self._steps = Steps(job, activations)
+        updates, criteria = Updates(job, steps, self._stopping), Criteria(job, steps)
+        unseen = UnseenUpdates(job, steps, updates)
+        backward = Backward(job, steps, criteria, unseen)
         forward = self._forward = Forward(job, steps, activations, criteria, unseen)
+        check = self.recorder.guard("comparing weights", self._start_over_if_reset)
+        self._resets = Resets(job, functools.partial(forward.before_next_pass, check))
         self._follower = patches.Follower(backward, updates, criteria.hear, job)
-        self._trainers = Trainers(job, steps, forward, signals)
-        engines = DeepSpeed(job, optimizers, backward, updates)
-        self._libraries = Interceptions([*self._trainers.interceptions(), *engines.interceptions()])
+        self._trainers, engines = Trainers(job, steps, forward), DeepSpeed(job, backward, updates)
+        wanted = [*self._trainers.interceptions(), *engines.interceptions()]
+        self._libraries = Interceptions(self.recorder, wanted)
         steps.catch_up, steps.on_ending = unseen.catch_up, forward.step_ending
         steps.settle_loss, forward.on_pass = criteria.settle, self._libraries.look
 
@@ -246,19 +244,11 @@ class Hook(BaseHook):
             patches.detach(self._resets, self._job)
             self._forward.detach()
             self._libraries.undo()
-            self._job.tell("detach")
+            self._job.observers.tell("detach")
             self._make_parts()  # empty ones, so that a closed hook keeps no model alive
 
     def _begin_manual_step(self, mode: Mode) -> None:
         self._forward.begin_manual_step(mode)
 
-    def _end_manual_step(self) -> None:
-        self.recorder.end_step()
-        self._steps.stop_if_agreed()
 
-
-def get_hook(
-    json_config_path: Location | None = None, create_if_not_exists: bool = True
-) -> Hook | None:
-    """This process's hook; else one made from the configuration; None if there is neither."""
-    return current_hook(Hook, json_config_path, create_if_not_exists)
+get_hook = hook_getter(Hook)

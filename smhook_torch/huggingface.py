@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from smhook.job.history import Resume
+from smhook.adapter import Resume
 from smhook_torch.hook import Hook
 
 __all__ = ["HuggingFaceHook"]

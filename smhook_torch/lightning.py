@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from smhook.job.history import Resume
-from smhook.model.mode import Mode
+from smhook.adapter import Choices, Mode, Resume
 from smhook_torch.hook import Hook
 
 __all__ = ["LightningHook"]
@@ -99,12 +98,10 @@ class LightningHook(Hook, _Callback):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Each process that Lightning spawns gets a hook of its own, with the same settings."""
-        return _remade, (type(self), self._arguments, self.get_collections())
+        return _remade, (type(self), self._arguments, *Choices.of(self.recorder))
 
 
-def _remade(
-    kind: type[LightningHook], arguments: dict[str, Any], collections: Any
-) -> LightningHook:
+def _remade(kind: type[LightningHook], arguments: dict[str, Any], *choices: Any) -> LightningHook:
     hook = kind(**arguments)
-    hook.recorder.catalog.collections.update(collections)
+    Choices(*choices).apply(hook.recorder)
     return hook

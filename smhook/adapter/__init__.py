@@ -20,6 +20,7 @@ from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Plan, Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.worker import Worker
+from smhook.config.checks import choice
 from smhook.format.dtypes import NUMPY as DTYPES
 from smhook.hook import BaseHook
 from smhook.job.choices import Choices
@@ -82,6 +83,7 @@ __all__ = [
     "Trainee",
     "Worker",
     "as_mode",
+    "choice",
     "current_hook",
     "error_text",
     "hook_getter",

@@ -10,7 +10,7 @@ from smhook.capture.reporter import Reporter
 from smhook.exceptions import MissingFeature
 
 #: "package.module:name" gives that object, and "._name" a function that reads the attribute of
-#: its argument. In a pair, the second stands in for the object or the attribute if it is missing.
+#: its argument, or with "()" calls it. In a pair, the second stands in for what is missing.
 Spelling = str | tuple[str, Any]
 
 
@@ -48,7 +48,8 @@ class PrivateNames:
                 return self._do_without(name, f"{type(owner).__name__}{path}", stand_in)
 
         if path.startswith("."):
-            attribute, found = operator.attrgetter(path[1:]), read
+            reader = operator.methodcaller if path.endswith("()") else operator.attrgetter
+            attribute, found = reader(path.strip(".()")), read
         else:
             try:
                 found = pkgutil.resolve_name(path)

@@ -74,6 +74,11 @@ class Plan:
                 self.asked[entry.name] = alone.columns
             return request
 
+    def is_selected(self, entry: Entry) -> bool:
+        """Whether the user asked for this tensor on this step, other than through `health`."""
+        due = self.collections.intersection(entry.info.collections)
+        return bool(due - {HEALTH}) and self.request(entry) is not None
+
     def wanted(self, entries: Sequence[Entry]) -> list[Entry]:
         return [entry for entry in entries if self.request(entry)]
 

@@ -119,6 +119,11 @@ class Recorder(Reporter):
         finally:
             self.commits.lock.release()
 
+    def reconfigure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.selection.configure(settings)
+        self.listeners.tell("settings_changed", settings)
+
     def request_stop(self, reason: str) -> None:
         if self.worker.world_size == 1:
             self.stop_reason = self.stop_reason or reason

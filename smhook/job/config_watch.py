@@ -96,16 +96,11 @@ class ConfigWatch(Listener):
     def _reconfigure(self, settings: Settings) -> None:
         recorder, last_good = self._recorder, self._recorder.settings
         try:
-            self._put_in_force(settings)
+            recorder.reconfigure(settings)
             recorder.selection.validate()
         except ConfigError as error:
-            self._put_in_force(last_good)
+            recorder.reconfigure(last_good)
             raise ConfigError(f"{self._sources.path}: {error}") from None
-
-    def _put_in_force(self, settings: Settings) -> None:
-        self._recorder.settings = settings
-        self._recorder.selection.configure(settings)
-        self._recorder.listeners.tell("settings_changed", settings)
 
     def _say_unused(self, key: str, reason: str) -> None:
         message = f"The edit of {key} in {self._sources.path} has no effect: {reason}."

@@ -9,6 +9,7 @@ from typing import Any
 
 from smhook._messages import human_bytes, log
 from smhook.capture.catalog import HEALTH
+from smhook.capture.commits import MOST_LATE_STEPS
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
@@ -114,6 +115,7 @@ class CostMeter(Listener):
         self._steps = 0
         self._estimated = False
         self._mode = Mode.GLOBAL
+        self._due: deque[tuple[int, frozenset[str]]] = deque(maxlen=MOST_LATE_STEPS + 1)
         self._mode_counts: Counter[Mode] = Counter()
         self._training: deque[float] = deque(maxlen=50)
         self._quiet: deque[float] = deque(maxlen=25)
@@ -133,12 +135,13 @@ class CostMeter(Listener):
         else:
             self._add_sample(self._mark[0] - last_mark[0], self._mark[1] - last_mark[1])
         self._mode = step.mode
+        self._due.append((step.global_step, step.plan.collections))
         self._count_skipped(step)
 
     def step_ended(self, step: Step) -> None:
         size: Counter[str] = Counter()
         unscheduled = {"": _RECORD_BYTES}  # the step's own record has no name
-        collections = self._recorder.selection.plan(step.mode, step.mode_step).collections
+        collections = dict(self._due).get(step.global_step, frozenset())
         for name, count in stored_bytes(step).items():
             info = step.infos[name]
             if due := [each for each in info.collections if each in collections]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from smhook.model.mode import Mode
+from smhook.adapter import Mode, Phase
+from smhook_tf import _private
 from smhook_tf.fit.outside import OutsideView
 from smhook_tf.fit.runner import VERBS, Runner, is_made_by_keras
-from smhook_tf.steps.capture import Recording
-from smhook_tf.steps.ending import StepEnder
-from smhook_tf.steps.profiling import Phase, Phases
+from smhook_tf.steps.ending import runs_as_one
+from smhook_tf.steps.recording import Recording
 
 _MOST_RUNNERS = 12  # each keeps its graphs, and so its model, alive
 
@@ -22,8 +22,8 @@ class Calls:
     So the model is as the user left it whenever another callback saves, copies or evaluates it.
     """
 
-    def __init__(self, recording: Recording, ender: StepEnder, phases: Phases) -> None:
-        self._recording, self._ender, self._phases = recording, ender, phases
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         self._runners: OrderedDict[tuple[Any, Mode], Runner | OutsideView] = OrderedDict()
         self._swapped: tuple[dict[str, Any], str, Any, Any] | None = None
         self._outside: OutsideView | None = None
@@ -47,7 +47,7 @@ class Calls:
         self._swapped = (vars(model), attribute, function, run_once)
         vars(model)[attribute] = run_once
         if mode is Mode.PREDICT:  # which fetches its batches before it calls the function
-            self._phases.enter(Phase.DATA_WAIT)
+            self._recording.profiler.enter(Phase.DATA_WAIT)
 
     def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
         outside, self._outside = self._outside, None
@@ -77,12 +77,11 @@ class Calls:
         # Compiling again makes a new function, and so a new runner.
         key = (why or function, mode)
         if key not in self._runners:
-            self._phases.runs_as_one()
+            runs_as_one(self._recording.profiler, sees_batches=why is None)
             if why is None:
-                self._runners[key] = Runner(self._recording, self._ender, self._phases, model, mode)
+                self._runners[key] = Runner(self._recording, model, mode)
             else:
-                self._phases.misses_data_wait()
-                self._runners[key] = OutsideView(self._recording, self._ender, mode, why)
+                self._runners[key] = OutsideView(self._recording, mode, why)
             if len(self._runners) > _MOST_RUNNERS:
                 self._runners.popitem(last=False)
         self._runners.move_to_end(key)
@@ -92,6 +91,8 @@ class Calls:
 def _why_not_inside(function: Any, mode: Mode) -> str | None:
     if keras.backend.backend() != "tensorflow":
         return f"a callback cannot see inside a step on Keras's {keras.backend.backend()} backend"
+    if not (_private.concat and _private.reduce_per_replica):
+        return "this version of Keras runs its steps in an unknown way"
     if not is_made_by_keras(function):
         return f"the model's {VERBS[mode]}_function is not the one that Keras made"
     return None

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from smhook.adapter import Mode
 from smhook.exceptions import StopTraining
-from smhook.model.mode import Mode
 from smhook.probes import Probes
 from smhook_tf.fit.callback import Calls
 from smhook_tf.fit.runner import VERBS
-from smhook_tf.steps.capture import Recording
-from smhook_tf.watching.patching import Undo, wrap_method
+from smhook_tf.steps.recording import Recording
+from smhook_tf.watching.autograph import new_patches
 
 
 class OnBatch:
@@ -20,15 +20,17 @@ class OnBatch:
     def __init__(self, recording: Recording, calls: Calls) -> None:
         self._recording, self._calls = recording, calls
         self._recorder = recording.recorder
-        self.followed: dict[Any, list[Undo]] = {}
+        self.followed: list[Any] = []
+        self._patches = new_patches()
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def follow(self, model: Any) -> None:
         if model not in self.followed:
-            self.followed[model] = [
-                wrap_method(model, f"{verb}_on_batch", functools.partial(self.run, model, mode))
-                for mode, verb in VERBS.items()
-            ]
+            self.followed.append(model)
+            for mode, verb in VERBS.items():
+                self._patches.wrap(
+                    model, f"{verb}_on_batch", functools.partial(self.run, model, mode)
+                )
 
     def run(
         self, model: Any, mode: Mode, method: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -48,9 +50,8 @@ class OnBatch:
         return result
 
     def detach(self) -> None:
-        while self.followed:
-            for undo in self.followed.popitem()[1]:
-                undo()
+        self.followed.clear()
+        self._patches.undo()
 
     def _after_update(self, model: Any) -> None:
         step, reason = self._recorder.step, self._recorder.stop_reason

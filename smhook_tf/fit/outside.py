@@ -6,13 +6,13 @@ from typing import Any
 
 import keras
 
-from smhook.adapter import Kind
-from smhook.model.mode import Mode
+from smhook.adapter import Kind, Mode
 from smhook_tf.fit.runner import VERBS, runs_plain_steps
 from smhook_tf.fit.running_loss import EmptiedState, MeanDifference, OverheardMean, loss_tracker
 from smhook_tf.graphs.choice import INNER_KINDS
-from smhook_tf.steps.capture import Recording, StepCapture
-from smhook_tf.steps.ending import StepEnder
+from smhook_tf.steps.capture import StepCapture
+from smhook_tf.steps.ending import end_step
+from smhook_tf.steps.recording import Recording
 from smhook_tf.watching.seen import Role
 from smhook_tf.watching.watch import unwatched
 
@@ -22,8 +22,8 @@ _UNSEEN = (INNER_KINDS - {Kind.PREDICTION}) | {Kind.BATCH, Kind.LABEL}
 class OutsideView:
     """Weights, updates, the optimizer, metrics, the loss, and what `predict` returns."""
 
-    def __init__(self, recording: Recording, ender: StepEnder, mode: Mode, why: str) -> None:
-        self._recording, self._ender, self._mode, self._why = recording, ender, mode, why
+    def __init__(self, recording: Recording, mode: Mode, why: str) -> None:
+        self._recording, self._mode, self._why = recording, mode, why
         self._capture: StepCapture | None = None
         self._witness: OverheardMean | EmptiedState | None = None
         self._difference: MeanDifference | None = None
@@ -52,7 +52,7 @@ class OutsideView:
         self._difference = tracker and MeanDifference(tracker)
         self._witness = tracker and self._witness_of(model, tracker)
         if self._witness is not None:
-            self._running.callback(self._witness.undo)
+            self._running.callback(self._witness.patches.undo)
         self._running.enter_context(unwatched())
 
     def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
@@ -70,7 +70,7 @@ class OutsideView:
         for optimizer in capture.updates:
             capture.after_update(optimizer)
         capture.finish()
-        if self._ender.end() is not None:
+        if end_step(self._recording.recorder) is not None:
             model.stop_training = True
 
     def abandon(self) -> None:

@@ -7,20 +7,19 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.tensorflow.trainer import concat, reduce_per_replica
 
-from smhook.adapter import Kind
-from smhook.model.mode import Mode
+from smhook.adapter import Kind, Mode, Phase
+from smhook_tf import _private
 from smhook_tf.fit.running_loss import EmptiedMean, loss_tracker
 from smhook_tf.graphs.choice import INNER_KINDS, Graphs, without_tape_gradients
 from smhook_tf.graphs.twin import StepCode, TwinGraph, code_of
 from smhook_tf.steps import optimizers
-from smhook_tf.steps.capture import Recording, StepCapture
+from smhook_tf.steps.capture import StepCapture
 from smhook_tf.steps.eager import watch_eagerly
-from smhook_tf.steps.ending import StepEnder
-from smhook_tf.steps.profiling import Phase, Phases
+from smhook_tf.steps.ending import end_step
+from smhook_tf.steps.recording import Recording
 from smhook_tf.tensors.backend import tensors_in
-from smhook_tf.watching.patching import as_written
+from smhook_tf.watching.autograph import as_written
 from smhook_tf.watching.seen import Role, SeenTensor, join_batches, with_role
 from smhook_tf.watching.watch import unwatched
 
@@ -36,10 +35,8 @@ def is_made_by_keras(function: Any) -> bool:
 class Runner:
     """Takes the batches of one call one at a time, and runs each on the graph that it needs."""
 
-    def __init__(
-        self, recording: Recording, ender: StepEnder, phases: Phases, model: Any, mode: Mode
-    ) -> None:
-        self._recording, self._ender, self._phases = recording, ender, phases
+    def __init__(self, recording: Recording, model: Any, mode: Mode) -> None:
+        self._recording = recording
         self._recorder = recording.recorder
         self._model, self._mode = model, mode
         self._function = getattr(model, f"{VERBS[mode]}_function")
@@ -47,7 +44,7 @@ class Runner:
         self.batches: int | None = None
         self._is_plain = mode is Mode.PREDICT or runs_plain_steps(model, mode)
         self._mean = None
-        if self._is_plain and mode is not Mode.PREDICT and model._distribute_strategy is None:
+        if self._is_plain and mode is not Mode.PREDICT and _private.model_strategy(model) is None:
             self._mean = EmptiedMean(loss_tracker(model))
         source = self._source()
         self._graphs = Graphs(recording, self._own_graph(source), source, model)
@@ -61,11 +58,11 @@ class Runner:
         if not self._recorder.active:
             return self._function(data)
         if self._mode is Mode.PREDICT:
-            self._phases.enter(Phase.OTHER)
+            self._recording.profiler.enter(Phase.OTHER)
             outputs = [self._run_step(batch) for batch in data]
             if len(outputs) == 1:
                 return outputs[0]
-            return keras.tree.map_structure(lambda *parts: concat(list(parts)), *outputs)
+            return keras.tree.map_structure(lambda *parts: _private.concat(list(parts)), *outputs)
         steps = self._model.steps_per_execution
         if steps > 1 and self._recorder.guard("planning", self._block_is_quiet)(steps):
             return self._run_block(data)
@@ -81,11 +78,11 @@ class Runner:
         return logs
 
     def _next_batch(self, iterator: Iterator[Any]) -> Any:
-        self._phases.enter(Phase.DATA_WAIT)
+        self._recording.profiler.enter(Phase.DATA_WAIT)
         try:
             return next(iterator)
         finally:
-            self._phases.enter(Phase.OTHER)
+            self._recording.profiler.enter(Phase.OTHER)
 
     def _run_step(self, batch: Any) -> Any:
         batch = _without_optionals(batch)
@@ -125,7 +122,7 @@ class Runner:
             return True
         # Weights that the first step will make have to exist before it, to be stored.
         if not self._is_built:
-            self._is_built = all(layer.built for layer in model._flatten_layers())
+            self._is_built = all(layer.built for layer in _private.flatten_layers(model)())
         return not self._is_built
 
     def _begin_step(self, is_eager: bool) -> StepCapture | None:
@@ -150,7 +147,7 @@ class Runner:
         assumed = self._recording.wrapped_optimizers or filter(None, [model.optimizer])
         if self._is_plain:
             return {model.optimizer: self._trainable}
-        return {each: each._trainable_variables for each in assumed}
+        return {each: _private.trainable_variables(each) for each in assumed}
 
     def _end_step(
         self,
@@ -182,7 +179,7 @@ class Runner:
                 self._say_what_was_not_seen(capture, seen_tensors)
         self._carried_losses.clear()
         capture.finish()
-        if self._ender.end() is not None:
+        if end_step(self._recorder) is not None:
             self._model.stop_training = True
 
     def _add_batch(self, capture: StepCapture, batch: Any) -> None:
@@ -199,7 +196,7 @@ class Runner:
             return
         if "loss" in logs:
             capture.add_loss(optimizers.number(tf.reduce_mean(logs["loss"])))
-        if self._mode is Mode.TRAIN and self._recording.recorded_loss(capture.step) is None:
+        if self._mode is Mode.TRAIN and capture.step.recorded_loss is None:
             outcome = "`loss` is what train_step reports" if "loss" in logs else "none is stored"
             message = f"The loss that was differentiated could not be seen, so {outcome}."
             self._recorder.notice("unseen loss", message, quiet="loss" in logs, unseen=[Kind.LOSS])
@@ -231,7 +228,7 @@ class Runner:
     def _block_is_quiet(self, steps: int) -> bool:
         """Whether it saves nothing, and the optimizer's counter will tell how long it was."""
         graphs, model = self._graphs, self._model
-        if self._mode is not Mode.TRAIN or not self._is_plain or self._phases.on:
+        if self._mode is not Mode.TRAIN or not self._is_plain or self._recording.profiler.on:
             return False
         if not graphs.is_surveyed or graphs.is_noisy or self._recording.traces_incidents:
             return False
@@ -280,7 +277,9 @@ class Runner:
 
 @as_written
 def _run_on_replicas(strategy: Any, step: Callable[..., Any], reduction: str, batch: Any) -> Any:
-    return reduce_per_replica(strategy.run(step, args=(batch,)), strategy, reduction=reduction)
+    return _private.reduce_per_replica(
+        strategy.run(step, args=(batch,)), strategy, reduction=reduction
+    )
 
 
 def runs_plain_steps(model: Any, mode: Mode) -> bool:
@@ -290,7 +289,7 @@ def runs_plain_steps(model: Any, mode: Mode) -> bool:
         getattr(getattr(model, name), "__func__", None) is getattr(keras.Model, name)
         for name in methods
     )
-    return is_stock and loss_tracker(model) is getattr(model, "_loss_tracker", False)
+    return is_stock and loss_tracker(model) is _private.optional(model, "loss_tracker", False)
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from smhook_tf.steps.optimizers import number
-from smhook_tf.watching.patching import as_written, wrap_method
+from smhook_tf.watching.autograph import as_written, new_patches
 
 _ops = tf.raw_ops
 
@@ -67,7 +67,8 @@ class OverheardMean:
                 self._seconds[tracker] = keras.metrics.Mean("batch_loss", tracker.dtype)
         self._second = self._seconds[tracker]
         self._second.reset_state()
-        self.undo = wrap_method(tracker, "update_state", functools.partial(_tell, self._second))
+        self.patches = new_patches()
+        self.patches.wrap(tracker, "update_state", functools.partial(_tell, self._second))
 
     def loss(self) -> float | None:
         """None if the step was a graph that had been traced before."""
@@ -87,7 +88,8 @@ class EmptiedState:
         variables = [id(variable) for variable in model.metrics_variables]
         self._places = [variables.index(id(x)) for x in (tracker.total, tracker.count)]
         self._loss: Any = None
-        self.undo = wrap_method(model, function_name, self._around)
+        self.patches = new_patches()
+        self.patches.wrap(model, function_name, self._around)
 
     def loss(self) -> float | None:
         return None if self._loss is None else number(self._loss)

@@ -8,10 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from smhook.adapter import Entry, Kind, Plan
-from smhook.capture.catalog import HEALTH
+from smhook.adapter import HEALTH, Entry, Kind, Plan
 from smhook_tf.graphs.twin import StepCode, TwinGraph, draws_seeded_noise
-from smhook_tf.steps.capture import Recording
+from smhook_tf.steps.recording import Recording
 from smhook_tf.watching.seen import (
     NUMBERS,
     Role,

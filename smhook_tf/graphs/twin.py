@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
 
+from smhook_tf import _private
 from smhook_tf.graphs.rounding import detour
 from smhook_tf.watching.seen import SeenTensor
 from smhook_tf.watching.watch import Watch
@@ -45,17 +44,18 @@ def code_of(function: Any) -> StepCode:
     """A `tf.function` is opened, since nothing can be taken out of a graph inside a graph."""
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
         return StepCode(function)
+    ag_ctx = _private.autograph_context
     python, status = function.python_function, ag_ctx.Status.DISABLED
     signature = inspect.signature(python) if function.input_signature is not None else None
-    if function._autograph:
+    if _private.uses_autograph(function):
         status = ag_ctx.Status.ENABLED
-        python = py_func_from_autograph(python, function._experimental_autograph_options)
+        python = _private.with_autograph(python, _private.autograph_options(function))
 
     def body(*args: Any, **kwargs: Any) -> Any:
         with ag_ctx.ControlStatusCtx(status):
             return python(*args, **kwargs)
 
-    return StepCode(body, bool(function._jit_compile), function.input_signature, signature)
+    return StepCode(body, bool(_private.uses_xla(function)), function.input_signature, signature)
 
 
 class TwinGraph:

@@ -10,13 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from smhook.model.mode import Mode
+from smhook.adapter import Mode
+from smhook_tf import _private
 from smhook_tf.graphs.choice import roots_in
 from smhook_tf.graphs.rounding import detour
 from smhook_tf.loops.loop import Loop
-from smhook_tf.steps.capture import Recording
+from smhook_tf.steps.ending import runs_as_one
+from smhook_tf.steps.recording import Recording
+from smhook_tf.watching.autograph import as_written
 from smhook_tf.watching.cluster import local_replicas
-from smhook_tf.watching.patching import as_written
 from smhook_tf.watching.seen import NUMBERS, Role, SeenTensor, with_role
 from smhook_tf.watching.watch import Watch, is_unwatched
 
@@ -28,7 +30,7 @@ class Embedded:
 
     def watch(self) -> Watch | None:
         """The watch over the graph being traced, if that graph can call back."""
-        if tf.__internal__.get_enclosing_xla_context() is not None or local_replicas() > 1:
+        if _private.xla_context() is not None or local_replicas() > 1:
             self._recording.recorder.notice(
                 "embedded",
                 "Tapes and optimizers record nothing in a tf.function that XLA compiles or that "
@@ -40,8 +42,7 @@ class Embedded:
         if watch is None or watch.graph is not graph:
             watch = graph._smhook_watch = self._recording.watch()  # they go together
             self._watch = weakref.ref(watch)
-            self._loop.phases.runs_as_one()
-            self._loop.phases.misses_data_wait()
+            runs_as_one(self._recording.profiler)
         return watch
 
     @contextlib.contextmanager
@@ -91,7 +92,7 @@ class Embedded:
         later = added[added.index(begun[-1]) + 1 :] if begun else added
         updates = [op for op in later if op.op_def.is_stateful]
         for op in updates:  # only these: Grappler rounds arithmetic otherwise if it has to wait
-            op._add_control_inputs(begun)
+            _private.add_control_inputs(op)(begun)
         with tf.control_dependencies(updates):
             self._send(watch.take(), after)
         return result

@@ -5,15 +5,13 @@ from typing import Any
 
 import keras
 
-from smhook.adapter import Kind, OpenStep
-from smhook.capture.listener import Listener
+from smhook.adapter import Kind, Listener, Mode, OpenStep
 from smhook.exceptions import StopTraining
-from smhook.model.mode import Mode
 from smhook_tf.graphs.choice import INNER_KINDS
 from smhook_tf.steps import optimizers
-from smhook_tf.steps.capture import Recording, StepCapture
-from smhook_tf.steps.ending import StepEnder
-from smhook_tf.steps.profiling import Phases
+from smhook_tf.steps.capture import StepCapture
+from smhook_tf.steps.ending import end_step
+from smhook_tf.steps.recording import Recording
 from smhook_tf.watching.seen import SeenTensor
 
 _OF_A_PASS = INNER_KINDS | {Kind.BATCH, Kind.LABEL}
@@ -25,8 +23,8 @@ class Loop(Listener):
     Passes before an update are its micro-batches. With no optimizer in sight, each is a step.
     """
 
-    def __init__(self, recording: Recording, ender: StepEnder, phases: Phases) -> None:
-        self._recording, self._ender, self.phases = recording, ender, phases
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         self._recorder = recording.recorder
         self._capture: StepCapture | None = None
         self._is_complete = False
@@ -106,7 +104,7 @@ class Loop(Listener):
             return
         self._is_complete = True
         capture.store_loss()
-        reason = self._ender.end()
+        reason = end_step(self._recorder)
         if reason is not None:
             raise StopTraining(reason)
 

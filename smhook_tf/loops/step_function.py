@@ -6,12 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from smhook.model.mode import Mode
+from smhook.adapter import Mode
 from smhook_tf.graphs.choice import Graphs, without_tape_gradients
 from smhook_tf.graphs.twin import TwinGraph, code_of
 from smhook_tf.loops.loop import Loop
-from smhook_tf.steps.capture import Recording
 from smhook_tf.steps.eager import watch_eagerly
+from smhook_tf.steps.ending import runs_as_one
+from smhook_tf.steps.recording import Recording
 from smhook_tf.watching.seen import Role, SeenTensor, updates_in, with_role
 from smhook_tf.watching.watch import Watch
 
@@ -71,8 +72,7 @@ class StepFunction:
         leaves = tf.nest.flatten((args, kwargs))
         key = tuple(x for x in leaves if isinstance(x, bool | int | str | None) or callable(x))
         if key not in self._graphs:
-            self._loop.phases.runs_as_one()
-            self._loop.phases.misses_data_wait()
+            runs_as_one(self._recording.profiler)
             self._graphs[key] = Graphs(self._recording, self._function, self._source)
         return self._graphs[key]
 

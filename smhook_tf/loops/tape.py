@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from smhook_tf.watching.patching import as_written
+from smhook_tf import _private
+from smhook_tf.watching.autograph import as_written
 
 
 class TapeFollower(Protocol):
@@ -21,7 +22,7 @@ def follow(tape: Any, follower: TapeFollower) -> None:
     if not hasattr(tape, "_smhook_follower"):
         tape.__class__ = _followed(type(tape))  # type: ignore[arg-type]
         tape._smhook_follower, tape._smhook_forward = follower, contextlib.ExitStack()
-        if tape._recording:
+        if _private.is_recording(tape):
             tape._smhook_forward.enter_context(follower.forward())
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from smhook.model.mode import Mode
+from smhook.adapter import Mode, Phase
 from smhook_tf.graphs.choice import without_tape_gradients
 from smhook_tf.loops import tape as tapes
 from smhook_tf.loops.embedded import Embedded
 from smhook_tf.loops.loop import Loop
-from smhook_tf.steps.capture import Recording
 from smhook_tf.steps.eager import take_weights, watch_eagerly
-from smhook_tf.steps.profiling import Phase
+from smhook_tf.steps.ending import misses_data_wait
+from smhook_tf.steps.recording import Recording
+from smhook_tf.watching.autograph import new_patches
 from smhook_tf.watching.cluster import local_replicas, replica_index
-from smhook_tf.watching.patching import Undo, wrap_method
 from smhook_tf.watching.seen import Role, with_role
 from smhook_tf.watching.watch import Watch, is_unwatched
 
@@ -26,7 +26,7 @@ class Taps:
     """The wrappers stand aside wherever the whole step is already watched, as under `fit`."""
 
     def __init__(self, recording: Recording, loop: Loop) -> None:
-        self._recording, self._loop, self._phases = recording, loop, loop.phases
+        self._recording, self._loop = recording, loop
         self._recorder = recording.recorder
         self._is_possible = keras.backend.backend() == "tensorflow"
         self._guard = functools.partial(recording.recorder.guard, "following the loop")
@@ -38,15 +38,14 @@ class Taps:
         #: How many replicas have come to the end of the pass. Eager ones take turns.
         self._arrived = 0
         self._will_update = False
-        self._undo: list[Undo] = []
+        self._patches = new_patches()
 
     def wrap_optimizer(self, optimizer: Any) -> None:
         if optimizer in self._recording.wrapped_optimizers:
             return
-        self._recording.wrapped_optimizers.append(optimizer)
-        self._recording.expects_optimizer = True
+        self._recording.expect_optimizer(optimizer)
         for name, around in (("apply", self._apply), ("scale_loss", self._scale_loss)):
-            self._undo.append(wrap_method(optimizer, name, functools.partial(around, optimizer)))
+            self._patches.wrap(optimizer, name, functools.partial(around, optimizer))
 
     def wrap_tape(self, tape: Any) -> None:
         if not self._stands_aside():
@@ -93,8 +92,7 @@ class Taps:
     def detach(self) -> None:
         self.leave_block()
         self._watch = None
-        while self._undo:
-            self._undo.pop()()
+        self._patches.undo()
 
     def _stands_aside(self) -> bool:
         is_on = self._recorder.active and self._is_possible
@@ -105,7 +103,7 @@ class Taps:
             self._watch = self._recording.watch()
             self._watch.before_layer = self._before_layer
             self._watch.before_update = self._before_update
-            self._phases.misses_data_wait()
+            misses_data_wait(self._recording.profiler)
         return self._watch
 
     # An eager tape
@@ -116,12 +114,12 @@ class Taps:
             if not self._open_tapes and self._guard(self._begin_pass)():
                 watching.enter_context(self._eager_watch().forward())
             self._open_tapes += 1
-            self._phases.enter(Phase.FORWARD)
+            self._recording.profiler.enter(Phase.FORWARD)
             try:
                 yield
             finally:
                 self._open_tapes -= 1
-                self._phases.enter(Phase.FORWARD if self._open_tapes else Phase.OTHER)
+                self._recording.profiler.enter(Phase.FORWARD if self._open_tapes else Phase.OTHER)
 
     def _begin_pass(self) -> bool:
         """Whether the layers are worth watching."""
@@ -143,9 +141,9 @@ class Taps:
             return gradient(*args, **kwargs)
         watch = self._eager_watch()
         known = len(watch.seen_tensors)
-        self._phases.enter(Phase.BACKWARD)
+        self._recording.profiler.enter(Phase.BACKWARD)
         gradients = watch.gradient(gradient, *args, **kwargs)
-        self._phases.enter(Phase.FORWARD if self._open_tapes else Phase.OTHER)
+        self._recording.profiler.enter(Phase.FORWARD if self._open_tapes else Phase.OTHER)
         if with_role(watch.seen_tensors[known:], Role.GRADIENT):
             self._guard(self._after_gradient)(watch)
         return gradients
@@ -181,9 +179,9 @@ class Taps:
         if not tf.executing_eagerly():
             return self._embedded.apply(apply, optimizer, *args, **kwargs)
         watch = self._eager_watch()
-        self._phases.enter(Phase.OPTIMIZER)
+        self._recording.profiler.enter(Phase.OPTIMIZER)
         result = watch.apply(apply, optimizer, *args, **kwargs)
-        self._phases.enter(Phase.OTHER)
+        self._recording.profiler.enter(Phase.OTHER)
         self._guard(self._after_update)(watch, optimizer)
         return result
 

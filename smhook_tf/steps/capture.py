@@ -6,19 +6,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 
-from smhook.adapter import Entry, Kind, OpenStep, Recorder, Scope, Spec
-from smhook.capture.catalog import HEALTH
-from smhook.model.mode import Mode
+from smhook.adapter import (
+    Entry,
+    Kind,
+    Mode,
+    Signals,
+    naming,
+)
 from smhook.probes import Probes
-from smhook.values import names as signals
 from smhook_tf.steps import optimizers
-from smhook_tf.steps.first_nan import Evidence, FirstNaN
-from smhook_tf.steps.health import Health
-from smhook_tf.steps.names import Names, path_of, unique
-from smhook_tf.tensors.backend import dense, keras_backend, to_numpy
+from smhook_tf.steps.first_nan import Evidence
+from smhook_tf.steps.names import path_of
+from smhook_tf.steps.recording import Recording
+from smhook_tf.tensors.backend import dense, to_numpy
 from smhook_tf.watching.seen import (
     IN_RECURRENCE,
     NUMBERS,
@@ -27,53 +29,15 @@ from smhook_tf.watching.seen import (
     merge_replicas,
     with_role,
 )
-from smhook_tf.watching.watch import Watch
 
 PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
-_SIGNALS = (signals.LEARNING_RATE, signals.LOSS_SCALE, signals.UPDATE_SKIPPED)
 _LARGEST_METRIC = 1024
-_SPECS = {name: Spec(name, ()) for name in ("float32", "float64")}
-
-
-class Recording:
-    """What the steps of one hook have in common."""
-
-    def __init__(
-        self, recorder: Recorder, recorded_loss: Callable[[OpenStep], float | None]
-    ) -> None:
-        self.recorder = recorder
-        #: What `record_loss` was given in a step, which beats the loss that is seen.
-        self.recorded_loss = recorded_loss
-        self.backend = keras_backend()
-        self.names = Names(recorder)
-        self.health = Health(Probes(recorder), self.names)
-        self.first_nan = FirstNaN(recorder, self.names)
-        self.learning_rates = optimizers.LearningRates()
-        #: From `wrap_optimizer`, in order.
-        self.wrapped_optimizers: list[Any] = []
-        #: Whether an optimizer takes the loop's gradients, though it may not be wrapped yet.
-        self.expects_optimizer = False
-        #: From `add_to_collection`: they may belong to no model.
-        self.extra_variables: list[Any] = []
-
-    @property
-    def writes(self) -> bool:
-        return self.recorder.scope is Scope.ALL
-
-    @property
-    def traces_incidents(self) -> bool:
-        """Whether every training step must be watched, to find the layer that makes a NaN."""
-        return self.recorder.settings.incidents == "full" and self.writes
-
-    def watch(self) -> Watch:
-        return Watch(self.recorder, follows_gradients=self.traces_incidents)
 
 
 @dataclass(slots=True)
 class _Update:
     """An optimizer as it was just before it was applied."""
 
-    suffix: str
     scale: float | None
     batches: int
     variables: Sequence[Any]
@@ -128,7 +92,7 @@ class StepCapture:
         others = [each for each in self.updates if each not in wrapped]
         index = wrapped.index(optimizer) if optimizer in wrapped else len(wrapped) + len(others)
         batches = optimizers.batches_per_update(optimizer)
-        update = _Update(f"_{index + 1}" if index else "", None, batches, variables, [], {})
+        update = _Update(None, batches, variables, [], {})
         self.updates[optimizer] = update
         if not recording.writes or not (plan.kinds or recording.traces_incidents):
             return
@@ -136,7 +100,7 @@ class StepCapture:
         self.weights(variables)
         if Kind.SIGNAL in plan.kinds:
             rate = recording.learning_rates.read(optimizer, is_compiled)
-            self._signal(signals.LEARNING_RATE + update.suffix, rate)
+            recording.signals.learning_rate(self.step, self._rounded(rate), index)
         if Kind.UPDATE in plan.kinds:
             update.before = [recording.backend.freeze(variable) for variable in variables]
         if Kind.GRADIENT in plan.kinds and batches > 1:
@@ -203,8 +167,7 @@ class StepCapture:
             scale = optimizers.loss_scale(optimizer) or 0.0
             skipped = scale < update.scale or scale == 0
             self._evidence.update_skipped |= skipped
-            self._signal(signals.LOSS_SCALE + update.suffix, update.scale)
-            self._signal(signals.UPDATE_SKIPPED + update.suffix, skipped)
+            recording.signals.scaling(step, update.scale, skipped)
         if update.before:
             entries = [recording.names.derived(each, Kind.UPDATE) for each in update.variables]
             pairs = zip(update.variables, update.before, strict=True)
@@ -219,9 +182,11 @@ class StepCapture:
         for name, value in logs.items():
             if isinstance(value, Mapping):
                 self.metrics(value)
-            elif name != signals.LOSS:
+            elif name != "loss":
                 entry = recorder.catalog.entries.get(name)
-                is_free = name not in _SIGNALS and (not entry or entry.info.kind is Kind.METRIC)
+                is_free = name not in Signals.NAMES and (
+                    not entry or entry.info.kind is Kind.METRIC
+                )
                 entry = recorder.declare(name if is_free else f"metric/{name}", Kind.METRIC)
                 if backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
                     advice = "; use hook.save_tensor" * recorder.script_has_hook
@@ -230,9 +195,8 @@ class StepCapture:
                     self.step.capture([entry], [value])
 
     def store_loss(self) -> None:
-        recording = self._recording
-        if self._loss is not None and recording.recorded_loss(self.step) is None:
-            self._scalar(recording.recorder.declare(signals.LOSS, Kind.LOSS), self._loss)
+        if self._loss is not None:
+            self._recording.signals.loss(self.step, self._rounded(self._loss))
 
     def finish(self) -> None:
         """Store what describes the step as a whole."""
@@ -243,7 +207,7 @@ class StepCapture:
         self.store_loss()
         if step.plan.health or recording.traces_incidents:
             variables = next((each.variables for each in self.updates.values()), ())
-            loss = recording.recorded_loss(step) if self._loss is None else self._loss
+            loss = step.recorded_loss if self._loss is None else self._loss
             recording.first_nan.check(step, loss, variables, self._evidence)
         if Probes.due(step) and self.updates:
             given = [variable for each in self.updates.values() for variable in each.variables]
@@ -295,25 +259,19 @@ class StepCapture:
     ) -> None:
         plan, recorder = self.step.plan, self._recording.recorder
         for entry, each in named:
-            if entry and each.hidden and plan.request(entry) and entry not in stored:
-                # Under `health` alone, the cell of every LSTM would cost the user a warning.
-                is_chosen = plan.collections.intersection(entry.info.collections) != {HEALTH}
-                if is_chosen or each.hidden != IN_RECURRENCE:
-                    recorder.skipped(entry, each.hidden)
+            is_lost = entry and each.hidden and plan.request(entry) and entry not in stored
+            # Under `health` alone, the cell of every LSTM would cost the user a warning.
+            if entry and is_lost and (plan.is_selected(entry) or each.hidden != IN_RECURRENCE):
+                recorder.skipped(entry, str(each.hidden))
 
     def _optimizer_variables(self, optimizer: Any) -> None:
         taken = {entry.name for entry in self._taken}
         for variable in optimizer.variables:
-            taken.add(name := unique(path_of(variable), taken))
+            taken.add(name := naming.unique(path_of(variable), taken))
             entry = self._recording.recorder.declare(name, Kind.OPTIMIZER)
             self._taken.add(entry)
             self.step.capture([entry], [variable])
 
-    def _signal(self, name: str, value: float) -> None:
-        self._scalar(self._recording.recorder.declare(name, Kind.SIGNAL), value)
-
-    def _scalar(self, entry: Entry, value: float) -> None:
-        is_double = keras.backend.floatx() == "float64"
+    def _rounded(self, value: float) -> float:
         with np.errstate(over="ignore"):
-            rounded = float(value if is_double else np.float32(value))
-        self.step.scalar(entry, rounded, _SPECS["float64" if is_double else "float32"])
+            return float(np.array(value, self._recording.dtype))

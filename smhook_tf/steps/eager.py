@@ -5,8 +5,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from smhook_tf.steps.capture import Recording, StepCapture
+from smhook_tf.steps.capture import StepCapture
 from smhook_tf.steps.names import own_variables
+from smhook_tf.steps.recording import Recording
 from smhook_tf.watching.watch import Watch, unwatched
 
 

@@ -1,24 +1,26 @@
-"""Ending a step, and acting on a rule's request to stop."""
+"""What the steps of Keras and of sessions share: how they end, and what they hide of their time."""
 
-from smhook.adapter import Recorder
-from smhook.model.mode import Mode
-from smhook_tf.watching.cluster import Stopper
+from smhook.adapter import COMPUTING, Mode, Phase, Profiler, Recorder
 
 
-class StepEnder:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._stopper = Stopper(recorder)
+def end_step(recorder: Recorder) -> str | None:
+    """Mark the open step as done. Gives the reason if training must end with it.
 
-    def end(self) -> str | None:
-        """Mark the open step as done. Gives the reason if training must end with it.
+    It is left open for values saved after it, unless the rules' verdict is needed at once.
+    """
+    step = recorder.step
+    recorder.finish_step()
+    if step is None or not recorder.settings.may_stop:
+        return None
+    recorder.end_step()
+    return recorder.stop_reason if step.mode is Mode.TRAIN else None
 
-        It is left open for values saved after it, unless the rules' verdict is needed at once.
-        """
-        recorder = self._recorder
-        step = recorder.step
-        recorder.finish_step()
-        if step is None or not recorder.settings.may_stop:
-            return None
-        recorder.end_step()
-        return self._stopper.after_training_step() if step.mode is Mode.TRAIN else None
+
+def runs_as_one(profiler: Profiler, sees_batches: bool = False) -> None:
+    profiler.cannot_tell(*COMPUTING, why="they run as one call of a step function")
+    if not sees_batches:
+        misses_data_wait(profiler)
+
+
+def misses_data_wait(profiler: Profiler) -> None:
+    profiler.cannot_tell(Phase.DATA_WAIT, why="the hook does not fetch the batches")

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from smhook.adapter import Entry, Kind, OpenStep
 from smhook.probes import ACTIVATIONS, LayerMode, Probes
+from smhook_tf import _private
 from smhook_tf.steps.names import Names
 from smhook_tf.tensors.backend import is_on_host, to_numpy
 from smhook_tf.watching.seen import Role, SeenTensor
@@ -97,14 +98,14 @@ class Health:
                 # A frozen batch norm uses its moving statistics whatever it is told.
                 training = each.training and (drops or layer.trainable)
                 modes[layer] = LayerMode(
-                    place.layer, place.layer_type, training, not layer.trainable
+                    str(place.layer), str(place.layer_type), training, not layer.trainable
                 )
         if outputs:
             self._probes.layer_modes(step, modes.values())
 
     def _logits(self, step: OpenStep, scores: SeenTensor) -> None:
         loss, layer = scores.owner, scores.context
-        options = getattr(loss, "_fn_kwargs", None) or vars(loss)
+        options = _private.optional(loss, "loss_options") or vars(loss)
         if options.get("from_logits") and layer is not None:
             function = _activation_of(layer)
             squashed_by = function if function in ("softmax", "sigmoid") else None

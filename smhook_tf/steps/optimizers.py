@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from smhook_tf.tensors.backend import KerasVariable, dense, to_numpy
+from smhook_tf import _private
+from smhook_tf.tensors.backend import KerasVariable, dense, to_numpy, uncast
 
 
 def number(value: Any) -> float:
     if isinstance(value, KerasVariable):
-        value = value._value
+        value = uncast(value)
     if isinstance(value, tf.Variable | tf.Tensor):
         return float(to_numpy(dense(value)).item())
     return float(keras.ops.convert_to_numpy(value).item())
@@ -28,7 +29,7 @@ def batches_per_update(optimizer: Any) -> int:
 def iterations(optimizer: Any) -> int:
     """How many batches it has been given, updates or not."""
     inner = innermost(optimizer)
-    return int(number(getattr(inner, "_iterations", inner.iterations)))
+    return int(number(_private.optional(inner, "batches_seen", inner.iterations)))
 
 
 def will_update(optimizer: Any) -> bool:
@@ -41,7 +42,7 @@ def accumulator(optimizer: Any, variable: Any) -> Any | None:
     inner = innermost(optimizer)
     if batches_per_update(optimizer) == 1 or not inner.built:
         return None
-    return inner._accumulated_gradients[inner._get_variable_index(variable)]
+    return _private.accumulators(inner)[_private.index_of_variable(inner)(variable)]
 
 
 def loss_scale(optimizer: Any) -> float | None:
@@ -58,7 +59,7 @@ class LearningRates:
 
     def read(self, optimizer: Any, is_compiled: bool) -> float:
         inner = innermost(optimizer)
-        schedule = getattr(inner, "_learning_rate", None)
+        schedule = _private.optional(inner, "schedule")
         if not is_compiled or isinstance(schedule, KerasVariable):
             return number(inner.learning_rate)
         traced_for, graph = self._graphs.get(inner, (None, None))

@@ -7,17 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src import backend as keras_internals
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from smhook.adapter import NUMPY, Allocate, Backend, NumpyBackend, Spec
+from smhook.adapter import DTYPES, NUMPY, Allocate, Array, Backend, NumpyBackend, Spec, reductions
 from smhook.exceptions import UnsupportedTensor
-from smhook.format import dtypes
-from smhook.values.statistics import Array
+from smhook_tf import _private
 from smhook_tf.tensors.device_statistics import measure_on_device
 
-#: In early Keras 3, `keras.Variable` is a subclass that layers do not use.
-KerasVariable = keras_internals.Variable
+KerasVariable = _private.KerasVariable
 TENSOR_TYPES = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
 
 
@@ -25,13 +21,19 @@ def tensors_in(structure: Any) -> list[Any]:
     return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, TENSOR_TYPES)]
 
 
+def uncast(variable: Any) -> Any:
+    """The backend's own variable. `value` would be cast, inside a mixed-precision layer."""
+    inner = _private.uncast(variable)
+    return variable.value if inner is None else inner
+
+
 def dense(value: Any) -> Any:
     """A plain tensor. That of a variable shares its memory until the variable is next written."""
     if isinstance(value, tf.Tensor):
         return value
     if isinstance(value, KerasVariable):
-        value = value._value  # `value` would be cast, inside a mixed-precision layer
-    if type(value) is ResourceVariable:  # read on every step, so by the shortest way
+        value = uncast(value)
+    if type(value) is _private.ResourceVariable:  # read on every step, so by the shortest way
         return tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
     if isinstance(value, tf.SparseTensor):
         return tf.sparse.to_dense(tf.sparse.reorder(value))
@@ -47,7 +49,8 @@ def to_numpy(tensor: Any) -> Array:
     if tensor.dtype == tf.string:
         texts = [item.decode(errors="backslashreplace") for item in np.ravel(tensor)]
         return np.array(texts, str).reshape(tensor.shape)
-    return np.asarray(tensor._numpy())
+    borrowed = _private.borrow(tensor)
+    return np.asarray(tensor if borrowed is None else borrowed)
 
 
 class TensorFlowBackend(Backend):
@@ -64,7 +67,7 @@ class TensorFlowBackend(Backend):
         if not self.owns(tensor):
             return NUMPY.describe(tensor)
         name = tf.as_dtype(tensor.dtype).name
-        if name not in dtypes.CODES:
+        if name not in DTYPES:
             raise UnsupportedTensor(f"its dtype, {name}, has no stored form")
         if isinstance(tensor, tf.IndexedSlices) and tensor.dense_shape is None:
             raise UnsupportedTensor("its slices come without the shape of the whole")
@@ -78,10 +81,19 @@ class TensorFlowBackend(Backend):
         values = [dense(tensor) for tensor in tensors]
         if all(map(is_on_host, values)):
             return NUMPY.reduce([to_numpy(value) for value in values], columns)
-        return measure_on_device(values, columns)
+        rows, pieces = (
+            measure_on_device(values, columns),
+            [*enumerate(x.shape.num_elements() for x in values)],
+        )
+        return lambda: reductions.merge(len(pieces), pieces, to_numpy(rows), columns)
 
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
-        return [to_numpy(each) if isinstance(each, tf.Tensor) else each for each in pending]
+        return [
+            to_numpy(x) if isinstance(x, tf.Tensor) else x() if callable(x) else x for x in pending
+        ]
+
+    def detached(self, tensor: Any) -> Any:
+        return self.freeze(tensor)
 
     def freeze(self, value: Any) -> Any:
         """The value as it is now, whatever training does next."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from smhook.adapter import Entry, Kind, Recorder
-from smhook.values import names as signals
+from smhook.adapter import Entry, Kind, Recorder, Signals, names, naming
+from smhook_tf import _private
 
 v1 = tf.compat.v1
 
@@ -36,7 +36,6 @@ _UPDATES = (
 _ASSIGNMENTS = ("AssignSub", "AssignAdd")
 _BOOKKEEPING = re.compile(r"(gradients|save|report_uninitialized_\w+|init)(_\d+)?(/|$)")
 _OPAQUE = (tf.resource, tf.variant)
-_RATES = ("_learning_rate", "_lr")
 
 
 class Run(NamedTuple):
@@ -115,7 +114,7 @@ class SessionGraph:
                 tensors[entry] = tensor
         losses = [each for each in self._losses if is_free(each) or is_harmless(each)]
         if losses:
-            tensors[self._recorder.declare(signals.LOSS, Kind.LOSS)] = losses
+            tensors[self._recorder.declare(names.LOSS, Kind.LOSS)] = losses
         if updated and not any(entry.info.kind is Kind.GRADIENT for entry in tensors):
             self._recorder.notice(
                 "unseen gradients",
@@ -135,10 +134,9 @@ class SessionGraph:
         trainable = {id(each) for each in v1.trainable_variables()}
         slots = {id(each) for optimizer in optimizers for each in optimizer.variables()}
         for variable in v1.global_variables():
-            is_bias = "bias" in _name(variable).rpartition("/")[2].lower()
             kind = Kind.OPTIMIZER if id(variable) in slots else Kind.BUFFER
             if id(variable) in trainable:
-                kind = Kind.BIAS if is_bias else Kind.WEIGHT
+                kind = naming.kind_of_parameter(_name(variable).rpartition("/")[2])
             entry = self._declare(variable, kind)
             self.variables[entry] = variable
             if id(variable) in trainable:
@@ -151,8 +149,10 @@ class SessionGraph:
 
     def _declare_rates(self, optimizers: Sequence[Any]) -> None:
         for index, optimizer in enumerate(optimizers):
-            rate = next((getattr(optimizer, x) for x in _RATES if hasattr(optimizer, x)), None)
-            name = signals.LEARNING_RATE + (f"_{index + 1}" if index else "")
+            rate = next(
+                (getattr(optimizer, x) for x in _private.V1_RATES if hasattr(optimizer, x)), None
+            )
+            name = Signals.name_of_rate(index)
             if isinstance(rate, float | int):
                 self.fixed_rates[self._recorder.declare(name, Kind.SIGNAL)] = rate
             elif tf.is_tensor(rate) and getattr(rate, "graph", None) is self._graph:
@@ -167,7 +167,7 @@ class SessionGraph:
                 continue
             for tensor in op.outputs:
                 name = _name(tensor)
-                if name in catalog.entries or name == signals.LOSS or tensor.dtype in _OPAQUE:
+                if name in catalog.entries or name == names.LOSS or tensor.dtype in _OPAQUE:
                     continue
                 is_named = name in self._chosen or any(
                     re.search(pattern, name)
@@ -181,7 +181,7 @@ class SessionGraph:
 
     def _declare(self, tensor: Any, kind: Kind, prefix: str = "") -> Entry:
         name, op = _name(tensor), tensor.op
-        if not prefix and name == signals.LOSS:
+        if not prefix and name == names.LOSS:
             name = tensor.name  # `loss` is the step's
         layer = name.rpartition("/")[0] or name
         layer_type = None if isinstance(tensor, tf.Variable) else op.type
@@ -192,6 +192,7 @@ class SessionGraph:
             layer_type=layer_type,
             order=self._order.get(op),
             source=name if prefix else None,
+            collections=["weights"] * (kind is Kind.BIAS and "bias" not in name.lower()),
         )
 
 

@@ -6,15 +6,20 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from smhook.adapter import NUMPY, Entry, Kind, OpenStep, Spec
+from smhook.adapter import (
+    NUMPY,
+    Entry,
+    Kind,
+    Mode,
+    OpenStep,
+    Spec,
+    names,
+)
 from smhook.exceptions import ConfigError
-from smhook.model.mode import Mode
-from smhook.values import names as signals
 from smhook_tf.base import TensorFlowHook
-from smhook_tf.steps.ending import StepEnder
-from smhook_tf.steps.profiling import Phases
+from smhook_tf.steps.ending import end_step, runs_as_one
 from smhook_tf.v1.graph import SessionGraph
-from smhook_tf.watching.patching import Undo, wrap_method
+from smhook_tf.watching.autograph import new_patches
 
 T = TypeVar("T")
 v1 = tf.compat.v1
@@ -29,19 +34,18 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     how_to_attach = "pass the hook to MonitoredSession in `hooks=[hook]`"
 
     def _setup(self) -> None:
-        self._ender, self._phases = StepEnder(self.recorder), Phases(self.recorder)
+        super()._setup()
         self._graph: SessionGraph | None = None
         self._optimizers: list[Any] = []
         self._applied: list[tuple[Any, Any]] = []
         self._added: list[tuple[str, Any]] = []
         self._losses: list[Any] = []
-        self._undo: list[Undo] = []
+        self._patches = new_patches()
         self._step: OpenStep | None = None
         self._before: dict[Entry, Any] = {}
 
     def _detach(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        self._patches.undo()
         self._graph = None
 
     def wrap_optimizer(self, optimizer: T) -> T:
@@ -65,8 +69,8 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
 
         if self.recorder.active and optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
-            self._undo.append(wrap_method(optimizer, "compute_gradients", compute))
-            self._undo.append(wrap_method(optimizer, "apply_gradients", apply))
+            self._patches.wrap(optimizer, "compute_gradients", compute)
+            self._patches.wrap(optimizer, "apply_gradients", apply)
         return optimizer
 
     def add_to_collection(self, collection_name: str, variable: Any) -> None:
@@ -89,8 +93,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
         self._graph = self.recorder.guard("reading the graph", SessionGraph)(
             self.recorder, self._optimizers, self._applied, self._losses, self._added
         )
-        self._phases.runs_as_one()
-        self._phases.misses_data_wait()
+        runs_as_one(self._profiler)
 
     def before_run(self, run_context: Any) -> Any:
         fetches = self.recorder.guard("beginning a step", self._begin_step)(run_context)
@@ -133,15 +136,15 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
         if step is None or self._graph is None:
             return
         entries = self.recorder.catalog.entries
-        losses = results.pop(signals.LOSS, None)
-        if losses is not None and not self._loss_was_recorded(step):
+        losses = results.pop(names.LOSS, None)
+        if losses is not None and step.recorded_loss is None:
             total = sum(float(np.sum(each, dtype=np.float64)) for each in losses)
-            step.scalar(entries[signals.LOSS], total, Spec(np.result_type(*losses).name, ()))
+            step.scalar(entries[names.LOSS], total, Spec(np.result_type(*losses).name, ()))
         step.capture([entries[name] for name in results], map(_dense, results.values()), NUMPY)
         after = self._read(context, list(self._before))
         updates = [self._graph.update_of[entry] for entry in after]
         step.capture(updates, [value - self._before[entry] for entry, value in after.items()])
-        if self._ender.end() is not None:
+        if end_step(self.recorder) is not None:
             context.request_stop()
 
     def _read(self, context: Any, entries: Sequence[Entry]) -> dict[Entry, Any]:

@@ -15,13 +15,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from smhook.adapter import Recorder
+from smhook.adapter import Function, Recorder
+from smhook_tf import _private
 from smhook_tf.tensors.backend import TENSOR_TYPES, KerasVariable, tensors_in
+from smhook_tf.watching.autograph import new_patches
 from smhook_tf.watching.cluster import has_other_workers, replica_index
-from smhook_tf.watching.patching import wrap_method
 from smhook_tf.watching.seen import IN_INNER_GRAPH, IN_RECURRENCE, Role, SeenTensor
-
-Method = Callable[..., Any]
 
 _FILLED_IN_BY_KERAS = {"training", "mask", "query_mask", "key_mask", "value_mask"}
 _VARIABLES = (KerasVariable, tf.Variable)
@@ -79,20 +78,20 @@ class Watch:
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """See layers and losses. Keras has no hooks, so their classes are wrapped meanwhile."""
-        with contextlib.ExitStack() as undo:
-            undo.callback(wrap_method(keras.Operation, "__call__", self._call_layer))
-            undo.callback(wrap_method(keras.losses.Loss, "__call__", self._call_loss))
+        with new_patches() as patches:
+            patches.wrap(keras.Operation, "__call__", self._call_layer)
+            patches.wrap(keras.losses.Loss, "__call__", self._call_loss)
             yield
 
     @contextlib.contextmanager
     def everything(self) -> Iterator[None]:
         """See layers, losses, tapes and optimizers."""
-        with self.forward(), contextlib.ExitStack() as undo:
+        with self.forward(), new_patches() as patches, contextlib.ExitStack() as undo:
             for kind in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
-                undo.callback(wrap_method(kind, "apply", self.apply))
-                undo.callback(wrap_method(kind, "scale_loss", self.scale_loss))
-            undo.callback(wrap_method(tf.GradientTape, "gradient", self.gradient))
-            undo.callback(wrap_method(keras.metrics.Mean, "update_state", self._update_mean))
+                patches.wrap(kind, "apply", self.apply)
+                patches.wrap(kind, "scale_loss", self.scale_loss)
+            patches.wrap(tf.GradientTape, "gradient", self.gradient)
+            patches.wrap(keras.metrics.Mean, "update_state", self._update_mean)
             self._open.append(self)
             undo.callback(self._open.remove, self)
             yield
@@ -115,7 +114,7 @@ class Watch:
 
     # Layers
 
-    def _call_layer(self, call: Method, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_layer(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(layer, keras.Layer) or not self._sees_caller():
             return call(layer, *args, **kwargs)
         callers = self._thread.layers
@@ -143,7 +142,7 @@ class Watch:
     ) -> None:
         if isinstance(layer.call, tf.types.experimental.PolymorphicFunction):
             is_inlined = tf.config.functions_run_eagerly()
-            for inner in () if is_inlined else layer._flatten_layers(include_self=False):
+            for inner in () if is_inlined else _private.flatten_layers(layer)(include_self=False):
                 self.add(Role.OUTPUT, inner, root, [None], hidden=IN_INNER_GRAPH)
         outputs = tensors_in(made)
         training = bool(flag) if isinstance(flag, bool | None) else None
@@ -156,7 +155,7 @@ class Watch:
 
     # Losses
 
-    def _call_loss(self, call: Method, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_loss(self, call: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
         value = call(loss, *args, **kwargs)
         if isinstance(given.get("y_pred"), tf.Tensor) and self._sees_caller():
@@ -169,13 +168,13 @@ class Watch:
         self.add(Role.LABELS, loss, None, [labels])
         self.add(Role.SCORES, loss, next(makers, None), [scores])
 
-    def _update_mean(self, update: Method, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _update_mean(self, update: Function, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
         if metric.name == "loss" and self._sees_caller():
             values = args[:1] or [kwargs.get("values")]
             self._safely(self.add, Role.TRACKED_LOSS, metric, None, values)
         return update(metric, *args, **kwargs)
 
-    def scale_loss(self, scale: Method, optimizer: Any, loss: Any) -> Any:
+    def scale_loss(self, scale: Function, optimizer: Any, loss: Any) -> Any:
         scaled = scale(optimizer, loss)
         if scaled is not loss and self._sees_caller():
             self._unscaled = [*self._unscaled[-_MOST_SCALED:], (scaled, loss)]
@@ -184,7 +183,7 @@ class Watch:
     # Gradients
 
     def gradient(
-        self, gradient: Method, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+        self, gradient: Function, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
         variables = tf.nest.flatten(sources)
         # A gradient with respect to an input, as for a penalty, is part of the forward pass.
@@ -225,19 +224,19 @@ class Watch:
         ]
 
     def apply(
-        self, apply: Method, optimizer: Any, grads: Any, trainable_variables: Any = None
+        self, apply: Function, optimizer: Any, grads: Any, trainable_variables: Any = None
     ) -> Any:
         if not self._sees_caller() or optimizer in self._inner_optimizers:
             return apply(optimizer, grads, trainable_variables)
         self._inner_optimizers.add(getattr(optimizer, "inner_optimizer", None))
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
-        variables = trainable_variables or list(optimizer._trainable_variables)
+        variables = trainable_variables or list(_private.trainable_variables(optimizer))
         self._safely(self._note_update, optimizer, variables, grads)
-        with contextlib.ExitStack() as undo:
-            if has_other_workers():
+        with new_patches() as patches:
+            if has_other_workers() and hasattr(optimizer, _private.ALL_REDUCE):
                 reduce = functools.partial(self._all_reduce, optimizer, variables)
-                undo.callback(wrap_method(optimizer, "_all_reduce_sum_gradients", reduce))
+                patches.wrap(optimizer, _private.ALL_REDUCE, reduce)
             return apply(optimizer, grads, trainable_variables)
 
     def _note_update(self, optimizer: Any, variables: list[Any], gradients: Any) -> None:
@@ -246,10 +245,15 @@ class Watch:
         for variable, value in zip(variables, gradients, strict=False):
             self.add(Role.GRADIENT, variable, optimizer, [value])
 
-    def _all_reduce(self, optimizer: Any, variables: list[Any], reduce: Method, pairs: Any) -> Any:
+    def _all_reduce(
+        self, optimizer: Any, variables: list[Any], reduce: Function, pairs: Any
+    ) -> Any:
         """The sum that the optimizer takes anyway: a collective of our own could hang the job."""
         reduced = reduce(pairs)
-        given = {id(getattr(variable, "_value", variable)): variable for variable in variables}
+        given = {
+            id(_private.optional(variable, "inner_variable", variable)): variable
+            for variable in variables
+        }
         for value, variable in () if self.is_in_inner_graph else reduced:
             # Every replica gets the same sum, so it belongs to none of them.
             owner = given.get(id(variable), variable)

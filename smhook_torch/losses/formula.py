@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from smhook_torch.steps.job import Number
-from smhook_torch.tensors.graph import saved
+from smhook_torch import _private
+from smhook_torch.tensors.devices import Number
 
 _MOST_NODES = 10_000
 _KEEP_THE_SUM = (
@@ -109,12 +109,12 @@ def _slopes(node: Any, output: int) -> list[float] | None:
         return [float(place == output) for place in range(len(edges))]
     operation = name.partition("Backward")[0]
     if operation in ("Add", "Sub"):
-        slopes = [1.0, node._saved_alpha * (1 if operation == "Add" else -1)]
+        slopes = [1.0, _private.saved(node, "alpha") * (1 if operation == "Add" else -1)]
     elif operation in ("Mean", "Neg"):
         slopes = [1.0 if operation == "Mean" else -1.0]
     elif operation in ("Mul", "Div") and sum(x is not None for x, _ in edges) == 1:
         is_first = edges[0][0] is not None
-        constant = saved(node, "other" if is_first else "self")
+        constant = _private.saved(node, "other" if is_first else "self")
         if constant is None or constant.numel() != 1 or not (is_first or operation == "Mul"):
             return None
         slopes = [float(constant if operation == "Mul" else 1 / constant.double())] * 2
@@ -126,7 +126,7 @@ def _slopes(node: Any, output: int) -> list[float] | None:
 
 
 def _size(node: Any, output: int) -> int:
-    return math.prod(node._input_metadata[output].shape) or 1
+    return math.prod(_private.input_metadata(node)[output].shape) or 1
 
 
 def _rounded_sum(*weights: float) -> float:

@@ -13,8 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
-from torch.nn import _reduction, functional
+from torch.nn import functional
+
+from smhook_torch import _private
+from smhook_torch.models.compiler import uncompiled
+from smhook_torch.tensors.devices import single_or_double
 
 CROSS_ENTROPY = "cross_entropy"
 #: These measure one thing, from scores at different stages.
@@ -54,7 +57,7 @@ class LossFunction:
         given = bound.arguments
         legacy = given.get("size_average"), given.get("reduce")
         if any(each is not None for each in legacy):
-            given["reduction"] = _reduction.legacy_get_string(*legacy, emit_warning=False)
+            given["reduction"] = _private.legacy_reduction(*legacy, emit_warning=False)
             given.update(size_average=None, reduce=None)
         mean = "batchmean" if self.name == "kl_div" else "mean"
         if given["reduction"] == mean:
@@ -62,10 +65,13 @@ class LossFunction:
         with torch.no_grad():
             if self.name == CROSS_ENTROPY and not given["target"].is_floating_point():
                 # A second call would copy the logits, which can be the largest tensor of all.
-                return torch.div(result.sum(dtype=_wide(result)), _weight_of_targets(given))
+                return torch.div(
+                    result.sum(dtype=single_or_double(result)), _weight_of_targets(given)
+                )
             return self.original(**{**given, "reduction": mean})  # type: ignore[no-any-return]
 
 
+@uncompiled
 def _stand_in(*args: Any, _original: Any, _ear: Ear, _function: LossFunction, **kwargs: Any) -> Any:
     """Runs with the globals of torch.nn.functional, where `torch` is the only name in common."""
     result = _original(*args, **kwargs)
@@ -74,16 +80,9 @@ def _stand_in(*args: Any, _original: Any, _ear: Ear, _function: LossFunction, **
     return result
 
 
-skip_code(_stand_in.__code__)
-
-
 def _warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
     """A warning about the caller's arguments must still give the caller's line."""
     warnings.warn(message, category, stacklevel + (2 if stacklevel > 1 else 1))
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _weight_of_targets(given: dict[str, Any]) -> Any:

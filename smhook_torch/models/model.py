@@ -7,20 +7,11 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
 
-from smhook.adapter import Entry
+from smhook.adapter import Entry, Place
+from smhook_torch import _private
 from smhook_torch.tensors.shards import is_distributed
 
-#: Wrappers by class name, which spares importing them, and where each keeps the module.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "DeepSpeedEngine": "module",
-}
 _WRAPPING_PACKAGES = ("torch.", "deepspeed.")
 _wrapper_names: dict[type, str | None] = {}
 
@@ -29,16 +20,16 @@ def wrapper_name(module: nn.Module) -> str | None:
     kind = type(module)
     if kind not in _wrapper_names:
         names = (x.__name__ for x in kind.__mro__ if x.__module__.startswith(_WRAPPING_PACKAGES))
-        _wrapper_names[kind] = next((name for name in names if name in _WRAPPERS), None)
+        _wrapper_names[kind] = next((name for name in names if name in _private.WRAPPERS), None)
     return _wrapper_names[kind]
 
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
     """The module inside any wrappers, and those wrappers."""
     wrappers = []
-    while (name := wrapper_name(module)) is not None:
+    while (name := wrapper_name(module)) and hasattr(module, _private.WRAPPERS[name]):
         wrappers.append(module)
-        module = getattr(module, _WRAPPERS[name])
+        module = getattr(module, _private.WRAPPERS[name])
     return module, wrappers
 
 
@@ -62,12 +53,20 @@ class Layer:
     path: str
     module: nn.Module
     is_loss: bool
-    #: The place in execution order, among all models, once the layer has been seen to run.
-    order: int | None = None
     #: What the names of its inputs and outputs start with; set when the first is stored.
     stem: str | None = None
-    #: Every tensor declared for this layer, by a key of the declarer's choosing.
+    #: The tensors declared for this layer, by a key of the declarer's choosing.
     entries: dict[object, Entry] = field(default_factory=dict)
+    #: Its order counts among all models, and is None until the layer has been seen to run.
+    place: Place = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.place = Place(self.name, self.type, self.model.name)
+
+    @property
+    def name(self) -> str:
+        """As findings give it. The root has no path."""
+        return self.path or self.model.name
 
     @property
     def type(self) -> str:
@@ -89,7 +88,7 @@ class Model:
         self.name = name
         #: The model itself, and what it was wrapped in when it was registered, outermost first.
         self.module, self.wrappers = unwrap(registered)
-        self.root = Layer(self, "", self.module, is_loss or isinstance(self.module, _Loss))
+        self.root = Layer(self, "", self.module, is_loss or isinstance(self.module, _private.Loss))
         #: By path, the root included. A module with several paths has its first.
         self.layers = {"": self.root}
         self.parameters: list[Variable] = []
@@ -127,13 +126,17 @@ class Model:
         for path, module in self._walk("", self._registered, seen):
             layer = known.get(path)
             if layer is None or layer.module is not module:
-                layer = Layer(self, path, module, isinstance(module, _Loss))
+                layer = Layer(self, path, module, isinstance(module, _private.Loss))
             self.layers[path] = layer
-            tables = module._modules, module._parameters, module._buffers
+            tables = (
+                _private.children(module),
+                _private.parameters(module),
+                _private.buffers(module),
+            )
             self._tables += [table.values() for table in tables]
             for found, tensors in (
-                (self.parameters, module._parameters),
-                (self.buffers, module._buffers),
+                (self.parameters, _private.parameters(module)),
+                (self.buffers, _private.buffers(module)),
             ):
                 for key, tensor in tensors.items():
                     if tensor is not None and id(tensor) not in seen:
@@ -160,7 +163,7 @@ class Model:
                 self.is_flattened |= name == "FullyShardedDataParallel"
             self.has_compiled_parts |= _is_compiled(module)
             yield path, module
-            if children := module._modules.items():
+            if children := _private.children(module).items():
                 prefix = path and f"{path}."
                 pending += [(prefix + k, x) for k, x in reversed(list(children)) if x is not None]
 
@@ -178,7 +181,7 @@ class Model:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    call = module._compiled_call_impl
+    call: Any = vars(module).get(_private.CALL_SLOT)
     while hasattr(call, "displaced"):
-        call = call.displaced  # type: ignore[union-attr]
-    return call is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+        call = call.displaced
+    return call is not None or _private.is_compiled(module.forward)

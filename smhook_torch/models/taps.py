@@ -1,8 +1,8 @@
 """Intercepting a module's calls without leaving a trace in its copies, files or graphs.
 
-`nn.Module.__call__` defers to `_compiled_call_impl` if the instance has one. Unlike a forward
-hook, that slot is left out of copies, is ignored by TorchScript and Dynamo, and does not turn off
-fast paths such as TransformerEncoderLayer's, which would change results.
+A tap sits in the slot that `Module.compile` uses. Unlike a forward hook, that slot is left out of
+copies, is ignored by TorchScript and Dynamo, and does not turn off fast paths such as
+TransformerEncoderLayer's, which would change results.
 """
 
 import sys
@@ -10,21 +10,14 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-import torch
 from torch import cuda, nn
-from torch._C import (
-    _are_functorch_transforms_active,
-    _current_graph_task_id,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 
+from smhook_torch import _private
+from smhook_torch.models.compiler import uncompiled
 from smhook_torch.models.model import Layer
 
-SLOT = "_compiled_call_impl"
+SLOT, _PLAIN_CALL = _private.CALL_SLOT, _private.PLAIN_CALL
 
 #: Takes the tap, Dynamo's frame callback if a compiled call is under way, and the arguments.
 Handler = Callable[["Tap", Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -39,31 +32,33 @@ class Tap:
         self.handler = handler
         self.displaced: Callable[..., Any] | None = vars(module).get(SLOT)
         self._thread = get_ident()
-        vars(module)[SLOT] = self
+        self._set_eval_frame = _private.set_eval_frame  # found now, while Dynamo is not looking
+        if _private.plain_call is not None:
+            vars(module)[SLOT] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return (self.displaced or self.module._call_impl)(*args, **kwargs)
+            return (self.displaced or getattr(self.module, _PLAIN_CALL))(*args, **kwargs)
         if get_ident() != self._thread:
             # DataParallel's replicas share their original's attributes, and so its tap.
             called = sys._getframe(1).f_locals.get("self")
             if called is not self.module and isinstance(called, nn.Module):
-                return called._call_impl(*args, **kwargs)
-        compiling = set_eval_frame(None)  # or Dynamo would compile the handler too
+                return getattr(called, _PLAIN_CALL)(*args, **kwargs)
+        compiling = self._set_eval_frame(None)  # or Dynamo would compile the handler too
         try:
             return self.handler(self, compiling, args, kwargs)
         finally:
-            set_eval_frame(compiling)
+            self._set_eval_frame(compiling)
 
     def run(self, compiling: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self.displaced or self.module._call_impl
+        call = self.displaced or getattr(self.module, _PLAIN_CALL)
         if compiling is None:
             return call(*args, **kwargs)
-        set_eval_frame(compiling)
+        self._set_eval_frame(compiling)
         try:
             return call(*args, **kwargs)
         finally:
-            set_eval_frame(None)
+            self._set_eval_frame(None)
 
     def run_anew(self, compiling: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `run`, for a tap that was removed during the call: by way of any in its place."""
@@ -97,19 +92,19 @@ class Tap:
         return type(None), ()
 
 
-skip_code(Tap.__call__.__code__)
+uncompiled(Tap.__call__)
 
 
 def is_not_a_real_pass() -> bool:
     """Whether a model is being recomputed, traced or transformed, so that it must be left alone."""
     return bool(
-        _current_graph_task_id() != -1
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or (_len_torch_dispatch_stack() and torch._guards.active_fake_mode())
+        _private.backward_pass() != -1
+        or _private.is_tracing()
+        or _private.is_transformed()
+        or (_private.dispatch_modes() and _private.fake_mode())
         or is_capturing_a_graph()
     )
 
 
 def is_capturing_a_graph() -> bool:
-    return cuda._initialized and cuda.is_current_stream_capturing()
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()

@@ -9,24 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from smhook.adapter import Entry, OpenStep
-from smhook.model.mode import Mode
+from smhook.adapter import Entry, Mode, OpenStep
 from smhook.probes import Probes, sample_units
-from smhook_torch.diagnosis.naming import name_of
+from smhook_torch import _private
 from smhook_torch.models.model import Layer
 from smhook_torch.steps.job import Call, Job, Observer
-from smhook_torch.tensors.graph import latest_node_number, nodes_behind, saved
+from smhook_torch.tensors.graph import latest_node_number, nodes_behind
 from smhook_torch.tensors.nested import tensors_in
 from smhook_torch.tensors.plain import borrow
 from smhook_torch.tensors.shards import PLAIN
 
 _MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _NODES = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
-_CHANNELS_FIRST = (
-    nn.modules.conv._ConvNd,
-    nn.modules.batchnorm._NormBase,
-    nn.GroupNorm,
-)
 _MOST_PER_LAYER = 4
 
 
@@ -53,12 +47,12 @@ class Activations(Observer):
 
     def layer_that_made(self, node: Any) -> Layer | None:
         """The layer whose output this node is, else the last with parameters before it."""
-        number = node._sequence_nr()
+        number = _private.node_number(node)
         earlier = [each for each in self._passages if each.node_number <= number]
         made = (each.layer for each in earlier if each.node_number == number)
         before = (each.layer for each in reversed(earlier) if _has_parameters(each.layer))
         layer = next(made, None)
-        return layer if layer and not layer.module._modules else next(before, layer)
+        return layer if layer and not _private.children(layer.module) else next(before, layer)
 
     def layer_output(self, layer: Layer, entry: Entry, output: Tensor) -> None:
         step = self._recorder.step
@@ -66,7 +60,8 @@ class Activations(Observer):
             return
         number = latest_node_number()
         if _has_parameters(layer) and layer.path:
-            self._unit_axis = 1 if isinstance(layer.module, _CHANNELS_FIRST) else -1
+            channels_first = _private.Convolution, _private.Norm, nn.GroupNorm
+            self._unit_axis = 1 if isinstance(layer.module, channels_first) else -1
             self._last_with_parameters = number
             while self._maybe_hidden:
                 self._maybe_hidden.pop(0)()
@@ -97,10 +92,10 @@ class Activations(Observer):
         gates = {
             x for node in nodes if node.name() == "MulBackward0" for x, _ in node.next_functions
         }
-        found = sorted((x for x in nodes if x.name() in _NODES), key=lambda x: x._sequence_nr())
+        found = sorted((x for x in nodes if x.name() in _NODES), key=_private.node_number)
         counts: Counter[Layer] = Counter()
         for node in found:
-            function, number = _NODES[node.name()], node._sequence_nr()
+            function, number = _NODES[node.name()], _private.node_number(node)
             place = bisect.bisect_left(numbers, number)
             if not 0 < place < len(numbers) or number >= self._last_with_parameters:
                 continue
@@ -108,8 +103,10 @@ class Activations(Observer):
             if after.node_number == number and isinstance(after.layer.module, tuple(_MODULES)):
                 continue
             source = node.next_functions[0][0]
-            taken_from = bisect.bisect_left(numbers, source._sequence_nr()) if source else place
-            if taken_from < place and numbers[taken_from] == source._sequence_nr():
+            taken_from = (
+                bisect.bisect_left(numbers, _private.node_number(source)) if source else place
+            )
+            if taken_from < place and numbers[taken_from] == _private.node_number(source):
                 before = passages[taken_from]
                 layer = before.layer
             elif function == "relu":
@@ -119,29 +116,17 @@ class Activations(Observer):
             if function != "relu" and node in gates:
                 continue
             counts[layer] += 1
-            result = saved(node, "result")
+            result = _private.saved(node, "result")
             if result is not None and counts[layer] <= _MOST_PER_LAYER and _has_units(result):
                 name = f"{layer.model.name}_{layer.path}.{function}_{counts[layer] - 1}"
-                self._show(
-                    step,
-                    name,
-                    function,
-                    _copy_of_sample(result, before.unit_axis),
-                    before.unit_axis,
-                    layer,
-                )
+                sample = _copy_of_sample(result, before.unit_axis)
+                self._show(step, name, function, sample, before.unit_axis, layer)
 
     def _show(
         self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, layer: Layer
     ) -> None:
         self._shown.add(name)
-        self._probes.activation(
-            *(step, name, function, output, unit_axis),
-            layer=name_of(layer),
-            layer_type=layer.type,
-            order=layer.order,
-            model=layer.model.name,
-        )
+        self._probes.activation(step, name, function, output, unit_axis, **layer.place.details)
 
 
 def _copy_of_sample(output: Tensor, unit_axis: int) -> Any:
@@ -152,7 +137,7 @@ def _copy_of_sample(output: Tensor, unit_axis: int) -> Any:
 
 def _has_parameters(layer: Layer) -> bool:
     module = layer.module
-    return bool(module._parameters) or "parametrizations" in module._modules
+    return bool(_private.parameters(module)) or "parametrizations" in _private.children(module)
 
 
 def _has_units(output: Tensor) -> bool:

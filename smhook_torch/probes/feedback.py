@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from smhook.adapter import OpenStep
-from smhook.model.mode import Mode
+from smhook.adapter import Mode, OpenStep
 from smhook.probes import Motion, Probes
 from smhook_torch.probes.objective import Objective
 from smhook_torch.probes.survey import Survey
@@ -30,7 +29,7 @@ class Feedback(Observer):
         step = self._job.recorder.step
         if step is None or not step.plan.health_due or not Probes.due(step) or self._motion:
             return
-        objective = Objective(roots, is_scaled=self._job.loss_scale is not None)
+        objective = Objective(roots, is_scaled=self._job.signals.loss_scale is not None)
         if (classes := objective.classes) is not None:
             self._probes.cross_entropy(step, classes)
         self._summands = max(self._summands, objective.count_summands())

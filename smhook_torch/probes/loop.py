@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from smhook.adapter import OpenStep
-from smhook.model.mode import Mode
-from smhook.probes import LayerMode, Loaders, Probes
+from smhook.adapter import Loaders, Mode, OpenStep
+from smhook.probes import LayerMode, Probes
+from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, Variable
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
@@ -180,7 +180,9 @@ class Loop(Observer):
         optimized = []
         for each in self._variables():
             tensor, name = each.tensor, each.name
-            has_changed = self._first_versions.setdefault(each, tensor._version) != tensor._version
+            has_changed = self._first_versions.setdefault(
+                each, _private.version(tensor)
+            ) != _private.version(tensor)
             if id(tensor) in held:
                 optimized.append(name)
             if id(tensor) in with_state or (has_changed and id(tensor) in held):
@@ -212,7 +214,7 @@ def _modes_in(call: Call) -> Iterator[tuple[Layer, LayerMode]]:
     inside = None if call.module is call.model.module else set(map(id, call.module.modules()))
     for path, layer in layers.items():
         module = layer.module
-        is_norm = isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+        is_norm = isinstance(module, _private.Norm) and module.track_running_stats
         if not (is_norm or _drops_out(module)) or (inside is not None and id(module) not in inside):
             continue
         parent = layers.get(path.rpartition(".")[0], layer).module
@@ -231,6 +233,6 @@ def _is_frozen(layer: Layer) -> bool:
 
 
 def _drops_out(module: Any) -> bool:
-    if isinstance(module, nn.modules.dropout._DropoutNd):
-        return module.p > 0
+    if isinstance(module, _private.Dropout):
+        return bool(module.p > 0)
     return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and module.dropout > 0

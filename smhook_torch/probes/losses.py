@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from smhook.adapter import OpenStep
 from smhook.probes import Probes
-from smhook_torch.diagnosis.naming import name_of
+from smhook_torch import _private
 from smhook_torch.probes.activations import Activations
 from smhook_torch.probes.objective import REARRANGES, operation
 from smhook_torch.steps.job import Call, Job, Observer
-from smhook_torch.tensors.graph import nodes_behind, saved
+from smhook_torch.tensors.graph import nodes_behind
 from smhook_torch.tensors.nested import tensors_in, worst_value
 from smhook_torch.tensors.shards import PLAIN
 
@@ -49,7 +49,7 @@ class Losses(Observer):
         if call.compiled:
             for each in list(tensors_in(output).values())[:1]:
                 if each.grad_fn is not None and _is_probabilities(each.detach()):
-                    self._compiled_softmaxes.add(each.grad_fn._sequence_nr())
+                    self._compiled_softmaxes.add(_private.node_number(each.grad_fn))
 
     def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
         step = self._job.recorder.step
@@ -77,7 +77,9 @@ class Losses(Observer):
             name = "" if source is None else source.name()
             if loss == "nll_loss" and name == "LogSoftmaxBackward0":
                 continue
-            if name in _SQUASHES or (name and source._sequence_nr() in self._compiled_softmaxes):
+            if name in _SQUASHES or (
+                name and _private.node_number(source) in self._compiled_softmaxes
+            ):
                 squashed[loss] = source
             else:
                 squashed.setdefault(loss, None)
@@ -86,18 +88,21 @@ class Losses(Observer):
                 self._probes.logits(step, loss, None)
             else:
                 layer = self._activations.layer_that_made(source)
-                path = name_of(layer)
+                path = layer.name if layer else None
                 self._probes.logits(step, loss, _SQUASHES.get(source.name(), "softmax"), path)
 
     def _count_classes(self, step: OpenStep, node: Any) -> None:
         # Whoever weights the classes knows that they are uneven.
-        if saved(node, "weight") is not None or saved(node, "pos_weight") is not None:
+        if (
+            _private.saved(node, "weight") is not None
+            or _private.saved(node, "pos_weight") is not None
+        ):
             return
-        labels, scores = saved(node, "target"), saved(node, "self")
+        labels, scores = _private.saved(node, "target"), _private.saved(node, "self")
         if labels is None or scores is None or _compares_tokens(node):
             return
         if node.name() not in _BINARY:
-            self._count(step, labels, scores, node._saved_ignore_index)
+            self._count(step, labels, scores, _private.saved(node, "ignore_index"))
         elif scores.shape[1:] in ((), (1,)):
             is_logit = "WithLogits" in node.name()
             self._count(step, labels, scores.sigmoid() if is_logit else scores, -1)
@@ -111,7 +116,9 @@ class Losses(Observer):
 
 def has_bad_targets(roots: Sequence[Tensor]) -> bool:
     nodes = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
-    return any((x := saved(node, "target")) is not None and worst_value(x) for node in nodes)
+    return any(
+        (x := _private.saved(node, "target")) is not None and worst_value(x) for node in nodes
+    )
 
 
 def _source_of(node: Any) -> Any:
@@ -126,7 +133,7 @@ def _compares_tokens(node: Any) -> bool:
     """Whether the rows were flattened from sequences or images, whose classes are never even."""
     source = node.next_functions[0][0]
     while source is not None and operation(source) in ("LogSoftmax", *REARRANGES):
-        sizes = getattr(source, "_saved_self_sym_sizes", ())
+        sizes = _private.saved(source, "self_sym_sizes") or ()
         if "View" in source.name() and sum(size > 1 for size in sizes) > 2:
             return True
         source = source.next_functions[0][0]

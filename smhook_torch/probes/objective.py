@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from smhook_torch.tensors.graph import saved
+from smhook_torch import _private
 from smhook_torch.tensors.shards import PLAIN
 
 #: Operations that only move values about.
@@ -50,14 +50,14 @@ class Objective:
     def is_of_labels_alone(self) -> bool:
         """Whether it is a plain cross-entropy of class numbers, with no room for other targets."""
         return bool(self._terms) and all(
-            operation(x) in _OF_LABELS and x._saved_reduction for x in self._terms
+            operation(x) in _OF_LABELS and _private.saved(x, "reduction") for x in self._terms
         )
 
     def count_summands(self) -> int:
         """How many values it adds up without averaging them."""
         count = 0
         for node in _walk(self._roots, _ADDS):
-            is_sum = operation(node) == "Sum" or getattr(node, "_saved_reduction", None) == _SUM
+            is_sum = operation(node) == "Sum" or _private.saved(node, "reduction") == _SUM
             if is_sum:
                 count += math.prod(_shape_of_input(node))
             else:
@@ -75,7 +75,7 @@ class Objective:
             behind = map(operation, _walk(varying, _PIECEWISE_LINEAR))
             if len(varying) == 1 and any(each in _LIKELIHOODS for each in behind):
                 second = "other" if operation(node) == "Mul" else "tensor"
-                weight = saved(node, "self" if operands[0] is None else second)
+                weight = _private.saved(node, "self" if operands[0] is None else second)
                 if weight is not None and type(weight) in PLAIN and not weight.is_complex():
                     found.append(weight)
         return found
@@ -99,12 +99,12 @@ def _classes_of(node: Any) -> int | None:
     if name in _OF_LABELS:
         return math.prod(_shape_of_input(node)[:2][-1:])
     if name == "LogSoftmax":
-        shape, axis = _shape_of_input(node), node._saved_dim
+        shape, axis = _shape_of_input(node), _private.saved(node, "dim")
         return shape[axis - 2**64 if axis >= 2**63 else axis] if shape else None  # it is unsigned
     return 2 if name in _BINARY else None
 
 
 def _shape_of_input(node: Any) -> Sequence[int]:
     source, output = node.next_functions[0]
-    metadata = None if source is None else source._input_metadata[output]
+    metadata = None if source is None else _private.input_metadata(source)[output]
     return () if metadata is None or metadata.is_nested_tensor else tuple(metadata.shape)

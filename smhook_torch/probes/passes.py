@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from smhook.probes import Motion, sample_batch
+from smhook_torch import _private
 from smhook_torch.tensors.shards import PLAIN
 
 _CALLS_KEPT = 16  # of a layer, in a step
@@ -78,14 +79,14 @@ class Passes:
             self._counts[layer] += 1
             checksum = (values * torch.arange(len(values), device=values.device).sqrt()).sum()
             # A view's own node is replaced if a later layer works in place.
-            node = (result if result._base is None else result._base).grad_fn
-            number = None if node is None else node._sequence_nr()
+            node = (result if _private.viewed(result) is None else _private.viewed(result)).grad_fn
+            number = None if node is None else _private.node_number(node)
             is_first = not given.requires_grad
             call = _Call(self.step, number, given.numel(), checksum, module.training, is_first)
             self._recent.append((layer, call))
 
     def backpropagated(self, nodes: set[Any]) -> None:
-        numbers = {node._sequence_nr() for node in nodes}
+        numbers = {_private.node_number(node) for node in nodes}
         calls = [(x, call) for x in self._layers.values() for call in x.calls] + self._recent
         reached = [(layer, call) for layer, call in calls if call.node in numbers]
         self._trained.update(call.node for _, call in reached)
@@ -164,7 +165,9 @@ class Passes:
 
 def matrix_of(module: nn.Module) -> Tensor | None:
     """The module's own weights, if it connects units."""
-    return next((x for x in module._parameters.values() if x is not None and x.dim() > 1), None)
+    return next(
+        (x for x in _private.parameters(module).values() if x is not None and x.dim() > 1), None
+    )
 
 
 def _sample(tensor: Tensor | None) -> Tensor | None:

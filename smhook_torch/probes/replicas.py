@@ -2,16 +2,16 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from smhook.adapter import OpenStep
-from smhook.model.mode import Mode
+from smhook.adapter import Mode, OpenStep
 from smhook.probes import Probes
-from smhook_torch.group import Board
+from smhook_torch.group import GroupChannel
 from smhook_torch.models.model import Model
 from smhook_torch.steps.job import Job, Observer
 from smhook_torch.tensors.shards import PLAIN
@@ -25,40 +25,42 @@ class Replicas(Observer):
     def __init__(self, job: Job, probes: Probes) -> None:
         self._job = job
         self._probes = probes
-        self._board: Board | None = None
+        self._channel: GroupChannel | None = None
         self._own: dict[int, dict[str, int]] = {}
         #: Ranks whose weights were once all equal to this one's, which makes them replicas.
         self._twins: set[int] = set()
         self._turn = 0
 
     def begin(self, step: OpenStep) -> None:
-        if not (step.plan.health_due and step.mode is Mode.TRAIN and Board.is_possible()):
+        if not (step.plan.health_due and step.mode is Mode.TRAIN and GroupChannel.is_possible()):
             return
-        if self._board is None or not self._board.is_open:
-            self._board = Board("replicas")
+        if self._channel is None or not self._channel.is_open:
+            self._channel = GroupChannel("replicas")
         checksums = _checksums(self._job.models)
         recorder = self._job.recorder
         if recorder.worker.name != recorder.settings.chief_worker:
             # The first is kept apart: only it can show that ranks without DDP began as replicas.
             key = "latest" if self._own else "first"
-            self._board.put(f"{key}/{self._board.rank}", json.dumps([step.mode_step, checksums]))
+            self._channel.put(
+                f"{key}/{self._channel.rank}", json.dumps([step.mode_step, checksums])
+            )
         self._own[step.mode_step] = checksums
         for old in list(self._own)[1:-_STEPS_KEPT]:
             del self._own[old]
 
     def step_ending(self, step: OpenStep) -> None:
-        board, recorder = self._board, self._job.recorder
-        if board is None or step.mode is not Mode.TRAIN or not Probes.due(step):
+        channel, recorder = self._channel, self._job.recorder
+        if channel is None or step.mode is not Mode.TRAIN or not Probes.due(step):
             return
         if recorder.worker.name != recorder.settings.chief_worker:
             return
-        others = [rank for rank in range(board.world_size) if rank != board.rank]
+        others = [rank for rank in range(channel.world_size) if rank != channel.rank]
         replicated = _ranks_of_ddp(self._job.models)
         for _ in range(min(len(others), _RANKS_PER_STEP)):
             rank = others[self._turn % len(others)]
             self._turn += 1
             for key in ("latest",) if rank in self._twins else ("first", "latest"):
-                if (posted := board.get(f"{key}/{rank}")) is not None:
+                if (posted := channel.get(f"{key}/{rank}")) is not None:
                     self._compare(step, rank, rank in replicated, *json.loads(posted))
 
     def _compare(
@@ -74,16 +76,16 @@ class Replicas(Observer):
             self._probes.replicas(step, mode_step, f"worker_{rank}", differing)
 
 
-def _wrappers(models: list[Model]) -> list[DistributedDataParallel]:
+def _wrappers(models: Sequence[Model]) -> list[DistributedDataParallel]:
     return [x for model in models for x in model.wrappers if isinstance(x, DistributedDataParallel)]
 
 
-def _ranks_of_ddp(models: list[Model]) -> set[int]:
+def _ranks_of_ddp(models: Sequence[Model]) -> set[int]:
     groups = (dist.get_process_group_ranks(each.process_group) for each in _wrappers(models))
     return {rank for group in groups for rank in group}
 
 
-def _checksums(models: list[Model]) -> dict[str, int]:
+def _checksums(models: Sequence[Model]) -> dict[str, int]:
     ignored = {
         id(parameter)
         for wrapper in _wrappers(models)

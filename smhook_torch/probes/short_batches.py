@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from smhook.adapter import OpenStep
-from smhook.model.mode import Mode
+from smhook.adapter import Mode, OpenStep
 from smhook.probes import Probes
 from smhook_torch.steps.job import Call, Observer
 

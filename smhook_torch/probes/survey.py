@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from smhook.adapter import OpenStep
-from smhook.model.mode import Mode
+from smhook.adapter import Function, Mode, OpenStep, Patch
 from smhook.probes import Motion
-from smhook_torch.diagnosis.calls import watch_calls
+from smhook_torch import _private
+from smhook_torch.models.compiler import uncompiled, untraced
 from smhook_torch.models.taps import is_not_a_real_pass
 from smhook_torch.probes.objective import Objective
 from smhook_torch.probes.passes import Passes, matrix_of
 from smhook_torch.steps.job import Call, Job, Observer
-from smhook_torch.steps.patches import untraced
 from smhook_torch.tensors.graph import nodes_behind
 from smhook_torch.tensors.nested import tensors_in
 
@@ -37,6 +37,8 @@ class Survey(Observer):
         self.spare: set[int] = set()
         #: Whether random numbers were always drawn between the last layer and the backward pass.
         self.draws_from_outputs = False
+        # A global forward hook would do, but it makes each compiled model warn the user.
+        self._patch = Patch(nn.Module, _private.PLAIN_CALL, self._wrap_call)
         self._watcher = untraced(job.recorder.guard("following a module's call", self._saw))
         self._calls = self._backwards = self._draws = 0
         self._may_have_targets = self._is_over = False
@@ -51,7 +53,7 @@ class Survey(Observer):
         if call.compiled:
             self.detach()
         elif torch.is_grad_enabled() and not self._is_over:
-            watch_calls(self._watcher, True)
+            self._patch.apply()
             if id(call.model.module) not in self._parents:
                 modules = list(call.model.module.modules())
                 self._parents |= {id(x): parent for parent in modules for x in parent.children()}
@@ -85,7 +87,7 @@ class Survey(Observer):
 
     def step_ending(self, step: OpenStep) -> None:
         is_training = step.mode is Mode.TRAIN
-        self.passes.settle(not is_training and self._job.loss is not None, is_training)
+        self.passes.settle(not is_training and self._job.signals.loss is not None, is_training)
         self._results.clear()
         if self.passes.step >= _STEPS or self._is_over:
             self._is_over = True
@@ -95,10 +97,19 @@ class Survey(Observer):
             self.motion = self.passes.conclude(self._may_have_targets, optimized)
 
     def detach(self) -> None:
-        watch_calls(self._watcher, False)
-        self._job.remove_observers([self])
+        self._patch.undo()
+        self._job.observers.remove([self])
         for each in (self._results, self._parents, self._last_children):
             each.clear()
+
+    def _wrap_call(self, original: Function, patch: Patch) -> Function:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(module, *args, **kwargs)
+            if not is_dynamo_compiling() and patch.is_on:
+                self._watcher(module, (*args, *kwargs.values()), result)
+            return result
+
+        return uncompiled(call)
 
     def _saw(self, module: nn.Module, arguments: tuple[Any, ...], result: Any) -> None:
         job = self._job
@@ -107,12 +118,12 @@ class Survey(Observer):
         self._calls += 1
         if self._calls >= _MOST_CALLS:
             self._is_over = True
-            watch_calls(self._watcher, False)
+            self._patch.undo()
         if (parent := self._parents.get(id(module))) is not None:
             self._last_children[id(parent)] = module
             self._last_children.pop(id(module), None)
         # Inside an autograd.Function, as under a reentrant checkpoint, the graph comes later.
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        if not (_private.is_outside_functions() or torch.is_inference_mode_enabled()):
             return
         results = list(tensors_in(result).values())
         nodes = [each.grad_fn for each in results if each.grad_fn is not None]

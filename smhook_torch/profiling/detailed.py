@@ -4,11 +4,13 @@ import os
 
 import torch
 
+from smhook_torch import _private
+
 
 class TorchProfiler:
     def start(self, folder: str) -> None:
         # A second session would take over the first one's events, and break it when it stops.
-        if torch._C._autograd._profiler_enabled():
+        if _private.is_profiling():
             raise RuntimeError("the script is running torch.profiler itself")
         self._path = os.path.join(folder, "torch.pt.trace.json")
         self._session = torch.profiler.profile()

@@ -1,23 +1,22 @@
 """Marks a PyTorch job's phases as its hook sees them begin and end."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import get_ident
 
-from smhook.adapter import OpenStep
-from smhook.profiler.listener import Profiler
-from smhook.profiler.phases import Phase
+from smhook.adapter import Listener, OpenStep, Phase, Profiler, Recorder
+from smhook_torch.models.model import Model
+from smhook_torch.profiling.detailed import TorchProfiler
 from smhook_torch.profiling.device import EventClock
-from smhook_torch.profiling.watch import Watch
-from smhook_torch.steps.job import Job, Observer
+from smhook_torch.profiling.loaders import LoaderWatch
 
 _BACKWARD, _OPTIMIZER = Phase.BACKWARD, Phase.OPTIMIZER
 
 
-class PhaseMarker(Observer):
-    """The job's `Marks` while profiling is on."""
+class PhaseMarks(Listener):
+    """Unlike an observer, it leaves a step its short cuts."""
 
-    def __init__(self, job: Job, profiler: Profiler) -> None:
+    def __init__(self, recorder: Recorder, profiler: Profiler, models: Sequence[Model]) -> None:
         marks: list[Callable[[], object]] = [functools.partial(profiler.enter, x) for x in Phase]
         self.forward_begins = marks[Phase.FORWARD]
         self.phase_ends = self.backward_ends = marks[Phase.OTHER]
@@ -26,40 +25,35 @@ class PhaseMarker(Observer):
         self._after_backward = [
             marks[x if x in (Phase.OPTIMIZER, Phase.FORWARD) else Phase.OTHER] for x in Phase
         ]
-        self._job = job
-        self._profiler = profiler
-        self._enter = profiler.enter
-        self._watch = Watch(profiler, job.recorder)
+        self._recorder, self._profiler, self._models = recorder, profiler, models
+        self._loaders = LoaderWatch(profiler, recorder)
 
-    def switch(self, on: bool) -> None:
-        job = self._job
-        job.marks = self if on else None
-        if on:
-            job.add_observers([self])
-            self._watch.start()
-        else:
-            job.remove_observers([self])
-            self._watch.stop()
-
-    def step_began(self, step: OpenStep) -> None:
-        self._job.remove_observers([self])  # only the first step is of interest
-        self._find_device()
+    def attach(self) -> None:
+        self._profiler.detailed = TorchProfiler()
+        self._profiler.when_switched(self._switch)
 
     def backward_begins(self) -> Callable[[], object]:
-        self.backward_ends = self._after_backward[self._enter(_BACKWARD)]
+        """Returns `backward_ends`."""
+        self.backward_ends = self._after_backward[self._profiler.enter(_BACKWARD)]
         return self.backward_ends
 
     def update_begins(self) -> None:
         """Now this thread, and the loader that was read last, are surely training's."""
-        self._profiler.training_thread = get_ident()
-        if self._watch.new_loader is not None:
-            self._watch.describe_new_loader()
-        self._enter(_OPTIMIZER)
+        if self._profiler.on:
+            self._profiler.training_thread = get_ident()
+            self._loaders.describe_new_loader()
+            self._profiler.enter(_OPTIMIZER)
 
-    def _find_device(self) -> None:
-        """The first accelerator that holds a parameter."""
-        for model in self._job.models:
-            for parameter in model.module.parameters():
-                if clock := EventClock.of(parameter.device):
-                    self._profiler.use_device(clock)
-                    return
+    def step_began(self, step: OpenStep) -> None:
+        """The first profiled step finds the first accelerator that holds a parameter."""
+        self._recorder.listeners.remove([self])
+        devices = (each.device for model in self._models for each in model.module.parameters())
+        if clock := next(filter(None, map(EventClock.of, devices)), None):
+            self._profiler.use_device(clock)
+
+    def _switch(self, on: bool) -> None:
+        if on:
+            self._recorder.listeners.add([self])
+            self._loaders.start()
+        else:
+            self._loaders.stop()

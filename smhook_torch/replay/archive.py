@@ -8,12 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import smhook
-from smhook.adapter import Recorder
+from smhook import Trial
+from smhook.adapter import Note, Recorder, names
 from smhook.exceptions import ConfigError, TensorUnavailable, UnsupportedTensor
-from smhook.reader.trial import Trial
-from smhook.values.names import NON_FINITE
-from smhook.values.step import Note
-from smhook_torch.diagnosis.naming import name_of
 from smhook_torch.models.model import Model
 from smhook_torch.replay.packing import pack, unpack
 from smhook_torch.replay.rerun import set_random_state
@@ -112,7 +109,7 @@ def reproduce(
     layer = verdict.layer
     return Reproduction(
         verdict.cause.origin,
-        name_of(layer),
+        layer.name if layer else None,
         verdict.cause.op,
         verdict.detail,
         note.global_step or 0,
@@ -121,7 +118,9 @@ def reproduce(
 
 
 def _choose(trial: Trial, step: int | None, worker: str | None) -> Note:
-    notes = [x for x in trial.notes(NON_FINITE) if x.data.get("incident", {}).get("attachment")]
+    notes = [
+        x for x in trial.notes(names.NON_FINITE) if x.data.get("incident", {}).get("attachment")
+    ]
     if not notes:
         raise TensorUnavailable(
             f'{trial.path} has no incident with a batch: that takes a NaN under incidents="full".'

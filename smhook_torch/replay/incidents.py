@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from smhook.adapter import OpenStep
-from smhook.model.mode import Mode
+from smhook.adapter import FirstNaN, Mode, OpenStep
 from smhook_torch.probes.losses import has_bad_targets
 from smhook_torch.replay.investigator import Investigator
 from smhook_torch.replay.tape import Tape
@@ -17,18 +16,19 @@ from smhook_torch.steps.job import Call, Job, Observer
 
 
 class Incidents(Observer):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, first_nan: FirstNaN) -> None:
         self._job = job
         self._recorder = job.recorder
         self._tape = Tape()
-        self._investigator = Investigator(job, self._tape)
+        self._first_nan = first_nan
+        self._investigator = Investigator(job, self._tape, first_nan)
         self._is_taping = self._was_updated = self._has_bad_targets = False
         #: Whether the latest backward pass has been checked.
         self._is_checked = False
 
     def begin(self) -> None:
         kept = self._recorder.settings.incidents
-        self._is_taping = kept != "off" and not self._investigator.is_done
+        self._is_taping = kept != "off" and self._first_nan.has_budget
         self._tape.thorough = kept == "full"
         self._was_updated = False
 
@@ -44,7 +44,7 @@ class Incidents(Observer):
             self._tape.end_call(call, output)
 
     def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        total = self._job.loss
+        total = self._job.signals.loss
         if isinstance(total, float) and not math.isfinite(total) and self._is_taping:
             self._has_bad_targets = has_bad_targets(roots)
 
@@ -53,8 +53,10 @@ class Incidents(Observer):
         self._tape.backward_passes += 1
         # An accelerator is waited for at the update, unless that may never be seen in time:
         # a scaler skips it in silence, and a loop may do it by hand.
-        is_at_hand = isinstance(job.loss, float) and isinstance(job.gradient_norm, float)
-        self._is_checked = is_at_hand or job.scaler is not None or not job.optimizers
+        is_at_hand = isinstance(job.signals.loss, float) and isinstance(
+            job.signals.gradient_norm, float
+        )
+        self._is_checked = is_at_hand or job.signals.scaler is not None or not job.optimizers
         if self._is_checked:
             self._investigator.check(self._has_bad_targets)
 

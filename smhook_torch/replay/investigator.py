@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from smhook.adapter import OpenStep
-from smhook.probes import Probes
-from smhook_torch.diagnosis.naming import name_of
+from smhook.adapter import Blame, FirstNaN, OpenStep, naming
 from smhook_torch.models.model import Variable
 from smhook_torch.replay import archive
 from smhook_torch.replay.tape import Tape, TapedCall
 from smhook_torch.replay.tracer import Cause
 from smhook_torch.replay.verdict import Verdict, judge, not_replayed
-from smhook_torch.steps.job import Job, Number
+from smhook_torch.steps.job import Job
+from smhook_torch.tensors.devices import Number
 from smhook_torch.tensors.nested import worst_value
 
-MOST_INCIDENTS = 3
 _MOST_LAYERS = 200
 #: Replays that find nothing, as after a scaler's overflow: so many at once, then one per period.
 _SPARE_REPLAYS = 20
@@ -41,32 +39,26 @@ class _Signs(NamedTuple):
 
 
 class Investigator:
-    def __init__(self, job: Job, tape: Tape) -> None:
+    def __init__(self, job: Job, tape: Tape, first_nan: FirstNaN) -> None:
+        self._first_nan = first_nan
         self._job = job
         self._recorder = job.recorder
         self._tape = tape
         #: An incident that is not in the run yet.
         self.write_note: Callable[[OpenStep], None] | None = None
-        self._reported = 0
-        #: True from an incident until a finite step: what follows from a NaN is no news.
-        self._is_in_spell = False
         self._replays_left = float(_SPARE_REPLAYS)
         self._last_replayed = -1
-
-    @property
-    def is_done(self) -> bool:
-        return self._reported >= MOST_INCIDENTS
 
     def check(self, has_bad_targets: bool) -> None:
         """Waits for the loss and the norm, if they are on an accelerator."""
         job, step = self._job, self._recorder.step
-        loss, norm = _on_host(job.loss), _on_host(job.gradient_norm)
+        loss, norm = _on_host(job.signals.loss), _on_host(job.signals.gradient_norm)
         if _is_finite(loss) and _is_finite(norm):
-            self._is_in_spell = False
+            self._first_nan.is_news(False)
             return
-        if self._is_in_spell or step is None or self.is_done:
+        if step is None or not self._first_nan.is_on_watch:
             return
-        scale = _on_host(job.loss_scale)
+        scale = _on_host(job.signals.loss_scale)
         if scale is not None and scale <= _HOPELESS_SCALE:
             scale = None
         signs = _Signs(loss, norm, scale, self._first_bad_gradient())
@@ -79,31 +71,21 @@ class Investigator:
     def check_abandoned(self, calls: Iterable[TapedCall]) -> None:
         """A script that tests its loss itself may give up before the backward pass."""
         outputs = [x for call in calls for x in (call.outputs or {}).values()]
-        if self._is_on_watch and any(worst_value(x.value) == "nan" for x in outputs):
+        if self._first_nan.is_on_watch and any(worst_value(x.value) == "nan" for x in outputs):
             self._report(self._investigate(_Signs(), False), _Signs())
 
     def check_weights(self) -> None:
         """After an update from a finite loss and norm. Reads every parameter, and waits for it."""
-        if not self._is_on_watch:
+        if not self._first_nan.is_on_watch:
             return
         for each in (each for model in self._job.models for each in model.parameters):
             # An infinite parameter may be meant, as a bound or a mask.
             if each.tensor.requires_grad and worst_value(each.tensor.detach()) == "nan":
-                self._reported += 1
-                self._is_in_spell = True
-                self.write_note = functools.partial(
-                    Probes.non_finite,
-                    origin="update",
-                    layer=name_of(each.layer),
-                    layer_type=each.layer.type,
-                    tensor=each.name,
-                    detail=f"The loss and gradients were finite, and then {each.name} held a NaN.",
-                )
+                self._first_nan.is_news(True)
+                kind = naming.kind_of_parameter(each.key)
+                entry = each.layer.place.derive(self._recorder, each.name, kind)
+                self.write_note = Blame.on("update", entry).record
                 return
-
-    @property
-    def _is_on_watch(self) -> bool:
-        return not (self._is_in_spell or self.is_done)
 
     def _take_spare_replay(self, step: OpenStep) -> bool:
         if step.global_step == self._last_replayed:  # another of its micro-batches
@@ -139,8 +121,8 @@ class Investigator:
     def _first_bad_gradient(self) -> Variable | None:
         """The one nearest to the loss, which the backward pass reached first."""
         variables = [each for model in self._job.models for each in model.parameters]
-        variables.sort(key=lambda each: each.layer.order or 0)
-        norms = self._job.parameter_norms or {}
+        variables.sort(key=lambda each: each.layer.place.order or 0)
+        norms = self._job.signals.parameter_norms or {}
         for each in reversed(variables):
             # Clipping may have spread a NaN since the norms were taken.
             norm, gradient = float(norms.get(id(each.tensor), 0)), each.tensor.grad
@@ -150,8 +132,7 @@ class Investigator:
         return None
 
     def _report(self, verdict: Verdict, signs: _Signs) -> None:
-        self._reported += 1
-        self._is_in_spell = True
+        self._first_nan.is_news(True)
         loss, norm, scale, gradient = signs
         cause, call, layer, detail = verdict.cause, verdict.call, verdict.layer, verdict.detail
         tensor = cause.holder if cause.origin == "weights" else None
@@ -174,20 +155,13 @@ class Investigator:
             "layers": _around_the_fault(verdict.layers),
         }
         if self._tape.thorough and call and verdict.was_replayed and cause.origin != "other_rank":
-            name = f"incident-{self._reported}.npz"
+            name = f"incident-{self._first_nan.incidents}.npz"
             what = "storing an incident's batch and weights"
             keep = self._recorder.guard(what, archive.store)
             incident["attachment"] = keep(self._recorder, name, call, loss, scale)
-        self.write_note = functools.partial(
-            Probes.non_finite,
-            origin=cause.origin,
-            layer=name_of(layer),
-            layer_type=layer.type if layer else None,
-            tensor=tensor,
-            operation=cause.op,
-            detail=detail,
-            incident=incident,
-        )
+        path, kind = (layer.name, layer.type) if layer else (None, None)
+        blame = Blame(cause.origin, tensor, path, kind, detail)
+        self.write_note = functools.partial(blame.record, operation=cause.op, incident=incident)
 
 
 def _is_finite(number: float | None) -> bool:

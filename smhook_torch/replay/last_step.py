@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from smhook._redaction import error_text
-from smhook.adapter import OpenStep
-from smhook_torch.diagnosis.naming import name_of
+from smhook.adapter import OpenStep, error_text, running_in
 from smhook_torch.models.model import Layer
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors.nested import arguments_in
@@ -41,7 +39,7 @@ class LastStep(Observer):
             for path, x in arguments.items()
         ]
         frames = traceback.extract_tb(error.__traceback__)
-        place = {"phase": _phase_of(frames, layer), "layer": name_of(layer)}
+        place = {"phase": _phase_of(frames, layer), "layer": layer.name if layer else None}
         self._job.recorder.store_note(
             LAST_STEP,
             exception=error_text(error),
@@ -52,7 +50,9 @@ class LastStep(Observer):
             layer_type=layer.type if layer else None,
             inputs=inputs[:_MOST_INPUTS],
             # Not those on an accelerator, which may be what has failed.
-            loss=repr(self._job.loss) if isinstance(self._job.loss, float) else None,
+            loss=repr(self._job.signals.loss)
+            if isinstance(self._job.signals.loss, float)
+            else None,
             traceback=[
                 f"{each.filename}:{each.lineno} in {each.name}" for each in frames[-_MOST_FRAMES:]
             ],
@@ -61,10 +61,7 @@ class LastStep(Observer):
 
     def _layer_that_raised(self, error: BaseException) -> Layer | None:
         layers = {id(x.module): x for model in self._job.models for x in model.layers.values()}
-        found = None
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            found = layers.get(id(frame.f_locals.get("self")), found)
-        return found
+        return next((layers[id(x)] for x in running_in(error)[::-1] if id(x) in layers), None)
 
 
 def _phase_of(frames: traceback.StackSummary, layer: Layer | None) -> str:

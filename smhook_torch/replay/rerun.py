@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smhook_torch.diagnosis.naming import name_of
+from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model
 from smhook_torch.replay.sandbox import sandbox
 from smhook_torch.replay.tape import Output, TapedCall, corner
@@ -146,12 +146,12 @@ class _Run:
 
     def _watch_layers(self, undo: contextlib.ExitStack) -> None:
         def measure(layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
-            if torch._C._current_autograd_node() is not None:
+            if _private.running_node() is not None:
                 return
             with self._tracer.paused(), torch.no_grad():
                 for tensor in tensors_in(output).values():
                     if (values := values_of(tensor)) is not None:
-                        row = {"layer": name_of(layer), "layer_type": layer.type}
+                        row = {"layer": layer.name, "layer_type": layer.type}
                         self.result.layers.append(row | _statistics(values))
                         break
 

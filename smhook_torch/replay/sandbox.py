@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from smhook_torch import _private
+
 _MOST_DEPTH = 3
 
 
@@ -52,7 +54,7 @@ def _swap_tensors(
     for path, buffer in model.named_buffers():
         stand_ins[id(buffer)] = buffers.get(path, buffer).detach().clone()
     for module in model.modules():
-        tables: tuple[Any, ...] = (module._parameters, module._buffers)
+        tables: tuple[Any, ...] = (_private.parameters(module), _private.buffers(module))
         for table in tables:
             for name, tensor in list(table.items()):
                 if id(tensor) in stand_ins:

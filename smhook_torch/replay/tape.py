@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from smhook_torch import _private
 from smhook_torch.models.model import Model
 from smhook_torch.steps.job import Call
 from smhook_torch.tensors.nested import map_tensors, tensors_held_by, worst_value
@@ -30,7 +31,7 @@ class Output:
         #: Which of its autograd node's outputs it is.
         self.number = number
         self.is_whole = is_whole
-        self.version = value._version
+        self.version = _private.version(value)
         self.gradient: Tensor | None = None
         #: Whether a backward pass came here.
         self.reached = False
@@ -50,7 +51,7 @@ class Output:
 
     @property
     def is_intact(self) -> bool:
-        return self.value._version == self.version
+        return bool(_private.version(self.value) == self.version)
 
 
 def corner(tensor: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ class Tape:
             call.size += tensor.nbytes if is_plain else 0
             if not is_plain or tensor.is_inference():
                 return tensor
-            call.watched.append((tensor, tensor._version))
+            call.watched.append((tensor, _private.version(tensor)))
             if not (copies or tensor.requires_grad):
                 return tensor
             kept = tensor.detach().clone() if copies else tensor.detach()
@@ -221,4 +222,4 @@ class Tape:
 
 
 def _were_changed(call: TapedCall) -> bool:
-    return any(tensor._version != version for tensor, version in call.watched)
+    return any(_private.version(tensor) != version for tensor, version in call.watched)

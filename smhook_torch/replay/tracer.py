@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from smhook.probes import Origin
+from smhook_torch import _private
 from smhook_torch.tensors.graph import latest_node_number
 from smhook_torch.tensors.nested import values_of, worst_value
 
@@ -56,12 +56,12 @@ class Cause:
     rank: float = 0
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(_private.DispatchMode):  # type: ignore[misc]
     """It also undoes writes to tensors and generators that are older than the replay."""
 
     def __init__(self, paths: Mapping[int, str]) -> None:
         """`paths` has each module's path by its id."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._is_paused = False
         self._paths = paths
         self._causes = WeakIdKeyDictionary()  # by storage; None for one seen to be finite
@@ -157,7 +157,7 @@ class Tracer(TorchDispatchMode):
             if may_be_mask or not takes_masks:
                 return replace(inherited[0], may_be_mask=may_be_mask)
         may_be_mask &= any(isinstance(each, float) and each == -math.inf for each in arguments)
-        value, node = worst_value(result), torch._C._current_autograd_node()
+        value, node = worst_value(result), _private.running_node()
         origin: Origin
         if node is None or torch.is_grad_enabled():  # the latter: a checkpoint's second pass
             origin, op = "forward", op.strip("_")
@@ -166,7 +166,7 @@ class Tracer(TorchDispatchMode):
         return Cause(origin, value, site, op, None, may_be_mask, self._count)
 
     def _site_of(self, node: Any) -> Site | None:
-        place = bisect.bisect_right(self._node_numbers, node._sequence_nr())
+        place = bisect.bisect_right(self._node_numbers, _private.node_number(node))
         return self._node_sites[place - 1] if place else None
 
     def _place_node(self, site: Site) -> None:
@@ -200,7 +200,7 @@ class Tracer(TorchDispatchMode):
                     return Site(layer, source)
             frame = frame.f_back
         # No module is running: this is a checkpointed function, run again by its node.
-        node = torch._C._current_autograd_node()
+        node = _private.running_node()
         made_at = None if node is None else self._site_of(node)
         return Site(made_at.layer if made_at else "", source)
 
@@ -212,7 +212,7 @@ def _may_be_mask(tensor: Tensor) -> bool:
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
     if tensor.layout is torch.sparse_coo:
-        tensor = tensor._values()
+        tensor = _private.sparse_values(tensor)
     return tensor.untyped_storage() if tensor.layout is torch.strided else None
 
 
@@ -225,7 +225,7 @@ def _flat(values: Sequence[Any]) -> Iterator[Any]:
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for place, argument in enumerate(func._schema.arguments):
+    for place, argument in enumerate(_private.schema(func).arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[place] if place < len(args) else kwargs.get(argument.name)
             yield from (each for each in _flat([value]) if isinstance(each, Tensor))

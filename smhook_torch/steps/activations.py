@@ -7,18 +7,14 @@ import re
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from smhook.adapter import Entry, Kind, OpenStep, Plan
-from smhook.capture.catalog import HEALTH
-from smhook.model.mode import Mode
-from smhook_torch.entries import declare, is_selected
+from smhook.adapter import HEALTH, Entry, Kind, Mode, OpenStep, Plan, naming
+from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model
-from smhook_torch.nested import tensors_in
 from smhook_torch.steps.job import Job
 from smhook_torch.tensors import shards
+from smhook_torch.tensors.nested import keyed_tensors_in
 
 INPUT, OUTPUT = "input", "output"
 OF_LAYERS = frozenset({Kind.INPUT, Kind.OUTPUT})
@@ -65,11 +61,11 @@ class Activations:
 
     def capture(self, layer: Layer, side: str, value: Any) -> None:
         step = self._recorder.step
-        if step is None or not (found := tensors_in(value)):
+        if step is None or not (found := keyed_tensors_in(value)):
             return
         # A mode such as selective checkpointing's would count our operations as the model's.
-        has_modes = torch._C._len_torch_dispatch_stack()
-        with _disable_current_modes() if has_modes else contextlib.nullcontext():
+        has_modes = _private.dispatch_modes()
+        with _private.no_dispatch_modes() if has_modes else contextlib.nullcontext():
             found = [(key, _detached(tensor)) for key, tensor in found]
             if self._held is None:
                 self._store(step, layer, side, found, value if type(value) is Tensor else None)
@@ -118,7 +114,7 @@ class Activations:
             entry = layer.entries.get((side, index)) or self._declare(
                 layer, side, index, position, key, tensor
             )
-            if plan.request(entry) is None or (is_beyond_health and not is_selected(plan, entry)):
+            if plan.request(entry) is None or (is_beyond_health and not plan.is_selected(entry)):
                 continue
             if shards.is_distributed(tensor) and shards.shard_of(tensor) is not None:
                 self._recorder.skipped(entry, "it is split over several ranks")
@@ -126,7 +122,7 @@ class Activations:
             entries.append(entry)
             tensors.append(tensor)
             if plan.health_due and side == OUTPUT and not layer.is_loss:
-                self._job.tell("layer_output", layer, entry, tensor)
+                self._job.observers.tell("layer_output", layer, entry, tensor)
         if entries and lone is not None:
             is_same = latest is not None and latest[0]() is lone and _only_passes_on(layer.module)
             if latest and is_same and step.repeat(entries[0], same_as=latest[1]):
@@ -148,16 +144,21 @@ class Activations:
         elif layer.is_loss:
             is_label = is_label or (key is None and position == 1)
             kind, collections = (Kind.LABEL, ("inputs",)) if is_label else (Kind.INPUT, ())
-        elif layer.path:
-            kind = Kind.INPUT if side == INPUT else Kind.OUTPUT
         else:
-            kind = Kind.BATCH if side == INPUT else Kind.PREDICTION
-            collections = ("labels",) if is_label else ()
-        name = f"{self._stem(layer)}_{side}_{index}"
-        # A container's outputs come after its children's, but its inputs before.
-        order = self._next_order if side == INPUT and layer.order is None else layer.order
-        details = {"module": layer.module, "collections": collections, "order": order}
-        return declare(self._recorder, layer, (side, index), name, kind, **details)
+            kind = naming.kind_of_tensor(side == OUTPUT, of_model=not layer.path)
+            collections = ("labels",) if is_label and not layer.path else ()
+        name = naming.name_of_tensor(self._stem(layer), side == OUTPUT, index)
+        details: dict[str, Any] = {
+            "module": layer.module,
+            "collections": collections,
+            "layer_type": layer.type,
+        }
+        if side == INPUT and layer.place.order is None:
+            details["order"] = self._next_order  # a container's inputs come before its children's
+        entry = layer.entries[side, index] = layer.place.declare(
+            self._recorder, name, kind, **details
+        )
+        return entry
 
     def _stem(self, layer: Layer) -> str:
         """smdebug's, unless a model registered earlier has a layer of the same path."""
@@ -189,8 +190,8 @@ class Activations:
             for layer in layers if collection.has_members else ():
                 if any(collection.has_layer(layer.module, kind) for kind in kinds):
                     return True
-                for side, index in itertools.product((INPUT, OUTPUT), range(4)):
-                    tensor = f"{self._stem(layer)}_{side}_{index}"
+                for is_output, index in itertools.product((False, True), range(4)):
+                    tensor = naming.name_of_tensor(self._stem(layer), is_output, index)
                     if tensor in collection.tensor_names or any(
                         re.search(pattern, tensor) for pattern in collection.include_regex
                     ):
@@ -201,26 +202,25 @@ class Activations:
         """Give a layer its place in execution order: by default, the next."""
         if order is None:
             order, self._next_order = self._next_order, self._next_order + 1
-        layer.order = order
-        for entry in layer.entries.values():
-            if entry.info.order is None:
-                self._recorder.catalog.amend(entry, order=order)
+        layer.place.put_in_order(self._recorder, order)
 
     def place_the_rest(self, model: Model) -> None:
         """Layers that were not seen to run go with their parent, or in the order of definition."""
-        saw_layers = any(layer.order is not None for layer in model.layers.values() if layer.path)
+        saw_layers = any(
+            layer.place.order is not None for layer in model.layers.values() if layer.path
+        )
         for path, layer in model.layers.items():
-            if layer.order is None and path:
+            if layer.place.order is None and path:
                 parent = model.layers[path.rpartition(".")[0]]
-                self.place(layer, parent.order if saw_layers else None)
-        if model.root.order is None:
+                self.place(layer, parent.place.order if saw_layers else None)
+        if model.root.place.order is None:
             self.place(model.root)
 
 
 def _only_passes_on(module: nn.Module) -> bool:
     """Any other code might change its child's output through `.data`, which leaves no trace."""
     is_stock = type(module) is nn.Sequential and "forward" not in vars(module)
-    return is_stock and not module._forward_hooks
+    return is_stock and not _private.forward_hooks(module)
 
 
 def _detached(tensor: Tensor) -> Tensor:

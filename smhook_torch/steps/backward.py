@@ -5,38 +5,24 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from smhook.adapter import Kind
+from smhook_torch import _private
 from smhook_torch.models.taps import is_not_a_real_pass
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.criteria import Criteria
 from smhook_torch.steps.job import Job
 from smhook_torch.steps.patches import Scaled
-from smhook_torch.steps.signals import LossOrigin, Signals, as_number
+from smhook_torch.steps.signals import LossOrigin, as_number
 from smhook_torch.steps.unseen import UnseenUpdates
-from smhook_torch.steps.variables import Variables
-
-_Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class Backward:
-    def __init__(
-        self,
-        job: Job,
-        steps: Steps,
-        variables: Variables,
-        signals: Signals,
-        criteria: Criteria,
-        unseen: UnseenUpdates,
-    ) -> None:
-        self._job = job
-        self._recorder = job.recorder
-        self._steps = steps
-        self._variables = variables
-        self._signals = signals
+    def __init__(self, job: Job, steps: Steps, criteria: Criteria, unseen: UnseenUpdates) -> None:
+        self._job, self._recorder, self._steps = job, job.recorder, steps
+        self._variables, self._signals = job.variables, job.signals
         self._criteria = criteria
         self._unseen = unseen
         self.scaled: Scaled | None = None
@@ -44,13 +30,8 @@ class Backward:
         self._follow_end = job.recorder.guard("following a backward pass", self._after)
 
     def before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
-        progress = self._steps.progress
-        if not progress.is_light or self.scaled is not None or progress.updated:
-            progress.is_light = False
-        elif not progress.wants_loss:
-            progress.backwards += 1
-            progress.awaits_backward = False
-            return None if self._job.marks is None else self._job.marks.backward_begins()
+        if self._steps.backward_is_light(is_scaled=self.scaled is not None):
+            return self._job.marks.backward_begins()
         return self._follow(tensors, gradients)
 
     def _before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
@@ -63,11 +44,11 @@ class Backward:
             return None
         plan = self._steps.backward_begins().plan
         if scaled is not None:
-            job.scaler, job.loss_scale = scaled[0], as_number(scaled[0]._scale)
+            job.signals.scaled_by(as_number(_private.scale(scaled[0])), scaled[0])
             self._unseen.watch_scaler(scaled[0])
         # A resumed step's pass may turn out to be the next step's.
         wants_loss = plan.health or Kind.LOSS in plan.kinds or self._steps.progress.is_resumed
-        is_observed = job.calls["backward_began"]
+        is_observed = job.observers.calls["backward_began"]
         if wants_loss or is_observed or self._criteria.is_learning:
             loss = self._loss(roots, gradients, scaled)
             if loss is not None:
@@ -75,22 +56,21 @@ class Backward:
             if loss is not None and wants_loss:
                 self._signals.add_loss(LossOrigin.BACKWARD, loss)
             if is_observed:
-                job.tell("backward_began", None if loss is None else loss.detach(), roots)
-        end_mark = None if job.marks is None else job.marks.backward_begins()
-        is_followed = plan.health or not job.optimizers or job.calls["backward_ended"]
+                job.observers.tell("backward_began", None if loss is None else loss.detach(), roots)
+        end_mark = job.marks.backward_begins()
+        is_followed = plan.health or not job.optimizers or job.observers.calls["backward_ended"]
         return self._follow_end if is_followed else end_mark
 
     def _after(self) -> None:
         job, step = self._job, self._recorder.step
-        if job.marks is not None:
-            job.marks.backward_ends()
+        job.marks.backward_ends()
         if step is None:
             return
         if step.plan.health:
-            self._signals.measure_gradients(self._variables.parameters, job.loss_scale)
-        if not job.optimizers and job.scaler is None:
+            self._signals.measure_gradients(self._variables.parameters, job.signals.loss_scale)
+        if not job.optimizers and job.signals.scaler is None:
             self._unseen.backward_ended(step)
-        job.tell("backward_ended")
+        job.observers.tell("backward_ended")
 
     def _is_ours(self, roots: Sequence[Tensor]) -> bool:
         """Whether the graph leads to a registered parameter: other models train here too."""
@@ -104,7 +84,7 @@ class Backward:
             node = pending.popleft()
             for child, _ in node.next_functions:
                 if child is not None and child not in seen:
-                    if type(child) is _Accumulator and id(child.variable) in identities:
+                    if id(getattr(child, "variable", None)) in identities:
                         return True
                     seen.add(child)
                     pending.append(child)
@@ -114,15 +94,15 @@ class Backward:
         # Reentrant checkpointing hides its parameters inside a node.
         is_opaque |= any(isinstance(node, BackwardCFunction) for node in seen)
         # A gradient cache gives a detached loss, whose hook makes the real pass.
-        leaves = [*roots, *(node.variable for node in seen if type(node) is _Accumulator)]
-        is_opaque |= any(x.is_leaf and not x.dim() and x._backward_hooks for x in leaves)
+        leaves = [*roots, *(node.variable for node in seen if hasattr(node, "variable"))]
+        is_opaque |= any(x.is_leaf and not x.dim() and _private.backward_hooks(x) for x in leaves)
         self._variables.refresh()
         return is_opaque or (self._variables.identities != identities and self._is_ours(roots))
 
     def _loss(
         self, roots: Sequence[Tensor], gradients: Any, scaled: Scaled | None
     ) -> Tensor | None:
-        scale = self._job.loss_scale
+        scale = self._job.signals.loss_scale
         if len(roots) == 1 and gradients is None and roots[0].dim() == 0:
             if scale is None:
                 return roots[0]

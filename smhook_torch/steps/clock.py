@@ -5,16 +5,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from smhook.adapter import Kind, OpenStep
-from smhook.capture.listener import Listener
+from smhook.adapter import Kind, Listener, Mode, OpenStep
 from smhook.exceptions import StopTraining
-from smhook.model.mode import Mode
 from smhook_torch.models.model import Layer
 from smhook_torch.steps.activations import Activations
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.optimizers import KnownOptimizer, Optimizers
-from smhook_torch.steps.signals import Signals
-from smhook_torch.steps.variables import Variables
+from smhook_torch.steps.optimizers import KnownOptimizer
 
 #: What was called, whether with gradients, and whether in training mode.
 _Opening = tuple[Layer, bool, bool]
@@ -38,7 +34,6 @@ class Progress:
     is_training: bool = False
     #: Who has updated, or was skipped by a scaler; None stands for the loop's own code.
     updated: list[KnownOptimizer | None] = field(default_factory=list)
-    was_skipped: bool = False
     #: The number of the backward pass inside which the last update came, if it did.
     updated_during: int | None = None
     #: Whether passes have followed an update, for an optimizer that is expected to come.
@@ -51,20 +46,11 @@ class Progress:
 
 
 class Steps(Listener):
-    def __init__(
-        self,
-        job: Job,
-        variables: Variables,
-        optimizers: Optimizers,
-        activations: Activations,
-        signals: Signals,
-    ) -> None:
-        self._job = job
-        self._recorder = job.recorder
-        self._variables = variables
-        self._optimizers = optimizers
+    def __init__(self, job: Job, activations: Activations) -> None:
+        self._job, self._recorder, self._signals = job, job.recorder, job.signals
+        self._variables, self._optimizers = job.variables, job.known_optimizers
         self._activations = activations
-        self._signals = signals
+        #: Others read it, and change it only through the methods here.
         self.progress = Progress()
         #: Looks for an update that could not be seen as it happened.
         self.catch_up: Callable[[OpenStep], None] = lambda step: None
@@ -96,7 +82,7 @@ class Steps(Listener):
         if recorder.step is not None:
             recorder.end_step()
         if recorder.stop_reason is not None and (mode is Mode.TRAIN or not self._has_raised_stop):
-            self.stop_if_agreed()
+            self.stop_if_asked()
         step = recorder.begin_step(mode)
         self.progress.is_manual = is_manual
         if step.plan.health_due or not step.plan.kinds <= _LOSS:
@@ -112,27 +98,12 @@ class Steps(Listener):
             self.settle_loss()
             self._signals.store_loss(step)
 
-    def stop_if_agreed(self) -> None:
-        reason = self._recorder.stop_reason
-        if reason is not None and all(may_stop() for may_stop in self._job.calls["may_stop"]):
+    def stop_if_asked(self) -> None:
+        if (reason := self._recorder.stop_reason) is not None:
             self._has_raised_stop = True
             raise StopTraining(reason)
 
     # Forward passes
-
-    def begins_idly(self, layer: Layer) -> bool:
-        """In place of `forward_begins`, if this step is like the last and neither saves a thing."""
-        progress = self.progress
-        if not (progress.is_light and progress.updated) or progress.wants_loss:
-            return False
-        opening = (layer, torch.is_grad_enabled(), layer.module.training)
-        is_plain = not progress.is_manual and self._job.loss is None
-        if not (is_plain and opening == progress.opening and self._recorder.pass_idle_step()):
-            return False
-        self._optimizers.step_ended()
-        progress.updated.clear()
-        progress.forwards, progress.backwards, progress.awaits_backward = 1, 0, True
-        return True
 
     def forward_begins(self, layer: Layer) -> OpenStep:
         step = self._recorder.step
@@ -159,7 +130,7 @@ class Steps(Listener):
                 self._file_as_training(step)
             elif progress.forwards == 1 and step.plan.kinds <= _LOSS and not step.plan.health:
                 is_ordinary = self._optimizers.sole is not None and not progress.backwards
-                is_followed = self._job.is_observed or self._updates_in_backward
+                is_followed = self._recorder.settings.may_stop or self._updates_in_backward
                 progress.is_light = is_ordinary and not is_followed
                 progress.wants_loss = bool(step.plan.kinds)
         if progress.forwards == _SUSPICIOUSLY_MANY_PASSES and not self._recorder.manual:
@@ -244,6 +215,36 @@ class Steps(Listener):
 
     # Backward passes and updates
 
+    def backward_is_light(self, is_scaled: bool) -> bool:
+        """In place of `backward_begins`, for a pass of which nothing is wanted."""
+        progress = self.progress
+        progress.is_light &= not (is_scaled or progress.updated)
+        if not progress.is_light or progress.wants_loss:
+            return False
+        progress.backwards += 1
+        progress.awaits_backward = False
+        return True
+
+    def update_is_light(self, plain: KnownOptimizer | None) -> bool:
+        """In place of `update_begins`. `plain` is the job's one optimizer, with no closure."""
+        progress = self.progress
+        progress.is_light &= plain is not None and not progress.updated
+        if progress.is_light:
+            progress.updated.append(plain)
+        return progress.is_light
+
+    def was_updated_by(self, known: KnownOptimizer | None) -> None:
+        self.progress.updated.append(known)
+        if known is not None:
+            self._optimizers.used(known)
+
+    def was_no_update(self, is_training: bool) -> None:
+        """The weights were only perturbed; or else the passes were a batch of evaluation."""
+        if is_training:
+            self.progress.is_training = bool(self.progress.backwards)
+        else:
+            self.progress.backwards = 0
+
     def backward_begins(self) -> OpenStep:
         step, is_light = self._recorder.step, self.progress.is_light
         if step is not None and not is_light:
@@ -315,8 +316,6 @@ class Steps(Listener):
         self._activations.reset()
         self._variables.step_began()
         self.progress = Progress()
-        if self._job.calls["step_began"]:
-            self._job.tell("step_began", step)
 
     def step_ending(self, step: OpenStep) -> None:
         progress = self.progress
@@ -326,8 +325,6 @@ class Steps(Listener):
             if progress.wants_loss:
                 self._signals.store_loss(step)
                 self._signals.explain_missing_loss(step, was_updated=True)
-            if self._job.calls["step_ending"]:
-                self._job.tell("step_ending", step)
             return
         progress.is_light, self._is_ending = False, True
         try:
@@ -349,5 +346,4 @@ class Steps(Listener):
         self._signals.store_loss(step)
         self._signals.explain_missing_loss(step, was_updated)
         self.on_ending(step, progress.called)
-        if self._job.calls["step_ending"]:
-            self._job.tell("step_ending", step)
+        self._job.observers.tell("step_ending", step)

@@ -13,11 +13,12 @@ from smhook_torch.losses.formula import Formula
 from smhook_torch.losses.functions import CROSS_ENTROPY, LossFunction
 from smhook_torch.models.model import Layer
 from smhook_torch.models.taps import is_not_a_real_pass
-from smhook_torch.nested import tensors_in
 from smhook_torch.steps.clock import Steps
-from smhook_torch.steps.job import Job, Number
-from smhook_torch.steps.signals import LossOrigin, Signals, add, as_number
+from smhook_torch.steps.job import Job
+from smhook_torch.steps.signals import LossOrigin, add, as_number
 from smhook_torch.tensors import shards
+from smhook_torch.tensors.devices import Number
+from smhook_torch.tensors.nested import keyed_tensors_in
 
 #: A term is what a loss module gives, a number in a model's output, or a loss function's result.
 _MODULE, _OUTPUT, _FUNCTION = "module", "output", "function"
@@ -41,11 +42,11 @@ class _Batch:
 
 
 class Criteria:
-    def __init__(self, job: Job, steps: Steps, signals: Signals) -> None:
+    def __init__(self, job: Job, steps: Steps) -> None:
         self._job = job
         self._recorder = job.recorder
         self._steps = steps
-        self._signals = signals
+        self._signals = job.signals
         self._formulas: list[Formula] = []
         self._batch = _Batch(None)
         #: Whether the last batch of evaluation had any term; None before the first.
@@ -84,7 +85,9 @@ class Criteria:
             loss = output.get("loss") if is_mapping else getattr(output, "loss", None)
             if _is_readable(loss) and loss.numel() == 1:
                 self._signals.add_loss(LossOrigin.RETURNED, loss)
-        numbers = [(key, x) for key, x in tensors_in(output) if not x.dim() and _is_readable(x)]
+        numbers = [
+            (key, x) for key, x in keyed_tensors_in(output) if not x.dim() and _is_readable(x)
+        ]
         for place, (key, number) in enumerate(numbers):
             self._take(_OUTPUT, f"{_name(layer)}/{place if key is None else key}", number)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from smhook_torch import _private
 from smhook_torch.models.model import Variable
 from smhook_torch.tensors import shards
 
@@ -47,7 +48,7 @@ def _checksums(tensors: Sequence[Tensor]) -> list[float]:
         if shards.is_partial(tensor):
             continue
         values = shards.local(tensor).detach()
-        values = values._values() if values.is_sparse else values.to_dense()
+        values = _private.sparse_values(values) if values.is_sparse else values.to_dense()
         wide = torch.float32 if values.is_mps else torch.float64
         sums.append(float(values.abs().sum(dtype=wide)))
     return sums

@@ -6,19 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
 
-from smhook.adapter import Kind, OpenStep
-from smhook.model.mode import Mode
-from smhook_torch.models.discovery import live_instances
+from smhook.adapter import Kind, Mode, OpenStep, live_instances
+from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, unwrap, wrapper_name
 from smhook_torch.models.taps import Tap, is_not_a_real_pass
-from smhook_torch.nested import tensors_in
 from smhook_torch.steps.activations import INPUT, KINDS, OF_LAYERS, OUTPUT, Activations
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.criteria import Criteria
 from smhook_torch.steps.job import Call, Job
 from smhook_torch.steps.unseen import UnseenUpdates
+from smhook_torch.tensors.nested import keyed_tensors_in
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
@@ -57,6 +55,8 @@ class Forward:
         self._searches = 0
         #: Called at each pass that takes no short cut.
         self.on_pass: Callable[[], None] = lambda: None
+        #: Called once, ahead of the next forward pass. It may replace the model's taps.
+        self._before_next_pass: Callable[[], object] | None = None
         #: The thread that is inside an outermost call, if any, and the layer that it called.
         self._inside: int | None = None
         self._outermost: Layer | None = None
@@ -71,7 +71,7 @@ class Forward:
         wrappers = [each for each in unwrap(registered)[1] if wrapper_name(each) in hiding]
         for module in (*wrappers, model.module):
             self._stand(module, model.root)
-        if any(isinstance(each, OptimizedModule) for each in wrappers):
+        if any(isinstance(each, _private.OptimizedModule) for each in wrappers):
             self._compiled.add(model)
         for layer in model.layers.values():
             if layer.is_loss:
@@ -83,6 +83,9 @@ class Forward:
             self._tap_layers(model, False)
         for tap in self._standing.values():
             tap.remove()
+
+    def before_next_pass(self, callback: Callable[[], object]) -> None:
+        self._before_next_pass = callback
 
     def begin_manual_step(self, mode: Mode) -> None:
         self.prepare(self._steps.begin(mode, is_manual=True))
@@ -110,7 +113,7 @@ class Forward:
 
     def _finish_survey(self, model: Model) -> None:
         self._surveyed.add(model)
-        if model.root.order is None:
+        if model.root.place.order is None:
             self._await_later_parts(model)
         self._activations.place_the_rest(model)
         if isinstance(model.module, torch.jit.ScriptModule) and len(model.layers) > 1:
@@ -122,7 +125,7 @@ class Forward:
         """A loop that calls a model's parts may come to others later, as layer by layer."""
         idle = {""}
         for path, layer in model.layers.items():
-            if path and layer.order is None and path.rpartition(".")[0] in idle:
+            if path and layer.place.order is None and path.rpartition(".")[0] in idle:
                 idle.add(path)
         taps = {tap.layer.path: tap for tap in self._passing.get(model, ())}
         for path in idle & taps.keys():
@@ -158,9 +161,11 @@ class Forward:
                 f"hidden:{model.name}", message, unseen=OF_LAYERS, with_hook=advice
             )
 
-    def _tap_wrappers(self, model: Model) -> list[OptimizedModule]:
+    def _tap_wrappers(self, model: Model) -> list[Any]:
         """Find what torch.compile made of a model that was registered bare."""
-        found = [x for x in live_instances(OptimizedModule) if unwrap(x)[0] is model.module]
+        found = [
+            x for x in live_instances(_private.OptimizedModule) if unwrap(x)[0] is model.module
+        ]
         for wrapper in found:
             self._stand(wrapper, model.root)
             self._compiled.add(model)
@@ -196,19 +201,16 @@ class Forward:
             return self._on_layer(tap, compiling, args, kwargs)
         if self._job.is_suspended or is_not_a_real_pass():
             return tap.run(compiling, args, kwargs)
-        if (callback := self._job.before_next_pass) is not None:
-            self._job.before_next_pass = None
+        if (callback := self._before_next_pass) is not None:
+            self._before_next_pass = None
             callback()
             if not tap.is_installed:
                 return tap.run_anew(compiling, args, kwargs)
         layer = tap.layer
         call = Call(layer.model, layer.module, args, kwargs, False)
-        is_idle = not (compiling or self._passing) and self._steps.begins_idly(layer)
-        is_eager = not is_idle and self._before(layer, call, bool(compiling))
-        self._inside = self._job.thread = get_ident()
-        self._outermost = layer
-        if (marks := self._job.marks) is not None:
-            marks.forward_begins()
+        is_eager = self._before(layer, call, bool(compiling))
+        self._inside, self._outermost = self._job.claim_thread(), layer
+        self._job.marks.forward_begins()
         try:
             if is_eager:
                 with torch.compiler.set_stance("force_eager"):
@@ -217,8 +219,7 @@ class Forward:
                 output = tap.run(compiling, args, kwargs)
         finally:
             self._inside = None
-            if marks is not None:
-                marks.phase_ends()
+            self._job.marks.phase_ends()
         if self._passing or not self._steps.progress.is_light:
             self._after(layer, call, output)
         return output
@@ -234,7 +235,7 @@ class Forward:
         if inside is None and not layer.is_loss:
             is_unsure = layer.model not in self._surveyed
             has_run_whole = layer.model.root in self._steps.progress.called
-            if is_unsure and not has_run_whole and tensors_in((args, kwargs)):
+            if is_unsure and not has_run_whole and keyed_tensors_in((args, kwargs)):
                 self._promote(tap)
                 return self._on_entry(tap, compiling, args, kwargs)
             if not self._steps.is_under_way:
@@ -273,8 +274,7 @@ class Forward:
             self._activations.pass_began(layer)
             self._take_inputs(layer, call.args, call.kwargs)
         is_eager = call.compiled and self._needs_eager(step, model, can_be_eager)
-        if self._job.calls["forward_began"]:
-            self._job.tell("forward_began", call)
+        self._job.observers.tell("forward_began", call)
         return is_eager
 
     def _needs_eager(self, step: OpenStep, model: Model, can_be_eager: bool) -> bool:
@@ -305,8 +305,7 @@ class Forward:
         self._steps.forward_ends()
         if not self._job.optimizers and self._recorder.step is not None:
             self._unseen.forward_ended(self._recorder.step)
-        if self._job.calls["forward_ended"]:
-            self._job.tell("forward_ended", call, output)
+        self._job.observers.tell("forward_ended", call, output)
 
     def _take_inputs(self, layer: Layer, args: _Args, kwargs: _Kwargs) -> None:
         step = self._recorder.step
@@ -321,7 +320,7 @@ class Forward:
         step = self._recorder.step
         if step is None:
             return
-        if layer.order is None and (layer.path or not self._is_compiled(layer.model)):
+        if layer.place.order is None and (layer.path or not self._is_compiled(layer.model)):
             self._activations.place(layer)
         kinds = self._activations.kinds(step)
         if layer.is_loss:

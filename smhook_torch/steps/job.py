@@ -1,20 +1,20 @@
-"""How diagnosis and profiling follow a PyTorch job, without hooks of their own."""
+"""A PyTorch job as its hook knows it, and how probes follow it without hooks of their own."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, Final
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from smhook.adapter import Entry, OpenStep, Recorder
+from smhook.adapter import Entry, Listeners, OpenStep, Profiler, Recorder
 from smhook_torch.models.model import Layer, Model, unwrap
-
-#: A number on the host, or a 0-d tensor on an accelerator that nobody has waited for yet.
-Number = float | Tensor
+from smhook_torch.profiling.phases import PhaseMarks
+from smhook_torch.steps.optimizers import Optimizers
+from smhook_torch.steps.signals import StepSignals
+from smhook_torch.steps.variables import Variables
 
 
 @dataclass(slots=True)
@@ -31,14 +31,10 @@ class Call:
 
 
 class Observer:
-    """Called on the training thread, never inside traced code. Only overridden methods cost.
+    """Called on the training thread, never inside traced code.
 
-    A method that raises is reported once, like any failure of the hook. Where the forward pass
-    cannot be seen, as in a step compiled whole, a step begins at its backward pass or update.
+    Where the forward pass cannot be seen, a step begins at its backward pass or update.
     """
-
-    def step_began(self, step: OpenStep) -> None:
-        """Before the step's first forward pass. Its mode is a guess until it is updated."""
 
     def forward_began(self, call: Call) -> None:
         """Not called for a checkpoint's recomputation, nor for a closure's repeats."""
@@ -71,68 +67,35 @@ class Observer:
     def step_ending(self, step: OpenStep) -> None:
         """The last chance to add values."""
 
-    def may_stop(self) -> bool:
-        """Asked before each step and update while `recorder.stop_reason` is set. False delays."""
-        return True
-
-    def job_failed(self, error: BaseException, place: dict[str, Any]) -> None:
-        """The error is ending the job. What is added to `place` goes into its ending."""
-
     def detach(self) -> None:
         """The hook is closing, and its last step has ended."""
 
 
-class Marks(Protocol):
-    """Where phases change. Unlike an observer, it leaves a step its short cuts, and cannot fail."""
-
-    forward_begins: Callable[[], object]
-    backward_ends: Callable[[], object]
-    #: After a forward pass or an update.
-    phase_ends: Callable[[], object]
-
-    def backward_begins(self) -> Callable[[], object]:
-        """Returns `backward_ends`."""
-
-    def update_begins(self) -> None: ...
-
-
-_EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
-_WITHIN_A_STEP = [x for x in _EVENTS if any(map(x.__contains__, ("forward", "backward", "update")))]
-
-
 class Job:
-    """What the hook knows of the training job."""
+    """The parts that all others build on. Each changes only its own state."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.models: list[Model] = []
+    def __init__(self, recorder: Recorder, profiler: Profiler) -> None:
+        self.recorder: Final = recorder
+        self.variables: Final = Variables(recorder)
+        self.models: Final[Sequence[Model]] = self.variables.models
+        self.known_optimizers: Final = Optimizers(self.variables)
         #: The optimizers that have updated a registered model in recent steps.
-        self.optimizers: list[Optimizer] = []
-        #: The open step's loss so far.
-        self.loss: Number | None = None
-        #: Of the gradients that this process holds, unscaled and before clipping, as of the
-        #: latest backward pass. Measured on every rank, but only if `health` is selected.
-        self.gradient_norm: Number | None = None
-        #: The parts of that norm, still scaled, by the id of their parameter.
-        self.parameter_norms: dict[int, Number] | None = None
-        #: The scaler that scaled the open step's loss, and the scale that it used.
-        self.scaler: torch.amp.GradScaler | None = None
-        self.loss_scale: Number | None = None
+        self.optimizers: Final[Sequence[Optimizer]] = self.known_optimizers.in_use
+        self.signals: Final = StepSignals(recorder, self.models)
+        self.marks: Final = PhaseMarks(recorder, profiler, self.models)
+        self.observers: Final = Listeners(Observer, recorder)
         self.is_suspended = False
         #: The thread that last called a model.
         self.thread = get_ident()
-        #: Called once, ahead of the next forward pass. It may replace the model's taps.
-        self.before_next_pass: Callable[[], object] | None = None
-        #: Whether any observer follows what happens within a step.
-        self.is_observed = False
-        #: None unless the profiler is on.
-        self.marks: Marks | None = None
-        self.calls: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
 
     def model_of(self, module: nn.Module) -> Model | None:
         """The registered model that this module is, in whatever wrappers."""
         inner = unwrap(module)[0]
         return next((each for each in self.models if each.module is inner), None)
+
+    def claim_thread(self) -> int:
+        self.thread = get_ident()
+        return self.thread
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -142,23 +105,3 @@ class Job:
             yield
         finally:
             self.is_suspended = before
-
-    def add_observers(self, observers: Iterable[Observer]) -> None:
-        """Observers can be added at any time, such as when profiling is turned on."""
-        for observer in observers:
-            for event in _EVENTS:
-                if getattr(type(observer), event) is not getattr(Observer, event):
-                    self.calls[event].append(getattr(observer, event))
-        self.is_observed = any(self.calls[event] for event in _WITHIN_A_STEP)
-
-    def remove_observers(self, observers: Collection[Observer]) -> None:
-        for event, calls in self.calls.items():
-            self.calls[event] = [x for x in calls if getattr(x, "__self__", None) not in observers]
-        self.is_observed = any(self.calls[event] for event in _WITHIN_A_STEP)
-
-    def tell(self, event: str, *arguments: object) -> None:
-        for call in self.calls[event]:
-            try:
-                call(*arguments)
-            except Exception as error:
-                self.recorder.callback_failed(call.__qualname__, error)

@@ -1,14 +1,14 @@
 """Which optimizers train the registered models, and which of them make up one step."""
 
+import itertools
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
-from smhook_torch.models.discovery import live_instances
+from smhook.adapter import live_instances
 from smhook_torch.models.model import Model, Variable
-from smhook_torch.steps.job import Job
 from smhook_torch.steps.variables import Variables
 
 #: An optimizer that has been idle for this many steps is no longer waited for.
@@ -22,13 +22,14 @@ class KnownOptimizer:
     optimizer: weakref.ref[Optimizer]
     sizes: list[int] = field(default_factory=list)
     identities: frozenset[int] = frozenset()
-    #: Its first group's number among all learning rates.
-    first_rate: int | None = None
+    #: Its place among the job's optimizers, by first use.
+    number: int | None = None
 
 
 class Optimizers:
-    def __init__(self, job: Job, variables: Variables) -> None:
-        self._job = job
+    def __init__(self, variables: Variables) -> None:
+        #: Those that a step waits for, and that are alive.
+        self.in_use: list[Optimizer] = []
         self._variables = variables
         self._seen: dict[int, KnownOptimizer] = {}
         #: The optimizers that a step waits for, with the last step in which each was used.
@@ -41,7 +42,7 @@ class Optimizers:
         self._has_news = False
         #: The one that goes first, in a loop where several take turns.
         self._leader: KnownOptimizer | None = None
-        self._next_rate = 0
+        self._numbers = itertools.count()
         self._steps = 0
 
     def model_joined(self) -> None:
@@ -75,7 +76,7 @@ class Optimizers:
         none, and no rule could say that nothing is learnt.
         """
         held = (each for group in optimizer.param_groups for each in group["params"])
-        if self._job.optimizers or any(each.grad is not None for each in held):
+        if self.in_use or any(each.grad is not None for each in held):
             return None
         known = self._seen[id(optimizer)]
         known.identities = self._variables.identities
@@ -104,7 +105,7 @@ class Optimizers:
         return next((each for each in live_instances(Optimizer) if id(each) == identity), None)
 
     def used(self, known: KnownOptimizer) -> None:
-        if known not in self._expected or known.first_rate is None or self._has_news:
+        if known not in self._expected or known.number is None or self._has_news:
             self._introduce(known)
         self._expected[known] = self._steps
 
@@ -112,10 +113,9 @@ class Optimizers:
         for other in [x for x in self._expected if x is not known]:
             if other.identities == known.identities and self._expected[other] < self._steps:
                 del self._expected[other]  # replaced, as when SGD takes over from Adam
-                known.first_rate = other.first_rate
-        if known.first_rate is None:
-            known.first_rate = self._next_rate
-        self._next_rate = max(self._next_rate, known.first_rate + len(known.sizes))
+                known.number = other.number
+        if known.number is None:
+            known.number = next(self._numbers)
         self._expected[known] = self._steps
         # The other parameters may have an optimizer whose turn is still to come in this step.
         # Frozen ones count: a GAN rests each half so.
@@ -156,7 +156,7 @@ class Optimizers:
     def _publish(self) -> None:
         self.sole = next(iter(self._expected)) if len(self._expected) == 1 else None
         alive = (known.optimizer() for known in self._expected)
-        self._job.optimizers = [optimizer for optimizer in alive if optimizer is not None]
+        self.in_use[:] = [optimizer for optimizer in alive if optimizer is not None]
 
     def awaits_more_than(self, used: Collection[KnownOptimizer | None]) -> bool:
         return len(self._expected) > 1 and any(known not in used for known in self._expected)

@@ -10,19 +10,18 @@ from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch._C import _current_graph_task_id
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo.eval_frame import skip_code
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
-from torch.jit._recursive import ignored_attributes
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from smhook.adapter import Patch, Patches
+from smhook_torch import _private
 from smhook_torch.losses import functions
+from smhook_torch.models.compiler import uncompiled, untraced
 from smhook_torch.models.taps import SLOT
 from smhook_torch.steps.job import Job
 
@@ -81,13 +80,15 @@ def attach(watcher: Watcher, follower: Follower | None = None) -> None:
     global _followers, _watchers
     with _changing:
         if not _watchers:
-            _replace(torch.autograd, "backward", _wrap_backward)
-            _replace(GradScaler, "scale", _wrap_scale)
-            _replace(Optimizer, "__init__", _wrap_init)
-            _undo.extend(functions.wrap_all(_loss_computed))
+            patches, unscripted = Patches(), _private.unscripted_attributes
+            _undo.append(patches.undo)
+            patches.replace(torch.autograd, "backward", _wrap_backward)
+            patches.replace(GradScaler, "scale", _wrap_scale)
+            patches.replace(Optimizer, "__init__", _wrap_init)
+            _undo.extend(functions.wrap_all(untraced(_loss_computed)))
             # TorchScript would fail on the annotation of the attribute that holds a tap.
-            ignored_attributes.append(SLOT)
-            _undo.append(functools.partial(ignored_attributes.remove, SLOT))
+            unscripted.append(SLOT)
+            _undo.append(functools.partial(unscripted.remove, SLOT))
             _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
             _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
         if watcher not in _watchers:
@@ -112,39 +113,11 @@ def _here() -> list[Follower]:
     return [each for each in _followers if each.job.thread == thread] or _followers
 
 
-def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
-    setattr(owner, name, wrapper)
+def _wrap_backward(original: Callable[..., None], patch: Patch) -> Callable[..., None]:
+    set_eval_frame, backward_pass = _private.set_eval_frame, _private.backward_pass
 
-    def restore() -> None:
-        # If someone has wrapped the wrapper since, theirs stays, and ours does nothing.
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-    _undo.append(restore)
-
-
-def untraced(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without its cost outside compiled code."""
-    disabled = torch.compiler.disable(callback)
-
-    def call(*args: Any) -> Any:
-        if is_dynamo_compiling():
-            return disabled(*args)
-        compiling = set_eval_frame(None)
-        try:
-            return callback(*args)
-        finally:
-            set_eval_frame(compiling)
-
-    skip_code(call.__code__)
-    return call
-
-
-def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-        if is_dynamo_compiling() or get_ident() in _in_backward or _current_graph_task_id() != -1:
+        if is_dynamo_compiling() or get_ident() in _in_backward or backward_pass() != -1:
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:
@@ -165,11 +138,10 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
         finally:
             set_eval_frame(compiling)
 
-    skip_code(backward.__code__)
-    return backward
+    return uncompiled(backward)
 
 
-def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_scale(original: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
         if self.is_enabled():
@@ -181,7 +153,7 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     return scale
 
 
-def _wrap_init(original: Callable[..., None]) -> Callable[..., None]:
+def _wrap_init(original: Callable[..., None], patch: Patch) -> Callable[..., None]:
     def init(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if not is_dynamo_compiling():
@@ -192,15 +164,8 @@ def _wrap_init(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _loss_computed(function: functions.LossFunction, args: Any, kwargs: Any, result: Any) -> None:
-    compiling = set_eval_frame(None)
-    try:
-        for follower in _here():
-            follower.losses(function, args, kwargs, result)
-    finally:
-        set_eval_frame(compiling)
-
-
-skip_code(_loss_computed.__code__)
+    for follower in _here():
+        follower.losses(function, args, kwargs, result)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

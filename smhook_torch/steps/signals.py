@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smhook.adapter import Entry, Kind, OpenStep, Shard, Spec
-from smhook.model.mode import Mode
-from smhook_torch.models.model import Variable
-from smhook_torch.steps.job import Job, Number
+from smhook.adapter import Kind, Mode, OpenStep, Recorder, Signals, names
+from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import devices, shards
+from smhook_torch.tensors.devices import Number
 from smhook_torch.tensors.norms import norm_of_norms, norms
 
-_SINGLE, _DOUBLE = Spec("float32", ()), Spec("float64", ())
 _RECORD_IT = "Call hook.record_loss(loss) to store it."
 
 
@@ -38,32 +36,40 @@ def as_number(value: Any) -> Number:
     tensor = value if type(value) is Tensor else shards.local(value)
     if devices.is_on_host(tensor):
         return float(tensor.item())
-    dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
-    return tensor.detach().reshape(()).to(dtype, copy=True)
+    return tensor.detach().reshape(()).to(devices.single_or_double(tensor), copy=True)
 
 
-class Signals:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._recorder = job.recorder
-        self._entries: dict[str, Entry] = {}
-        self._losses: Losses = {}
-        #: The losses from before the last update, while it is unsure where the later belong.
-        self._settled: Losses | None = None
-        self._loss_spec = _SINGLE
+class StepSignals:
+    def __init__(self, recorder: Recorder, models: Sequence[Model]) -> None:
+        self._recorder, self._models = recorder, models
+        self.stored = Signals(recorder)
+        self._loss_dtype = "float32"
         self._is_stored = True
         self._sees_backward = False
         self._scale: Number | None = None
-        #: The norm of what the step's optimizers have got so far.
-        self._norm: Number | None = None
         #: Parameters whose gradients another rank counts.
         self._replicas: Collection[int] = ()
+        self.reset()
 
     def reset(self) -> None:
-        job = self._job
-        job.loss = job.gradient_norm = job.scaler = job.loss_scale = None
-        self._losses, self._norm = {}, None
-        self._settled = self._job.parameter_norms = None
+        #: The open step's loss so far.
+        self.loss: Number | None = None
+        #: Of the gradients that this process holds, unscaled and before clipping, as of the
+        #: latest backward pass. Measured on every rank, but only if `health` is selected.
+        self.gradient_norm: Number | None = None
+        #: The parts of that norm, still scaled, by the id of their parameter.
+        self.parameter_norms: dict[int, Number] | None = None
+        #: The scaler that scaled the open step's loss, and the scale that it used.
+        self.scaler: torch.amp.GradScaler | None = None
+        self.loss_scale: Number | None = None
+        self._losses: Losses = {}
+        #: The losses from before the last update, while it is unsure where the later belong.
+        self._settled: Losses | None = None
+        #: The norm of what the step's optimizers have got so far.
+        self._norm: Number | None = None
+
+    def scaled_by(self, scale: Number | None, scaler: torch.amp.GradScaler | None = None) -> None:
+        self.loss_scale, self.scaler = scale, scaler or self.scaler
 
     # The loss
 
@@ -85,21 +91,21 @@ class Signals:
         self._losses[source] = number if earlier is None else add(earlier, number)
         self._sees_backward |= source is LossOrigin.BACKWARD
         is_single = isinstance(value, Tensor) and value.dtype is not torch.float64
-        self._loss_spec = _SINGLE if is_single else _DOUBLE
+        self._loss_dtype = "float32" if is_single else "float64"
         self._total_up()
 
     def _total_up(self) -> None:
         losses = _merged(self._settled, self._losses) if self._settled else self._losses
-        self._job.loss = losses[max(losses)] if losses else None
+        self.loss = losses[max(losses)] if losses else None
         self._is_stored = False
 
     def store_loss(self, step: OpenStep) -> None:
-        if not self._is_stored and self._job.loss is not None and Kind.LOSS in step.plan.kinds:
-            self.store(step, self._entry("loss", Kind.LOSS), self._job.loss, self._loss_spec)
+        if not self._is_stored and self.loss is not None and Kind.LOSS in step.plan.kinds:
+            self.stored.store(step, names.LOSS, self.loss, Kind.LOSS, self._loss_dtype)
             self._is_stored = True
 
     def explain_missing_loss(self, step: OpenStep, was_updated: bool) -> None:
-        if self._job.loss is not None or Kind.LOSS not in step.plan.kinds:
+        if self.loss is not None or Kind.LOSS not in step.plan.kinds:
             return
         if was_updated:
             self._recorder.notice(
@@ -124,45 +130,32 @@ class Signals:
 
     def take_unsettled(self) -> tuple[Any, ...]:
         """Remove what came after `set_aside`, for `restore` to put in the next step."""
-        job = self._job
-        taken = (
-            self._losses,
-            self._job.parameter_norms,
-            job.gradient_norm,
-            job.scaler,
-            job.loss_scale,
-        )
-        self._losses, self._job.parameter_norms = {}, None
+        taken = self._losses, self.parameter_norms, self.gradient_norm, self.scaler, self.loss_scale
+        self._losses, self.parameter_norms = {}, None
         self._total_up()
         return taken
 
     def restore(self, taken: tuple[Any, ...]) -> None:
-        job = self._job
-        self._losses, self._job.parameter_norms, job.gradient_norm, job.scaler, job.loss_scale = (
-            taken
-        )
+        self._losses, self.parameter_norms, self.gradient_norm, self.scaler, self.loss_scale = taken
         self._total_up()
 
     # The gradient norm
 
     def measure_gradients(self, variables: Sequence[Variable], scale: Number | None) -> None:
-        if any(model.hides_gradients for model in self._job.models):
+        if any(model.hides_gradients for model in self._models):
             variables = [each for each in variables if not each.layer.model.hides_gradients]
         found = {id(x.tensor): grad for x in variables if (grad := x.tensor.grad) is not None}
-        if any(model.is_sharded for model in self._job.models):
+        if any(model.is_sharded for model in self._models):
             # A gradient that is still a partial sum belongs to an unfinished accumulation.
             found = {key: x for key, x in found.items() if not shards.is_partial(x)}
             self._replicas = {key for key, x in found.items() if not shards.is_first_replica(x)}
-        self._job.parameter_norms = dict(zip(found, norms(list(found.values())), strict=True))
+        self.parameter_norms = dict(zip(found, norms(list(found.values())), strict=True))
         self._scale = scale
-        self._job.gradient_norm = self._norm_of(found) if found else None
-
-    def has_measured(self) -> bool:
-        return self._job.parameter_norms is not None
+        self.gradient_norm = self._norm_of(found) if found else None
 
     def count_gradients(self, step: OpenStep, identities: Collection[int] | None) -> None:
         """Add to the step's norm the gradients of these parameters, or of all."""
-        latest, whole = self._job.parameter_norms, self._job.gradient_norm
+        latest, whole = self.parameter_norms, self.gradient_norm
         if not latest or whole is None or Kind.SIGNAL not in step.plan.kinds:
             return
         keys = [
@@ -174,41 +167,23 @@ class Signals:
 
     def add_gradient_norm(self, step: OpenStep, part: Number) -> None:
         self._norm = part if self._norm is None else norm_of_norms([self._norm, part])
-        entry = self._entry("gradient_norm", Kind.SIGNAL)
-        if entry.info.shard is None and any(model.is_sharded for model in self._job.models):
-            rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-            self._recorder.catalog.amend(entry, shard=Shard((rank,), (size,), is_norm=True))
-        self.store(step, entry, self._norm)
+        self.stored.gradient_norm(step, self._norm, any(x.is_sharded for x in self._models))
 
     def _norm_of(self, keys: Iterable[int]) -> Number:
-        latest = self._job.parameter_norms or {}
+        latest = self.parameter_norms or {}
         norm = norm_of_norms([latest[key] for key in keys])
         return norm if self._scale is None else norm / self._scale
 
     # The optimizer's and the scaler's
 
-    def store_learning_rates(self, step: OpenStep, groups: Sequence[Any], first: int) -> None:
-        for index, group in enumerate(groups, first):
+    def store_learning_rates(self, step: OpenStep, groups: Sequence[Any], optimizer: int) -> None:
+        for index, group in enumerate(groups):
             if (rate := group.get("lr")) is not None:
-                name = f"learning_rate/{index}" if index else "learning_rate"
-                self.store(step, self._entry(name, Kind.SIGNAL), as_number(rate))
+                self.stored.learning_rate(step, as_number(rate), optimizer, index)
 
     def store_scaling(self, step: OpenStep, was_skipped: bool) -> None:
-        if self._job.loss_scale is not None:
-            self.store(step, self._entry("loss_scale", Kind.SIGNAL), self._job.loss_scale)
-            self.store(step, self._entry("update_skipped", Kind.SIGNAL), float(was_skipped))
-
-    def _entry(self, name: str, kind: Kind) -> Entry:
-        entry = self._entries.get(name)
-        if entry is None:
-            entry = self._entries[name] = self._recorder.declare(name, kind)
-        return entry
-
-    def store(self, step: OpenStep, entry: Entry, number: Number, spec: Spec = _DOUBLE) -> None:
-        if isinstance(number, float):
-            step.scalar(entry, number, spec)
-        else:
-            step.capture([entry], [number])
+        if self.loss_scale is not None:
+            self.stored.scaling(step, self.loss_scale, was_skipped)
 
 
 def add(first: Number, second: Number) -> Number:

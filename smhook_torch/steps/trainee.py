@@ -1,17 +1,15 @@
 """What tells one PyTorch training from another: its weights, and its optimizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from smhook.adapter import Trainee
-from smhook_torch.models.discovery import live_instances
+from smhook.adapter import Trainee, live_instances
 from smhook_torch.models.model import Model, class_name
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.optimizers import Optimizers
 from smhook_torch.steps.patches import Watcher
 from smhook_torch.tensors.shards import PLAIN
 
@@ -23,15 +21,12 @@ def held_by(optimizer: Optimizer) -> set[int]:
 
 
 class TorchTrainee(Trainee):
-    """The job's models, or one `module` that is not yet among them."""
-
-    def __init__(self, job: Job, module: nn.Module | None = None) -> None:
-        self._job = job
-        self._alone = None if module is None else [Model(module, "")]
+    def __init__(self, models: Sequence[Model], optimizers: Sequence[Optimizer] = ()) -> None:
+        self._registered, self._optimizers = models, optimizers
 
     @property
     def _models(self) -> list[Model]:
-        return self._alone or [x for x in self._job.models if not x.root.is_loss]
+        return [each for each in self._registered if not each.root.is_loss]
 
     def weights(self) -> Mapping[str, Any]:
         """None of a sharded model: each rank would come to its own conclusion."""
@@ -49,7 +44,7 @@ class TorchTrainee(Trainee):
         return tensor.detach().reshape(-1)
 
     def updates(self) -> int | None:
-        for optimizer in self._job.optimizers or self._search():
+        for optimizer in self._optimizers or self._search():
             for state in getattr(optimizer, "state", {}).values():
                 if isinstance(state, Mapping) and "step" in state:
                     return int(state["step"])
@@ -65,7 +60,7 @@ class TorchTrainee(Trainee):
         for layer in (x.module for model in models for x in model.layers.values()):
             if isinstance(layer, nn.Dropout):
                 found.setdefault("dropout", layer.p)
-        for optimizer in self._job.optimizers[:1]:
+        for optimizer in self._optimizers[:1]:
             group = optimizer.param_groups[0]
             found["optimizer"] = type(optimizer).__name__
             found |= {k: x for k, x in group.items() if type(x) in (int, float, tuple)}
@@ -90,15 +85,13 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 class Resets(Watcher):
-    """Has `check` called before the first pass after an optimizer is made for the job's models."""
+    """Calls `on_new` when an optimizer is made for the job's models."""
 
-    def __init__(self, job: Job, optimizers: Optimizers, check: Callable[[], object]) -> None:
-        self._job = job
-        self._optimizers = optimizers
-        self._check = check
+    def __init__(self, job: Job, on_new: Callable[[], object]) -> None:
+        self._job, self._on_new = job, on_new
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         held = held_by(optimizer)
         if any(id(x.tensor) in held for model in self._job.models for x in model.parameters):
-            self._optimizers.optimizer_made(optimizer)
-            self._job.before_next_pass = self._check
+            self._job.known_optimizers.optimizer_made(optimizer)
+            self._on_new()

@@ -11,26 +11,20 @@ from torch.amp import GradScaler
 from torch.amp.grad_scaler import OptState
 
 from smhook.adapter import Kind, OpenStep
+from smhook_torch import _private
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.fingerprint import Fingerprint
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.optimizers import Optimizers
 from smhook_torch.steps.updates import Updates
-from smhook_torch.steps.variables import Variables
 
 #: How often the weights may change before an optimizer that exists is no longer waited for.
 _FORGIVEN_CHANGES = 2
 
 
 class UnseenUpdates:
-    def __init__(
-        self, job: Job, steps: Steps, variables: Variables, optimizers: Optimizers, updates: Updates
-    ) -> None:
-        self._job = job
-        self._steps = steps
-        self._variables = variables
-        self._optimizers = optimizers
-        self._updates = updates
+    def __init__(self, job: Job, steps: Steps, updates: Updates) -> None:
+        self._job, self._steps, self._updates = job, steps, updates
+        self._variables, self._optimizers = job.variables, job.known_optimizers
         #: The scaler's record of each optimizer, which its `update` replaces with a new one.
         self._scaler_states: Mapping[int, Any] | None = None
         #: The parameters as they were, kept only while no optimizer has been seen.
@@ -48,13 +42,13 @@ class UnseenUpdates:
     # Skipped by a scaler
 
     def watch_scaler(self, scaler: GradScaler) -> None:
-        if scaler._per_optimizer_states is not self._scaler_states:
-            self._scaler_states = scaler._per_optimizer_states
+        if _private.scaler_states(scaler) is not self._scaler_states:
+            self._scaler_states = _private.scaler_states(scaler)
             self._updates.stepped.clear()
 
     def _find_skipped(self, states: Mapping[int, Any]) -> None:
-        scaler, stepped = self._job.scaler, self._updates.stepped
-        is_over = scaler is None or scaler._per_optimizer_states is not states
+        scaler, stepped = self._job.signals.scaler, self._updates.stepped
+        is_over = scaler is None or _private.scaler_states(scaler) is not states
         if is_over:
             self._scaler_states = None
         for identity, state in list(states.items()):
@@ -97,12 +91,12 @@ class UnseenUpdates:
         self._changes += has_changed
         if has_changed and self._is_an_optimizer_coming():
             # Sharpness-aware training perturbs weights; a checkpoint is loaded after a trial run.
-            progress.is_training = bool(progress.backwards)
+            self._steps.was_no_update(is_training=True)
         elif has_changed or progress.is_training or not progress.called:
             self._is_updated_by_hand = True
             self._updates.note_unseen(None, None, is_skipped=False)
         else:
-            progress.backwards = 0  # it was a batch of evaluation after all
+            self._steps.was_no_update(is_training=False)
 
     def _is_an_optimizer_coming(self) -> bool:
         is_early = not self._is_updated_by_hand and self._changes <= _FORGIVEN_CHANGES

@@ -3,31 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._C import _current_graph_task_id
-from torch._dynamo.eval_frame import skip_code
 from torch.optim import Optimizer
 
-from smhook.adapter import Kind, OpenStep
+from smhook.adapter import Kind, OpenStep, Stopping
+from smhook_torch import _private
+from smhook_torch.models.compiler import uncompiled, untraced
 from smhook_torch.models.model import Variable
 from smhook_torch.models.taps import is_capturing_a_graph
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.optimizers import KnownOptimizer, Optimizers
-from smhook_torch.steps.patches import Arguments, untraced
-from smhook_torch.steps.signals import Signals, as_number
-from smhook_torch.steps.variables import Variables
+from smhook_torch.steps.optimizers import KnownOptimizer
+from smhook_torch.steps.patches import Arguments
+from smhook_torch.steps.signals import as_number
 
 
 class Updates:
-    def __init__(
-        self, job: Job, steps: Steps, variables: Variables, optimizers: Optimizers, signals: Signals
-    ) -> None:
-        self._job = job
+    def __init__(self, job: Job, steps: Steps, stopping: Stopping) -> None:
+        self._job, self._steps, self._signals = job, steps, job.signals
+        self._variables, self._optimizers = job.variables, job.known_optimizers
         self._recorder = recorder = job.recorder
-        self._steps = steps
-        self._variables = variables
-        self._optimizers = optimizers
-        self._signals = signals
+        self._agree_to_stop = recorder.guard("agreeing to stop", stopping.agree)
         #: The ids of the optimizers whose `step` was called since this was last cleared.
         self.stepped: set[int] = set()
         #: The optimizer whose `step` is running, how deep, and whether its update has begun.
@@ -41,19 +36,12 @@ class Updates:
     def before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        progress, known = self._steps.progress, self._optimizers.sole
-        if (
-            progress.is_light
-            and known is not None
-            and known.optimizer() is optimizer
-            and not (progress.updated or kwargs or len(args) > 1)
-        ):
-            progress.updated.append(known)
+        known = self._optimizers.sole
+        is_plain = known is not None and known.optimizer() is optimizer and not (kwargs or args[1:])
+        if self._steps.update_is_light(known if is_plain else None) and known:
             self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
-            if self._job.marks is not None:
-                self._job.marks.update_begins()
+            self._job.marks.update_begins()
             return None
-        progress.is_light = False
         return self._follow(optimizer, args, kwargs)
 
     def _before(
@@ -93,8 +81,7 @@ class Updates:
             self._after_closure()
             return loss
 
-        skip_code(wrapped.__code__)
-        return wrapped
+        return uncompiled(wrapped)
 
     def _begin_update(self) -> None:
         stepping, self._stepping = self._stepping, None  # stays None if StopTraining is raised
@@ -103,7 +90,7 @@ class Updates:
         optimizer, known = stepping
         job, variables = self._job, self._variables
         self.stepped.add(id(optimizer))
-        backward_pass = _current_graph_task_id()
+        backward_pass = _private.backward_pass()
         in_backward = backward_pass != -1
         step = self._steps.update_begins(known, backward_pass if in_backward else None)
         kinds = step.plan.kinds
@@ -115,7 +102,7 @@ class Updates:
         # A fused optimizer is given the scaler's verdict and scale, and applies them itself.
         overflow, scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
         is_skipped = overflow is not None and bool(overflow)
-        if step.plan.health and (in_backward or not self._signals.has_measured()):
+        if step.plan.health and (in_backward or self._signals.parameter_norms is None):
             unscale = None if scale is None else as_number(scale)
             self._signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
         self._note(step, optimizer, known, is_skipped)
@@ -125,15 +112,12 @@ class Updates:
         if Kind.GRADIENT in kinds:
             strays = [] if in_backward else self._optimizers.strays_beside(known)
             variables.take_gradients(step, owned + strays, scale)
-        if job.calls["before_update"]:
-            job.tell("before_update", optimizer)
-        if self._recorder.stop_reason is not None:
-            self._steps.stop_if_agreed()
+        job.observers.tell("before_update", optimizer)
+        self._stop_if_asked()
         if Kind.UPDATE in kinds:
             variables.remember(step, owned)
         self._stepping, self._has_begun = stepping, True
-        if job.marks is not None:
-            job.marks.update_begins()
+        job.marks.update_begins()
 
     def _after(self, optimizer: Optimizer) -> None:
         if self._depth and self._stepping is not None:
@@ -152,10 +136,8 @@ class Updates:
             if Kind.OPTIMIZER in step.plan.kinds:
                 owned = self._optimizers.variables_of(stepping[1])
                 self._variables.take_state(step, owned, optimizer.state)
-            if self._job.calls["after_update"]:
-                self._job.tell("after_update", optimizer)
-        if self._job.marks is not None:
-            self._job.marks.phase_ends()
+            self._job.observers.tell("after_update", optimizer)
+        self._job.marks.phase_ends()
         self._finish()
 
     def note_unseen(
@@ -166,33 +148,30 @@ class Updates:
         self._note(step, optimizer, known, is_skipped)
         if not is_skipped:
             self._variables.take_updates(step)
-            self._job.tell("after_update", None)
+            self._job.observers.tell("after_update", None)
         self._finish()
 
     def begin_hidden(
         self, optimizer: Optimizer, known: KnownOptimizer, shows_updates: bool
     ) -> None:
         """An engine is about to update the model from gradients that only it can see."""
-        self._steps.progress.is_light = False
+        self._steps.update_is_light(None)
         step = self._steps.update_begins(known)
         self._note(step, optimizer, known, is_skipped=False)
-        self._steps.stop_if_agreed()
+        self._stop_if_asked()
         if shows_updates and Kind.UPDATE in step.plan.kinds:
             self._variables.remember(step, self._optimizers.variables_of(known))
-        if self._job.marks is not None:
-            self._job.marks.update_begins()
+        self._job.marks.update_begins()
 
     def end_hidden(self, optimizer: Optimizer, gradient_norm: Any, is_skipped: bool) -> None:
-        if self._job.marks is not None:
-            self._job.marks.phase_ends()
+        self._job.marks.phase_ends()
         if (step := self._recorder.step) is not None:
-            self._steps.progress.was_skipped |= is_skipped
-            self._signals.store_scaling(step, self._steps.progress.was_skipped)
+            self._signals.store_scaling(step, is_skipped)
             if gradient_norm is not None:
                 self._signals.add_gradient_norm(step, as_number(gradient_norm))
             if not is_skipped:
                 self._variables.take_updates(step)
-            self._job.tell("update_skipped" if is_skipped else "after_update", optimizer)
+            self._job.observers.tell("update_skipped" if is_skipped else "after_update", optimizer)
         self._finish()
 
     def forget_call(self) -> None:
@@ -206,22 +185,24 @@ class Updates:
         known: KnownOptimizer | None,
         is_skipped: bool,
     ) -> None:
-        progress, signals = self._steps.progress, self._signals
-        progress.updated.append(known)
-        progress.was_skipped |= is_skipped
-        if known is not None:
-            self._optimizers.used(known)
+        signals = self._signals
+        self._steps.was_updated_by(known)
         signals.store_loss(step)
         if Kind.SIGNAL in step.plan.kinds:
             signals.count_gradients(step, known.identities if known else None)
-            signals.store_scaling(step, progress.was_skipped)
+            signals.store_scaling(step, is_skipped)
             if optimizer is not None and known is not None:
-                signals.store_learning_rates(step, optimizer.param_groups, known.first_rate or 0)
+                signals.store_learning_rates(step, optimizer.param_groups, known.number or 0)
         if is_skipped:
             if Kind.GRADIENT in step.plan.kinds:
                 message = "A step whose update the GradScaler skips has no gradients or updates."
                 self._recorder.notice("skipped update", message, quiet=True)
-            self._job.tell("update_skipped", optimizer)
+            self._job.observers.tell("update_skipped", optimizer)
+
+    def _stop_if_asked(self) -> None:
+        if self._recorder.settings.may_stop:
+            self._agree_to_stop()  # here, since every rank has its gradients, and intact weights
+        self._steps.stop_if_asked()
 
     def _finish(self) -> None:
         if not self._recorder.manual:

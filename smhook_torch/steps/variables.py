@@ -7,23 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from smhook.adapter import Entry, Kind, OpenStep, Plan
-from smhook.values.statistics import Array
-from smhook_torch.entries import declare, is_selected
-from smhook_torch.models.model import Variable
-from smhook_torch.steps.job import Job
+from smhook.adapter import Array, Entry, Kind, OpenStep, Plan, Recorder, naming
+from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import shards
 from smhook_torch.tensors.devices import has_room_for
 
 _VALUES = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
 _KINDS = _VALUES | {Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER}
-_PREFIXES = {Kind.GRADIENT: "gradient/", Kind.UPDATE: "update/", Kind.OPTIMIZER: "optimizer/"}
 
 
 class Variables:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._recorder = job.recorder
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.models: list[Model] = []
         #: The parameters that can be stored, and every parameter's id.
         self.parameters: list[Variable] = []
         self.identities: frozenset[int] = frozenset()
@@ -40,9 +36,14 @@ class Variables:
         self._before_update: list[tuple[Entry, Variable, Tensor]] = []
         self._borrowed: list[Array] = []
 
+    def add(self, model: Model) -> None:
+        self.models.append(model)
+        self.refresh()
+        self.are_incomplete = True
+
     def refresh(self, thoroughly: bool = False) -> None:
         """Only a thorough look shows that a layer has been compiled."""
-        models = self._job.models
+        models = self.models
         for model in models:
             if thoroughly or model.has_changed:
                 model.refresh()
@@ -75,7 +76,9 @@ class Variables:
             return
         pairs = self._values
         if pairs is None:
-            pairs = [(self._entry(x, _kind_of(x)), x.tensor) for x in self.parameters]
+            pairs = [
+                (self._entry(x, naming.kind_of_parameter(x.key)), x.tensor) for x in self.parameters
+            ]
         if Kind.BUFFER in plan.kinds:
             pairs = pairs + [(self._entry(x, Kind.BUFFER), x.tensor) for x in self._buffers]
         if self._values is None or Kind.BUFFER in plan.kinds:
@@ -101,7 +104,7 @@ class Variables:
             if entry is None:
                 entry = self._gradients[variable] = self._entry(variable, Kind.GRADIENT)
             if gradient is None:
-                if is_selected(step.plan, entry):
+                if step.plan.is_selected(entry):
                     self._recorder.skipped(entry, f"step {step.global_step} gave it no value")
             elif scale is None:
                 pairs.append((entry, gradient))
@@ -165,9 +168,8 @@ class Variables:
         key = (kind, variable.key, suffix)
         entry = variable.layer.entries.get(key)
         if entry is None:
-            name = _PREFIXES.get(kind, "") + variable.name + suffix
-            source = variable.name if kind in _PREFIXES else None
-            entry = declare(self._recorder, variable.layer, key, name, kind, source=source)
+            entry = variable.layer.place.derive(self._recorder, variable.name, kind, suffix)
+            variable.layer.entries[key] = entry
         if variable.layer.model.is_sharded and entry.info.shard is None:
             shard = shards.shard_of(variable.tensor if like is None else like)
             if shard is not None:
@@ -177,10 +179,6 @@ class Variables:
 
 def _can_learn(tensor: Tensor) -> bool:
     return tensor.requires_grad and not is_lazy(tensor)
-
-
-def _kind_of(variable: Variable) -> Kind:
-    return Kind.BIAS if "bias" in variable.key else Kind.WEIGHT
 
 
 def _capture(step: OpenStep, pairs: Sequence[tuple[Entry, Tensor]]) -> None:

@@ -10,11 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from smhook.adapter import Allocate, Backend, Spec
+from smhook.adapter import DTYPES, Allocate, Array, Backend, Floats, Spec, reductions, statistics
 from smhook.exceptions import UnsupportedTensor
-from smhook.format import dtypes
-from smhook.values import statistics
-from smhook.values.statistics import Array, Floats
 from smhook_torch.tensors import device_statistics as on_device
 from smhook_torch.tensors import devices, shards
 from smhook_torch.tensors import host_statistics as on_host
@@ -64,7 +61,7 @@ class TorchBackend(Backend):
             buffer, stacked = allocate(members[0].nbytes * len(members)), (len(members), *shape)
             if buffer.size:
                 _stack(members, torch.from_numpy(buffer).view(dtype).view(stacked))
-            arrays = buffer.view(dtypes.NUMPY[DTYPE_NAMES[dtype]]).reshape(stacked)
+            arrays = buffer.view(DTYPES[DTYPE_NAMES[dtype]]).reshape(stacked)
             # Iterating is quicker, but would turn 0-d arrays into numbers.
             parts = arrays if shape else [arrays[place, ...] for place in range(len(members))]
             for index, part in zip(group, parts, strict=True):
@@ -89,14 +86,21 @@ class TorchBackend(Backend):
         local = sorted(set(range(len(values))) - set(remote))
         rows = np.empty((len(values), len(measured)))
         rows[local] = on_host.measure([values[index] for index in local], measured)
-        queued = on_device.queue([values[index] for index in remote], measured)
+        matrices, pieces = on_device.queue([values[index] for index in remote], measured)
 
-        def finish(matrices: list[Array]) -> Array:
-            rows[remote] = queued.merge(matrices, measured)
+        def finish(arrays: list[Array]) -> Array:
+            numbers = np.concatenate(arrays) if arrays else np.empty(0)
+            rows[remote] = reductions.merge(len(remote), pieces, numbers, measured)
             return _with_zeros(rows, zeros, measured, columns)
 
-        places = {matrix.device for matrix in queued.matrices}
-        return _Later(queued.matrices, finish, set(map(devices.current_stream, places)))
+        return _Later(matrices, finish, {devices.current_stream(x.device) for x in matrices})
+
+    def wait(self) -> None:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+
+    def detached(self, tensor: Any) -> Any:
+        return plain(tensor).detach()
 
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
         later = [each for each in pending if isinstance(each, _Later)]
@@ -156,7 +160,7 @@ def _transfer(tensors: list[Tensor], streams: set[Any]) -> list[Array]:
         for index in indices:
             tensor = tensors[index]
             start, end = end, end + tensor.nbytes
-            dtype = dtypes.NUMPY[DTYPE_NAMES[tensor.dtype]]
+            dtype = DTYPES[DTYPE_NAMES[tensor.dtype]]
             arrays[index] = raw[start:end].copy().view(dtype).reshape(tensor.shape)
     return [arrays[index] for index in range(len(tensors))]
 

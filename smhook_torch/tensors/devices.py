@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+#: A number on the host, or a 0-d tensor on an accelerator that nobody has waited for yet.
+Number = float | Tensor
+
 #: Copies of the weights may take this share of a device's free memory.
 _SHARE_OF_FREE_MEMORY = 0.25
 
@@ -16,6 +19,10 @@ def is_on_host(tensor: Tensor) -> bool:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def single_or_double(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
 
 def current_stream(device: torch.device) -> Any:

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from smhook.values import statistics
-from smhook.values.statistics import Array, Floats
+from smhook.adapter import Array, Floats, statistics
 from smhook_torch.tensors.plain import borrow, flat_view
 
 _SMALL = 1 << 14

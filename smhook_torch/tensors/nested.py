@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_DEPTH = 8
+from smhook_torch import _private
+
+_MOST_DEPTH = 16
 _MOST_OBJECT_DEPTH = 3
 
 
@@ -22,6 +24,16 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
             if item is not None:
                 found.update(tensors_in(item, f"{path}[{key!r}]", depth + 1))
     return found
+
+
+def keyed_tensors_in(value: Any, key: object = None, depth: int = 0) -> list[tuple[object, Tensor]]:
+    """In order, each with the nearest key, field or keyword that leads to it."""
+    if isinstance(value, Tensor):
+        return [(key, value)]
+    items = _children(value) if depth < _MOST_DEPTH else []
+    if isinstance(value, list | tuple):
+        items = [(value._fields[at] if hasattr(value, "_fields") else key, x) for at, x in items]
+    return [found for name, item in items for found in keyed_tensors_in(item, name, depth + 1)]
 
 
 def tensors_held_by(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
@@ -83,7 +95,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
     if tensor.layout is torch.sparse_coo:
-        tensor = tensor._values()
+        tensor = _private.sparse_values(tensor)
     elif tensor.is_nested or tensor.layout is not torch.strided:
         tensor = tensor.values()
     if tensor.is_complex():

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from smhook_torch import _private
 from smhook_torch.tensors import devices
 from smhook_torch.tensors import host_statistics as host
+from smhook_torch.tensors.devices import Number
 from smhook_torch.tensors.plain import plain
-
-Number = float | Tensor
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def norms(tensors: Sequence[Tensor]) -> list[Number]:
             measured = host.norms(members).tolist()
         else:
             members = [each.abs() for each in members] if dtype.is_complex else members
-            measured = torch._foreach_norm(members, 2, dtype=devices.widest_float(device))
+            measured = _private.foreach_norm(members, 2, dtype=devices.widest_float(device))
         for index, norm in zip(group, measured, strict=True):
             found[index] = norm
     return found

@@ -4,14 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smhook.adapter import DTYPES, Array
 from smhook.exceptions import UnsupportedTensor
-from smhook.format import dtypes
-from smhook.values.statistics import Array
 from smhook_torch.tensors import shards
 
 #: The stored name of each dtype that has one.
 DTYPE_NAMES: dict[torch.dtype, str] = {
-    getattr(torch, name): name for name in dtypes.NUMPY if hasattr(torch, name)
+    getattr(torch, name): name for name in DTYPES if hasattr(torch, name)
 }
 
 
@@ -59,7 +58,7 @@ def borrow(tensor: Tensor) -> Array:
 
 def to_array(owned: Tensor) -> Array:
     """A NumPy view of a contiguous host tensor of our own, whatever its dtype."""
-    dtype = dtypes.NUMPY[DTYPE_NAMES[owned.dtype]]
+    dtype = DTYPES[DTYPE_NAMES[owned.dtype]]
     if not owned.numel():
         return np.empty(owned.shape, dtype)
     return owned.view(-1).view(torch.uint8).numpy().view(dtype).reshape(owned.shape)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from smhook.adapter import Shard
 from smhook.exceptions import UnsupportedTensor
+from smhook_torch import _private
 
 PLAIN = (Tensor, nn.Parameter)
 
@@ -37,11 +38,7 @@ def shard_of(tensor: Any) -> Shard | None:
     """Where the local values lie in the whole, or None if they are the whole."""
     if not is_distributed(tensor) or all(each.is_replicate() for each in tensor.placements):
         return None
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, offset = compute_local_shape_and_global_offset(
-        tensor.shape, tensor.device_mesh, tensor.placements
-    )
+    _, offset = _private.local_place(tensor.shape, tensor.device_mesh, tensor.placements)
     return Shard(tuple(map(int, offset)), tuple(tensor.shape))
 
 

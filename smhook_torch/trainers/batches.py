@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from smhook.adapter import Kind, OpenStep
-from smhook.model.mode import Mode
-from smhook_torch.patching import Method
+from smhook.adapter import Function, Kind, Mode, OpenStep
+from smhook_torch import _private
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.forward import Forward
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.signals import LossOrigin, Signals, as_number
+from smhook_torch.steps.signals import LossOrigin, as_number
 from smhook_torch.trainers.interception import Interception
 
 _LIGHTNING_MODES = {
@@ -25,31 +24,33 @@ _LIGHTNING_LOGS = "trainer.connectors.logger_connector.logger_connector"
 
 
 class Trainers:
-    def __init__(self, job: Job, steps: Steps, forward: Forward, signals: Signals) -> None:
+    def __init__(self, job: Job, steps: Steps, forward: Forward) -> None:
         self._job = job
         self._steps = steps
         self._recorder = recorder = job.recorder
-        self._signals = signals
+        self._signals = job.signals
         self._begin = recorder.guard("beginning a step", forward.begin_manual_step)
         self._end = recorder.guard("ending a step", self._end_batch)
         self.log = recorder.guard("saving metrics", self._log)
 
     def interceptions(self) -> list[Interception]:
-        wanted: list[tuple[str, str, Method]] = [
+        wanted: list[tuple[str, str, Function]] = [
             ("transformers.trainer", "Trainer.evaluation_loop", self._around_evaluation),
             ("transformers.trainer", "Trainer.training_step", self._around_training),
             ("transformers.trainer", "Trainer.log", self._around_log),
         ]
         for package in ("lightning.pytorch", "pytorch_lightning"):
             wanted += [
-                (f"{package}.trainer.call", "_call_strategy_hook", self._around_strategy),
-                (f"{package}.{_LIGHTNING_LOGS}", "_LoggerConnector.log_metrics", self._around_logs),
+                (f"{package}.trainer.call", _private.LIGHTNING_STEP, self._around_strategy),
+                (f"{package}.{_LIGHTNING_LOGS}", _private.LIGHTNING_LOG, self._around_logs),
             ]
         return [Interception(*each) for each in wanted]
 
     # The Trainer
 
-    def _around_evaluation(self, original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_evaluation(
+        self, original: Function, trainer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """Subclasses replace `prediction_step`, so it is wrapped on the instance."""
         if not self._follows(trainer.model):
             return original(trainer, *args, **kwargs)
@@ -62,7 +63,7 @@ class Trainers:
             if own is not None:
                 trainer.prediction_step = own
 
-    def _around_training(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_training(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A pass without gradients, to sample or for a baseline, is no evaluation here."""
         self._steps.is_in_training_step = True
         try:
@@ -71,7 +72,7 @@ class Trainers:
             self._steps.is_in_training_step = False
 
     def _around_log(
-        self, original: Method, trainer: Any, logs: Any, *args: Any, **kwargs: Any
+        self, original: Function, trainer: Any, logs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if self._follows(trainer.model):
             self.log(logs)
@@ -80,7 +81,7 @@ class Trainers:
     # Lightning
 
     def _around_strategy(
-        self, original: Method, trainer: Any, hook_name: str, *args: Any, **kwargs: Any
+        self, original: Function, trainer: Any, hook_name: str, *args: Any, **kwargs: Any
     ) -> Any:
         if hook_name == "training_step":
             return self._around_training(original, trainer, hook_name, *args, **kwargs)
@@ -90,7 +91,7 @@ class Trainers:
         return self._run_batch(mode, _returned, original, trainer, hook_name, *args, **kwargs)
 
     def _around_logs(
-        self, original: Method, connector: Any, metrics: Any, *args: Any, **kwargs: Any
+        self, original: Function, connector: Any, metrics: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if metrics and self._follows(connector.trainer.lightning_module):
             self.log(metrics)
@@ -104,7 +105,7 @@ class Trainers:
         return self._job.model_of(module) is not None or any(x.module is module for x in layers)
 
     def _run_batch(
-        self, mode: Mode, loss_in: Callable[[Any], Any], run: Method, /, *args: Any, **kwargs: Any
+        self, mode: Mode, loss_in: Callable[[Any], Any], run: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
         """However many passes the batch takes, they are one step."""
         recorder = self._recorder
@@ -126,14 +127,14 @@ class Trainers:
 
     def _log(self, metrics: Mapping[str, Any]) -> None:
         numbers = {
-            self._recorder.declare(f"scalar/{name}", Kind.SCALAR): as_number(value)
+            f"scalar/{name}": as_number(value)
             for name, value in metrics.items()
             if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
         }
 
         def save(step: OpenStep) -> None:
-            for entry, number in numbers.items():
-                self._signals.store(step, entry, number)
+            for name, number in numbers.items():
+                self._signals.stored.store(step, name, number, Kind.SCALAR)
 
         if numbers and self._recorder.has_steps:
             self._recorder.on_current_step(save)

@@ -9,24 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smhook.adapter import Kind
+from smhook.adapter import Function, Kind
+from smhook_torch import _private
 from smhook_torch.models.model import Model
-from smhook_torch.patching import Method
 from smhook_torch.steps.backward import Backward
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.optimizers import KnownOptimizer, Optimizers
+from smhook_torch.steps.optimizers import KnownOptimizer
 from smhook_torch.steps.updates import Updates
 from smhook_torch.trainers.interception import Interception
 
 
 class DeepSpeed:
-    def __init__(
-        self, job: Job, optimizers: Optimizers, backward: Backward, updates: Updates
-    ) -> None:
-        self._job = job
-        self._optimizers = optimizers
-        self._backward = backward
-        self._updates = updates
+    def __init__(self, job: Job, backward: Backward, updates: Updates) -> None:
+        self._job, self._backward, self._updates = job, backward, updates
         guard = job.recorder.guard
         self._claim = guard("following DeepSpeed", self._claim_optimizer)
         self._before_backward = guard("following DeepSpeed", self._begin_backward)
@@ -34,24 +29,23 @@ class DeepSpeed:
         self._after_update = guard("following DeepSpeed", self._end_update)
 
     def interceptions(self) -> list[Interception]:
-        methods: dict[str, Method] = {
-            "forward": self._around_forward,
-            "backward": self._around_backward,
-            "_take_model_step": self._around_update,
+        methods: dict[str, Function] = {
+            "DeepSpeedEngine.forward": self._around_forward,
+            "DeepSpeedEngine.backward": self._around_backward,
+            _private.DEEPSPEED_UPDATE: self._around_update,
         }
-        module = "deepspeed.runtime.engine"
-        return [Interception(module, f"DeepSpeedEngine.{x}", methods[x]) for x in methods]
+        return [Interception("deepspeed.runtime.engine", *each) for each in methods.items()]
 
-    def _around_forward(self, original: Method, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _around_forward(self, original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or self._claim(engine) is None:
             return original(engine, *args, **kwargs)
         result = original(engine, *args, **kwargs)
         if torch.is_grad_enabled():
             # For a loop that scales the loss itself, or took `backward` before it was wrapped.
-            self._job.loss_scale = _scale_of(engine) if engine.fp16_enabled() else None
+            self._job.signals.scaled_by(_scale_of(engine) if engine.fp16_enabled() else None)
         return result
 
-    def _around_backward(self, original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_backward(self, original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         is_scaled_by_torch = getattr(engine, "torch_autocast_z0_gradscaler", None) is not None
         if is_scaled_by_torch or self._job.model_of(engine) is None:
             return original(engine, *args, **kwargs)
@@ -63,7 +57,7 @@ class DeepSpeed:
             after()  # only now are the gradients reduced
         return result
 
-    def _around_update(self, original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def _around_update(self, original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         scale = self._before_update(engine)
         if scale is None:
             return original(engine, *args, **kwargs)
@@ -81,7 +75,7 @@ class DeepSpeed:
             model.hides_gradients = True
             model.refresh()
             self._tell_unseen(model)
-        return model, self._optimizers.claim(optimizer, model)
+        return model, self._job.known_optimizers.claim(optimizer, model)
 
     def _tell_unseen(self, model: Model) -> None:
         kinds, unseen = [Kind.GRADIENT, Kind.OPTIMIZER], "Gradients"
@@ -100,7 +94,7 @@ class DeepSpeed:
         self, engine: Any, loss: Tensor, *_: Any, scale_wrt_gas: bool = True, **__: Any
     ) -> Any:
         self._claim_optimizer(engine)
-        self._job.loss_scale = None
+        self._job.signals.scaled_by(None)
         share = loss / engine.gradient_accumulation_steps() if scale_wrt_gas else loss
         return self._backward.before(share, None)
 
@@ -114,7 +108,7 @@ class DeepSpeed:
 
     def _end_update(self, engine: Any, scale: float) -> None:
         is_skipped = bool(getattr(engine.optimizer, "overflow", False))
-        self._job.loss_scale = scale if is_skipped or engine.fp16_enabled() else None
+        self._job.signals.scaled_by(scale if is_skipped or engine.fp16_enabled() else None)
         norm = None if is_skipped else engine.get_global_grad_norm()
         self._updates.end_hidden(engine.basic_optimizer, norm, is_skipped)
 

@@ -1,11 +1,10 @@
 """Wrapping a library's functions once the script has imported it. None is imported here."""
 
-import functools
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from smhook_torch.patching import Method, Patch
+from smhook.adapter import Function, Patches, Recorder
 
 
 class Interception(NamedTuple):
@@ -13,30 +12,25 @@ class Interception(NamedTuple):
     #: A function's name, or "Class.method".
     path: str
     #: Takes the original, then its arguments.
-    around: Method
+    around: Function
 
 
-class Interceptions:
-    def __init__(self, wanted: Iterable[Interception]) -> None:
+class Interceptions(Patches):
+    def __init__(self, recorder: Recorder, wanted: Iterable[Interception]) -> None:
+        super().__init__()
+        self._recorder = recorder
         self._waiting = list(wanted)
-        self._patches: list[Patch] = []
 
     def look(self) -> None:
         for each in [x for x in self._waiting if x.module in sys.modules]:
+            self._waiting.remove(each)
             class_name, _, name = each.path.rpartition(".")
             module = sys.modules[each.module]
             owner = getattr(module, class_name, None) if class_name else module
             if hasattr(owner, name):
-                self._waiting.remove(each)
-                self._patches.append(Patch(owner, name, functools.partial(_wrap, each.around)))
-
-    def undo(self) -> None:
-        while self._patches:
-            self._patches.pop().undo()
-
-
-def _wrap(around: Method, original: Method, patch: Patch) -> Method:
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if patch.is_on else original(*args, **kwargs)
-
-    return intercepted
+                self.wrap(owner, name, each.around)
+            else:
+                message = (
+                    f"This version of {each.module} has no {each.path}, so it is not followed."
+                )
+                self._recorder.notice(f"private:{each.path}", message)

@@ -9,7 +9,6 @@ import pytest
 
 import smhook
 from smhook.exceptions import ConfigError, NoMoreData
-from smhook.job.stopping import GroupStop
 from smhook.rules import Rule, check, invoke_rule
 from tests.helpers import notices
 from tests.rules.helpers import Run
@@ -54,10 +53,10 @@ def test_every_rank_stops_on_the_same_step(out_dir):
 
     def work(rank):
         with smhook.BaseHook(out_dir, rank=rank, world_size=2, rules=[Big]) as hook:
-            recorder, group = hook.recorder, GroupStop(hook.recorder)
+            recorder = hook.recorder
             recorder.ensure_started()
             for step in range(200):
-                if group.reason() is not None:
+                if recorder.stop_reason is not None:
                     break
                 recorder.begin_step(smhook.modes.TRAIN)
                 hook.record_loss(9 if step >= 3 else 1)

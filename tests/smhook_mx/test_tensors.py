@@ -10,9 +10,10 @@ from mxnet.gluon import nn
 
 import smhook
 import smhook_mx
+from smhook.adapter import reductions
 from smhook.exceptions import ConfigError
 from smhook.values import statistics
-from smhook_mx import device_statistics
+from smhook_mx import backend
 from tests.helpers import notices, run_python
 from tests.smhook_mx import nets
 from tests.smhook_mx.nets import ROWS, assert_stored, batch, watching, watching_all
@@ -319,12 +320,13 @@ def test_the_numpy_interface(out_dir, is_hybridized):
 
 
 def test_statistics_on_the_device_merge_pieces(monkeypatch):
-    monkeypatch.setattr(device_statistics, "_PIECE", 7)
+    monkeypatch.setattr(reductions, "PIECE", 7)
+    monkeypatch.setattr(backend, "is_on_host", lambda array: False)
     values = np.random.RandomState(0).normal(size=(5, 6)).astype(np.float32).clip(-1, 0)
     arrays = [values, values[0] - 1, np.append(values, np.float32("nan"))]
     tensors = [mx.nd.array(arrays[0]).tostype("row_sparse"), *map(mx.nd.array, arrays[1:])]
-    numbers = device_statistics.start(tensors, statistics.MEASURED).asnumpy()
-    found = device_statistics.finish(numbers, [x.size for x in arrays], statistics.MEASURED)
+    mxnets = backend.MXNetBackend()
+    (found,) = mxnets.fetch([mxnets.reduce(tensors, statistics.MEASURED)])
     expected = [statistics.measure(x, statistics.MEASURED) for x in arrays]
     np.testing.assert_allclose(found, expected, rtol=1e-12)
 

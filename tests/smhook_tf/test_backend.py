@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from smhook.adapter import reductions
 from smhook.values import statistics
 from smhook_tf.tensors.backend import TENSORFLOW
 from smhook_tf.tensors.device_statistics import measure_on_device
@@ -25,7 +26,9 @@ def test_the_accelerators_statistics_are_numpys_in_one_tensor():
     found = measure_on_device([tf.constant(each) for each in ARRAYS], statistics.MEASURED)
     expected = [statistics.measure(each, statistics.MEASURED) for each in ARRAYS]
     assert isinstance(found, tf.Tensor)
-    np.testing.assert_allclose(found, expected, rtol=1e-9)
+    pieces = enumerate(each.size for each in ARRAYS)
+    merged = reductions.merge(len(ARRAYS), pieces, found.numpy(), statistics.MEASURED)
+    np.testing.assert_allclose(merged, expected, rtol=1e-9)
 
 
 def test_values_read_back_exactly(out_dir):

@@ -242,7 +242,7 @@ def test_a_gans_iteration_is_one_step(out_dir, critic_first, has_grad):
                 turn()
     trial = create_trial(out_dir)
     gan.check(trial)
-    rates = series(trial, "learning_rate")[0], series(trial, "learning_rate/1")[0]
+    rates = series(trial, "learning_rate")[0], series(trial, "learning_rate_2")[0]
     assert rates == ((0.2, 0.1) if critic_first else (0.1, 0.2))
     assert trial.tensor("Sequential_2_output_2").steps() == [0, 1, 2, 3]
 

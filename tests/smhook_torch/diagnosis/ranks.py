@@ -126,11 +126,23 @@ def uncaught_stop(out_dir):
 
 
 def hook_on_one_rank(out_dir):
-    result = fault_on_the_second_rank(
-        out_dir if dist.get_rank() == 0 else None, steps=10**6, on_finding="stop"
-    )
-    dist.barrier()  # as a script does that saves a checkpoint on its way out
-    return result
+    out_dir = out_dir if dist.get_rank() == 0 else None
+    return fault_on_the_second_rank(out_dir, steps=20, on_finding="stop")
+
+
+def stop_by_edits_that_come_apart(out_dir):
+    """The second rank learns that it may stop only after the first has a reason to."""
+    config, model = Path(f"{out_dir}.{dist.get_rank()}.toml"), Net()
+    config.write_text('on_finding = "warn"')
+    fault = arming(model.block.trap, "log")
+
+    def edit(step, part, x):
+        if step == (1, BAD + 3)[dist.get_rank()]:
+            config.write_text('on_finding = "stop"')
+            time.sleep(2)
+        return fault(step, part, x)
+
+    return run(out_dir, DistributedDataParallel(model), edit, steps=99, config_file=config)
 
 
 if __name__ == "__main__":

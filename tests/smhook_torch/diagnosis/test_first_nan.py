@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import smhook
+from smhook.adapter.first_nan import MOST_INCIDENTS
 from smhook_torch.replay import tape
-from smhook_torch.replay.investigator import MOST_INCIDENTS
 from tests.smhook_torch.diagnosis.trainings import (
     BAD,
     FAULTS,

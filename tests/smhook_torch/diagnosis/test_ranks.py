@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import smhook
+from tests.helpers import notices
 from tests.smhook_torch.diagnosis.trainings import BAD, alarms, incidents
 
 STOPS = ["stop", "stop_found_by_the_chief_alone", "stop_under_a_scaler", "stop_without_a_model"]
 OTHERS = ["healthy", "fault_on_the_second_rank", "drift", "never_synchronised", "unrelated_models"]
+PARTLY_HOOKED = ["stop_by_edits_that_come_apart", "hook_on_one_rank"]
 UNREPLAYABLE = {"sharded": "FSDP", "collective_in_forward": "communicates with other ranks"}
 
 
@@ -35,7 +37,7 @@ def launch(folder, *scenarios):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    status, errors = launch(folder, *STOPS, *OTHERS, *UNREPLAYABLE)
+    status, errors = launch(folder, *STOPS, *OTHERS, *UNREPLAYABLE, *PARTLY_HOOKED)
     assert status == 0, errors
     return folder
 
@@ -92,9 +94,15 @@ def test_the_reason_is_stored_although_the_launcher_kills_the_slower_rank(tmp_pa
     )
 
 
-def test_a_hook_on_one_rank_ends_the_job_rather_than_hang_it(tmp_path):
-    status, _ = launch(tmp_path, "hook_on_one_rank")
-    assert status != 0
-    (attempt,) = smhook.create_trial(tmp_path / "hook_on_one_rank").attempts()
-    assert attempt.status == "stopped"
-    assert "exploding_tensor" in attempt.detail
+def test_a_hook_on_one_rank_neither_hangs_the_group_nor_destroys_it(runs):
+    assert endings(runs, "hook_on_one_rank") == [{"step": 19, "reason": None}] * 2
+    trial = smhook.create_trial(runs / "hook_on_one_rank")
+    assert trial.status == "finished"
+    assert any("training goes on" in message for message in notices(trial))
+    assert "exploding_tensor" in [finding.rule for finding in smhook.check(trial).findings]
+
+
+def test_ranks_that_see_an_edit_at_different_steps_stop_together(runs):
+    first, second = endings(runs, "stop_by_edits_that_come_apart")
+    assert first == second
+    assert "exploding_tensor" in first["reason"] and BAD + 3 < first["step"] < 98

@@ -11,7 +11,7 @@ from torch.utils.data._utils import fetch
 import smhook
 from smhook.profiler import breakdown, stored
 from smhook.profiler.reading import read_columns
-from smhook_torch.profiling import watch_early
+from smhook_torch.profiling.loaders import watch_early
 from tests.profiler.helpers import findings
 from tests.smhook_torch.helpers import series
 from tests.smhook_torch.profiling.jobs import (

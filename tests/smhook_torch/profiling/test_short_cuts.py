@@ -8,27 +8,26 @@ import torch
 from torch.utils.data import DataLoader
 
 import smhook
-from smhook.capture.recorder import Recorder
 from smhook.profiler import stored
+from smhook_torch.steps.clock import Steps
 from tests.profiler.conftest import clock  # noqa: F401
 from tests.profiler.helpers import milliseconds, windows
 from tests.smhook_torch.profiling.jobs import profiled
 
-#: The first 100 steps are watched for selections that match nothing, and so are never idle.
 STEPS = 220
 
 
 @pytest.fixture
 def run(out_dir, clock, monkeypatch):  # noqa: F811
-    """Trains by a clock that moves only when told. Gives the run and the steps that passed idly."""
-    idle, pass_idle_step = [], Recorder.pass_idle_step
+    """Trains by a clock that moves only when told. Gives the run and the steps that were light."""
+    idle, update_is_light = [], Steps.update_is_light
 
-    def counting(recorder):
-        if has_passed := pass_idle_step(recorder):
-            idle.append(recorder.step.global_step - 1)
-        return has_passed
+    def counting(steps, plain):
+        if is_light := update_is_light(steps, plain):
+            idle.append(steps._recorder.step.global_step)
+        return is_light
 
-    monkeypatch.setattr(Recorder, "pass_idle_step", counting)
+    monkeypatch.setattr(Steps, "update_is_light", counting)
 
     def collate(samples):
         clock.sleep(1 + samples[0] / 100)

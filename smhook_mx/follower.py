@@ -3,34 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mxnet import autograd, gluon, nd
+from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import Kind, OpenStep, Recorder
-from smhook.capture.listener import Listener
-from smhook.job.stopping import GroupStop
+from smhook.adapter import FirstNaN, Kind, Listener, OpenStep, Recorder, Stopping
 from smhook.probes import Probes
+from smhook_mx import _private
 from smhook_mx.arrays import leaves
 from smhook_mx.clock import Clock
 from smhook_mx.health import Health
 from smhook_mx.models import Layer, Models, Parameter
 from smhook_mx.non_finite import NonFiniteSearch
 from smhook_mx.passes import Passes, Viewer
-from smhook_mx.signals import Signals, scaler_of
+from smhook_mx.signals import StepSignals
 from smhook_mx.step_view import StepView
 from smhook_mx.weights import Weights
 
 _MOST_BACKWARDS = 1000
 
 
-class Session(Listener):
+class Follower(Listener):
     """`Taps` calls these, each under the recorder's guard."""
 
-    def __init__(self, recorder: Recorder, signals: Signals) -> None:
+    def __init__(self, recorder: Recorder, stopping: Stopping) -> None:
         self._recorder = recorder
-        self.signals = signals
+        self.signals = StepSignals(recorder)
         self._probes = Probes(recorder)
-        self._group_stop = GroupStop(recorder, catch_up=nd.waitall)
+        self._stopping, self._first_nan = stopping, FirstNaN(recorder)
         self._parts_for(Models(recorder))
         #: The step of the latest forward pass; None if that pass was an aside.
         self._step: OpenStep | None = None
@@ -45,11 +44,11 @@ class Session(Listener):
         recorder = self._recorder
         self.models = models
         self.passes = Passes(recorder, models)
-        self.clock = Clock(recorder, models, self._group_stop, self._on_begin)
+        self.clock = Clock(recorder, models, self._on_begin)
         self._health = Health(self._probes, models)
         self._view = StepView(recorder, models, self._health)
         self._weights = Weights(recorder, models)
-        self._search = NonFiniteSearch(recorder, models, self._replay)
+        self._search = NonFiniteSearch(recorder, self._first_nan, models, self._replay)
         self.signals.forget_all()
 
     def _on_begin(self, step: OpenStep) -> None:
@@ -186,7 +185,7 @@ class Session(Listener):
                 "stored. Register the outermost block that is called.",
             )
         step = self.clock.step_for_update(trainer)
-        scaler = scaler_of(trainer)
+        scaler = _private.scaler_of(trainer)
         self._loss_scale = scaler.loss_scale if scaler else 1.0
         self._weights.capture_values(step)
         self._read_signals(step, trainer, batch_size)
@@ -203,6 +202,7 @@ class Session(Listener):
         if Kind.UPDATE in step.plan.kinds:
             self._weights.capture_updates(step, self._held_by(trainer))
         self.clock.update_done(trainer)
+        self._stopping.agree()  # here, since the next pass may be an evaluation on one rank
 
     def _read_signals(
         self, step: OpenStep, trainer: gluon.Trainer | None, batch_size: float | None
@@ -213,7 +213,9 @@ class Session(Listener):
         self.signals.add_loss(step, None if loss is None else loss / scale, batch_size)
         self.signals.add_squares(step, squares, scale)
         if step.plan.health:
-            self._search.check(step, loss or 0.0, squares, is_scaled=bool(scaler_of(trainer)))
+            self._search.check(
+                step, loss or 0.0, squares, is_scaled=bool(_private.scaler_of(trainer))
+            )
         self._search.forget()
 
     def _read_without_update(self, step: OpenStep, trainer: gluon.Trainer | None) -> None:

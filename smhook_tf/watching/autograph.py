@@ -1,0 +1,18 @@
+"""Keeping AutoGraph from rewriting the hook's code along with its caller's."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import tensorflow as tf
+
+from smhook.adapter import Patches
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def as_written(function: F) -> F:
+    return cast(F, tf.autograph.experimental.do_not_convert(function))
+
+
+def new_patches() -> Patches:
+    return Patches(lambda wrapper: setattr(wrapper, "autograph_info__", None))

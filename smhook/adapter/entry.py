@@ -38,6 +38,8 @@ def require(module: str, title: str) -> None:
     """Say how to install a framework that is missing. smhook's extra has the module's name."""
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(install_hint(title, module), name=module)
+    # Under `smhook run` this loads the adapter, which must not be half imported by then.
+    importlib.import_module(module)
 
 
 def current_hook(

@@ -98,7 +98,7 @@ class Profiler(Listener):
         """Call `callback(on)` at each change, and now if profiling is on."""
         self._switches.append(callback)
         if self.on:
-            callback(True)
+            self._tell(callback)
 
     # Listener
 
@@ -184,10 +184,13 @@ class Profiler(Listener):
     def _switch(self, on: bool) -> None:
         self.on = on
         for callback in self._switches:
-            try:
-                callback(on)
-            except Exception as error:
-                self._recorder.failed_in_background("switching the profiler", error)
+            self._tell(callback)
+
+    def _tell(self, callback: Callable[[bool], object]) -> None:
+        try:
+            callback(self.on)
+        except Exception as error:
+            self._recorder.failed_in_background("switching the profiler", error)
 
     def _describe_process(self) -> None:
         if self._timer is not None:

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import smhook
-from tests.conformance.driver import Driver
-from tests.conformance.suite import Conformance
+from smhook.testing import Conformance, Driver
 
 PACKAGE = Path(__file__).with_name("numpy_trainer")
 X = np.random.default_rng(0).normal(size=(20, 3))
@@ -22,7 +21,8 @@ def adapter():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(PACKAGE)
         (entry_point,) = entry_points(group="smhook.adapters", name="tinytrain")
-        patch.setattr(NumpyDriver, "hook_class", entry_point.load().hook_class)
+        patch.setattr(NumpyDriver, "hook_class", entry_point.load().hook_class, raising=False)
+        patch.setattr(NumpyDriver, "adapter", entry_point.load())
         yield entry_point.load()
 
 
@@ -55,6 +55,9 @@ class NumpyDriver(Driver):
 
     def attachments(self):
         return list(self.model.callbacks)
+
+    def patched_functions(self):
+        return [(type(self.model), "fit")]
 
 
 class TestNumpyTrainer(Conformance):

@@ -7,8 +7,8 @@ import smhook
 from smhook import ReductionConfig, SaveConfig, modes
 from smhook.exceptions import NoMoreData, StepUnavailable, TensorUnavailableForStep
 from smhook.rules import Rule, invoke_rule
+from smhook.testing.reading import as_a_script_reads
 from smhook.values.info import Kind
-from tests.conformance.reading import as_a_script_reads
 from tests.helpers import record
 
 GRADIENTS = {"include_collections": ["gradients"], "save_config": SaveConfig(save_interval=5)}

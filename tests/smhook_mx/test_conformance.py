@@ -1,19 +1,20 @@
+from types import SimpleNamespace
+
 import mxnet as mx
 import pytest
 from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
 import smhook_mx
-from smhook_mx import backend
-from tests.conformance.driver import Driver
-from tests.conformance.suite import Conformance
+from smhook.testing import Conformance, Driver
+from smhook_mx import auto, backend
 from tests.smhook_mx import nets
 
 IMAGE = (1, 4, 4)
 
 
 class GluonDriver(Driver):
-    hook_class = smhook_mx.Hook
+    hook_class, adapter = smhook_mx.Hook, auto.adapter
     tolerance = 1e-6
 
     def __init__(self):
@@ -61,6 +62,16 @@ class GluonDriver(Driver):
 
     def reading_functions(self):
         return [(NDArray, name) for name in ("asnumpy", "copy", "copyto", "wait_to_read")]
+
+    def patched_functions(self):
+        return [(gluon.Block, "__call__"), (gluon.Trainer, "step"), (NDArray, "backward")]
+
+    def add_optimizer(self):
+        last = self.net[-1].collect_params()
+        rest = [x for name, x in self.net.collect_params().items() if name not in set(last)]
+        trainers = gluon.Trainer(rest, "adam"), gluon.Trainer(last, "sgd", {"learning_rate": 0.25})
+        self.trainer = SimpleNamespace(step=lambda rows: [each.step(rows) for each in trainers])
+        return True
 
     def to_tensor(self, array):
         return mx.nd.array(array, dtype=array.dtype)

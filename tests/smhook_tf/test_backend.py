@@ -4,10 +4,10 @@ import pytest
 import tensorflow as tf
 
 from smhook.adapter import reductions
+from smhook.testing.conformance import AWKWARD
 from smhook.values import statistics
 from smhook_tf.tensors.backend import TENSORFLOW
 from smhook_tf.tensors.device_statistics import measure_on_device
-from tests.conformance.suite import AWKWARD
 from tests.smhook_tf.support import hook_for, read
 
 ARRAYS = [

@@ -2,16 +2,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from smhook_tf import KerasHook
-from tests.conformance.driver import Driver
-from tests.conformance.suite import Conformance
+from smhook.testing import Conformance, Driver
+from smhook_tf import KerasHook, auto
 from tests.smhook_tf.support import BATCH, batch_of, clear_session, compiled, crossentropy, data
 
 DATA = data(12)
 
 
 class FitDriver(Driver):
-    hook_class = KerasHook
+    hook_class, adapter = KerasHook, auto.adapter
     collections = ("weights", "biases", "gradients", "layers", "outputs")
     tolerance = 1e-5  # the reference runs op by op
 
@@ -62,19 +61,33 @@ class FitDriver(Driver):
             (type(self.model.weights[0].value), "_read_variable_op"),
         ]
 
+    def patched_functions(self):
+        return [(keras.Model, "fit"), (tf.GradientTape, "__init__"), (keras.Optimizer, "apply")]
+
     def to_tensor(self, array):
         return tf.constant(array)
 
 
 class TapeDriver(FitDriver):
+    second = None
+
+    def add_optimizer(self):
+        self.second = keras.optimizers.SGD(0.25)
+        return True
+
     def train(self, steps, hook=None):
         model = self.model
-        optimizer = hook.wrap_optimizer(model.optimizer) if hook else model.optimizer
+        optimizers = list(filter(None, [model.optimizer, self.second]))
+        shares = [slice(0, 2), slice(2, None)] if self.second else [slice(None)]
+        for optimizer in optimizers if hook else ():
+            hook.wrap_optimizer(optimizer)
         for step in range(self.steps, self.steps + steps):
             x, y = batch_of(DATA, step)
             with hook.wrap_tape(tf.GradientTape()) if hook else tf.GradientTape() as tape:
                 loss = crossentropy()(y, model(x))
-            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+            gradients = tape.gradient(loss, model.weights)
+            for optimizer, share in zip(optimizers, shares, strict=True):
+                optimizer.apply(gradients[share], model.weights[share])
         self.steps += steps
 
 

@@ -4,23 +4,24 @@ from torch import nn
 from torch.nn import functional as F
 
 import smhook_torch
+from smhook.testing import Conformance, Driver
+from smhook_torch import auto
 from smhook_torch.tensors import devices
-from tests.conformance.driver import Driver
-from tests.conformance.suite import Conformance
 from tests.smhook_torch import helpers
 
 
 class TorchDriver(Driver):
-    hook_class = smhook_torch.Hook
+    hook_class, adapter = smhook_torch.Hook, auto.adapter
 
     def __init__(self):
         self.model = helpers.seeded(
             lambda: nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
         )
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
+        self.others = []
 
     def backward(self, loss):
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         loss.backward()
 
     def train(self, steps, hook=None):
@@ -28,7 +29,8 @@ class TorchDriver(Driver):
             hook.register_module(self.model)
         for x, y in helpers.batches(steps):
             self.backward(F.cross_entropy(self.model(x), y))
-            self.optimizer.step()
+            for optimizer in (self.optimizer, *self.others):
+                optimizer.step()
 
     def reference(self, steps):
         values = []
@@ -57,6 +59,14 @@ class TorchDriver(Driver):
 
     def reading_functions(self):
         return [(torch.Tensor, name) for name in ("item", "numpy", "clone", "copy_", "__dlpack__")]
+
+    def patched_functions(self):
+        return [(nn.Module, "__call__"), (nn.Module, "_call_impl"), (torch.autograd, "backward")]
+
+    def add_optimizer(self):
+        self.optimizer = torch.optim.Adam(self.model[0].parameters(), lr=0.01)
+        self.others = [torch.optim.SGD(self.model[2].parameters(), lr=0.25)]
+        return True
 
     def to_tensor(self, array):
         return torch.from_numpy(array)

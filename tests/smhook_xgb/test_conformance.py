@@ -2,8 +2,7 @@ import numpy as np
 import xgboost
 
 import smhook_xgb
-from tests.conformance.driver import Driver
-from tests.conformance.suite import Conformance
+from smhook.testing import Conformance, Driver
 from tests.smhook_xgb.data import BINARY, RANDOM, cancer, train
 
 

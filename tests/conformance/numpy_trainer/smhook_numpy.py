@@ -3,7 +3,7 @@
 import tinytrain
 
 from smhook import StopTraining, modes
-from smhook.adapter import Adapter, BaseHook, Kind
+from smhook.adapter import Adapter, BaseHook, Kind, Patches
 
 KINDS = {"weight": Kind.WEIGHT, "bias": Kind.BIAS}
 
@@ -39,15 +39,14 @@ class Hook(BaseHook):
 
 
 def auto_attach(make_hook):
-    fit = tinytrain.Model.fit
-
-    def hooked_fit(model, *arguments, **options):
+    def hooked_fit(fit, model, *arguments, **options):
         if (hook := make_hook(Hook)) is not None:
             hook.register(model)
         return fit(model, *arguments, **options)
 
-    tinytrain.Model.fit = hooked_fit
-    return lambda: setattr(tinytrain.Model, "fit", fit)
+    patches = Patches()
+    patches.wrap(tinytrain.Model, "fit", hooked_fit)
+    return patches.undo
 
 
 adapter = Adapter(Hook, auto_attach)

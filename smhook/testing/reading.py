@@ -1,5 +1,8 @@
 """Reading a run as an analysis script would."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pytest
 
@@ -7,10 +10,10 @@ import smhook
 from smhook.exceptions import SMHookError
 
 
-def as_a_script_reads(trial, tolerance=0.0):
+def as_a_script_reads(trial: smhook.Trial, tolerance: float = 0.0) -> object:
     """All that smdebug's calls list and give of a run, errors included, in a form for `==`."""
 
-    def comparable(found):
+    def comparable(found: Any) -> Any:
         if isinstance(found, dict):
             return [(key, comparable(value)) for key, value in found.items()]
         if not isinstance(found, np.ndarray | float):
@@ -22,13 +25,13 @@ def as_a_script_reads(trial, tolerance=0.0):
             values = pytest.approx(values, rel=tolerance, abs=0) if tolerance else values
         return array.dtype, array.shape, values
 
-    def answer(call, *arguments, **options):
+    def answer(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         try:
             return comparable(call(*arguments, **options))
         except SMHookError as error:
             return type(error)
 
-    read = {"modes": trial.modes(), "workers": trial.workers()}
+    read: dict[object, Any] = {"modes": trial.modes(), "workers": trial.workers()}
     read |= {name: trial.tensor_names(collection=name) for name in trial.collections()}
     for mode in (smhook.modes.GLOBAL, smhook.modes.TRAIN, smhook.modes.EVAL):
         read[mode] = trial.steps(mode), trial.tensor_names(mode=mode, regex=".")

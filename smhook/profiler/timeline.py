@@ -27,7 +27,6 @@ class Timeline:
         self._trial = trial
         self._first_step, self._end_step = first_step, end_step
         self._pids: dict[tuple[str, int], int] = {}
-        self._taken: set[int] = set()
         self._tracks: set[tuple[int, int]] = set()
 
     def events(self, merged: Iterable[Event] = ()) -> Iterator[Event]:
@@ -44,9 +43,8 @@ class Timeline:
     def _pid(self, host: str, real: int) -> int:
         """The process's own id, unless a process on another machine has it too."""
         if (host, real) not in self._pids:
-            pid = real if real not in self._taken else 4 * _SPARE_IDS + len(self._pids)
-            self._pids[host, real] = pid
-            self._taken.add(pid)
+            is_taken = real in self._pids.values()
+            self._pids[host, real] = 4 * _SPARE_IDS + len(self._pids) if is_taken else real
         return self._pids[host, real]
 
     def _of_worker(self, worker: str) -> Iterator[Event]:

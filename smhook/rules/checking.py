@@ -102,7 +102,7 @@ class _Feed:
         self._choices = choose(rules, outside_the_job=True)
         self._rules = rules
         self._on_finding = on_finding
-        self._engine: Engine | None = None
+        self._engine = Engine([x for x in self._choices if x.rule is not JobFailed], self._trial)
         self._next: dict[str | None, int] = {}
         self._chief: str | None = None
         self._newest_attempt = -1
@@ -130,9 +130,8 @@ class _Feed:
         """Run the rules on the steps that are new, and return whether there were any."""
         self._trial._run = self._whole._run.still_of(self._name)
         self._rewind_for_new_attempts()
-        has_news = False
+        engine, has_news = self._engine, False
         for is_chief, step in self._new_steps():
-            engine = self._engine or self._make_engine()
             has_news, self._last_time = True, max(self._last_time, step.wall_time)
             if engine.attempt is None or step.attempt > engine.attempt:
                 framework = self._trial._timeline.describe(step.attempt).framework
@@ -142,16 +141,15 @@ class _Feed:
         return has_news
 
     def wait(self) -> None:
-        if self._engine is not None and self._engine.attempt == self._newest_attempt:
+        if self._engine.attempt == self._newest_attempt:
             self._tell(self._engine.wait(time.time() - self._last_time))
 
     def finish(self) -> Findings:
-        trial = self._trial
+        trial, engine = self._trial, self._engine
         self.catch_up()
         # On SageMaker, smdebug never marks a run as ended.
         if trial.status == "running" and not trial.notes("smdebug"):
             self.wait()
-        engine = self._engine or self._make_engine()
         if engine.attempt is None:
             engine.begin(max(self._newest_attempt, 0))
         self._tell(engine.conclude())
@@ -168,10 +166,6 @@ class _Feed:
     def _numbered(self, findings: Sequence[Finding]) -> list[Finding]:
         is_only = len(self._whole._run.trainings) < 2
         return [each if is_only else each.of_training(self.number) for each in findings]
-
-    def _make_engine(self) -> Engine:
-        self._engine = Engine([x for x in self._choices if x.rule is not JobFailed], self._trial)
-        return self._engine
 
     def _rewind_for_new_attempts(self) -> None:
         for attempt in self._trial.attempts():

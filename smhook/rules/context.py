@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,10 @@ def place_of(step: Step) -> Step:
     """The step without its data, to keep for a later finding."""
     place = (step.global_step, step.mode, step.mode_step, step.wall_time)
     return Step(*place, step.worker, step.attempt, step.infos)
+
+
+def noted(step: Step, kind: str) -> list[Mapping[str, Any]]:
+    return [note.data for note in step.notes if note.kind == kind]
 
 
 def _has_facts(step: Step) -> bool:

@@ -74,18 +74,13 @@ class Engine:
         is_looking = self._context.is_looking
         if not (is_looking or step.blocks or step.tensors):
             return self._run(self._on_every_step, "observe", step)
-        with np.errstate(all="ignore"):
+        if is_looking:
             try:
-                if is_looking:
+                with np.errstate(all="ignore"):
                     self._context.look_closer(step)
             except Exception:  # the rules that read the same data report it as their own failure
                 log.debug("smhook: a step could not be read", exc_info=True)
-            try:
-                return self._run(
-                    self._rules if is_looking else self._on_every_step, "observe", step
-                )
-            finally:
-                self._context.release()
+        return self._show(step, self._rules if is_looking else self._on_every_step)
 
     def observe_other(self, step: Step) -> list[Finding]:
         """Show another worker's step to the rules that want all workers."""
@@ -93,11 +88,7 @@ class Engine:
             return self._show_timings(step, [x for x in self._rules if x.all_workers])
         self._context.advance_to_other(step)
         rules = self._rules if self._context.is_looking else self._on_every_step
-        with np.errstate(all="ignore"):
-            try:
-                return self._run([x for x in rules if x.all_workers], "observe", step)
-            finally:
-                self._context.release()
+        return self._show(step, [x for x in rules if x.all_workers])
 
     def wait(self, seconds: float) -> list[Finding]:
         return self._run(self._rules, "wait", seconds)
@@ -164,9 +155,14 @@ class Engine:
 
     def _show_timings(self, step: Step, rules: Sequence[Rule]) -> list[Finding]:
         """The other rules see the same steps, and so give the same verdicts, as unprofiled."""
-        readers = [rule for rule in rules if Kind.TIMING in rule.reads]
+        return self._show(step, [rule for rule in rules if Kind.TIMING in rule.reads])
+
+    def _show(self, step: Step, rules: Sequence[Rule]) -> list[Finding]:
         with np.errstate(all="ignore"):
-            return self._run(readers, "observe", step)
+            try:
+                return self._run(rules, "observe", step)
+            finally:
+                self._context.release()
 
     def _run(self, rules: Sequence[Rule], method: str, *arguments: object) -> list[Finding]:
         found: list[Finding] = []

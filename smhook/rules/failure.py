@@ -59,7 +59,8 @@ class JobFailed(Rule):
         place = _place_of(cause)
         fates = _fates(timeline, attempt)
         vanished = [worker for worker, fate in fates.items() if fate == _VANISHED]
-        worker, severity = cause.worker, _severity(attempt)
+        worker = cause.worker
+        severity: Severity = "info" if attempt.status == "signal" else "error"
         if attempt.status == "exception":
             where = _PHASES.get(str(place.get("phase")), "" if "step" in place else "before a step")
             line = f", at {place['line']}" if place.get("line") else ""
@@ -83,10 +84,6 @@ class JobFailed(Rule):
         steps = (int(place.get("step", 0)), int(place.get("global_step", 0)))
         layer = place.get("layer")
         yield Finding(cls.name, severity, mode, *steps, worker, layer, None, message, advice)
-
-
-def _severity(attempt: AttemptInfo) -> Severity:
-    return "info" if attempt.status == "signal" else "error"
 
 
 def _place_of(journal: Journal) -> Mapping[str, Any]:

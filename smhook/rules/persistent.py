@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from smhook.rules.context import is_training, place_of
-from smhook.rules.finding import Finding
-from smhook.rules.rule import Rule
+from smhook.rules.finding import Finding, Severity
+from smhook.rules.rule import NetworkRule
+from smhook.values.info import Kind
 from smhook.values.step import Step
 
 _FEWEST_LOOKS = 3
@@ -29,15 +30,13 @@ class Streak:
     is_reported: bool = False
 
 
-class PersistentRule(Rule, ABC):
+class PersistentRule(NetworkRule, ABC):
     """Reports a tensor that is suspect on `looks` saved training steps in a row.
 
     Three are enough if they span 50 steps, or are all that the run has. The finding names the
     first of them. Causes are given fewer `looks` than their effects, so that they lead.
     """
 
-    every_step = False
-    of_networks = True
     looks: ClassVar[int]
 
     def start(self) -> None:
@@ -53,6 +52,15 @@ class PersistentRule(Rule, ABC):
     @abstractmethod
     def describe(self, streak: Streak) -> Finding | None:
         """The finding, or None to wait."""
+
+    def finding_on(
+        self, streak: Streak, message: str, advice: str, severity: Severity = "warning"
+    ) -> Finding:
+        """One at the streak's first step, on its tensor: for a probe, the one that was probed."""
+        began, info = streak.began, streak.began.infos.get(streak.name)
+        tensor = info.source if info and info.kind is Kind.PROBE else streak.name
+        layer = info.layer if info else None
+        return self.finding(began, message, advice, severity=severity, tensor=tensor, layer=layer)
 
     def looks_needed(self) -> int:
         return self.looks

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
@@ -133,11 +133,10 @@ def _load(entry: metadata.EntryPoint) -> type[Rule]:
 
 @functools.cache
 def _installed() -> dict[str, type[Rule]]:
-    def load_each() -> Iterator[type[Rule]]:
-        for entry in metadata.entry_points(group=ENTRY_POINTS):
-            try:
-                yield _load(entry)
-            except ConfigError as error:  # another package's fault must not stop a job
-                log.warning("smhook: %s", error)
-
-    return {rule.name: rule for rule in load_each()}
+    rules = []
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            rules.append(_load(entry))
+        except ConfigError as error:  # another package's fault must not stop a job
+            log.warning("smhook: %s", error)
+    return {rule.name: rule for rule in rules}

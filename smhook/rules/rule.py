@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from smhook._messages import log
@@ -11,10 +12,13 @@ from smhook.reader.trial import Trial
 from smhook.rules.actions import actions_of, refusals
 from smhook.rules.context import Context
 from smhook.rules.finding import SEVERITIES, Finding, Severity
+from smhook.rules.parameters import Names, Pattern
 from smhook.rules.probe import Probe
 from smhook.rules.recent import RecentTrial
 from smhook.rules.required import NOT_SAVED, RequiredTensors
-from smhook.values.info import Kind
+from smhook.rules.table import Table, is_chosen
+from smhook.values.info import Kind, TensorInfo
+from smhook.values.statistics import Array
 from smhook.values.step import Step
 
 Verdict = Finding | Iterable[Finding] | None
@@ -161,3 +165,28 @@ class Rule:
         self.set_required_tensors(step)
         self.req_tensors.fetch()
         return bool(self.invoke_at_step(step))
+
+
+class NetworkRule(Rule):
+    """One about neural networks, for which the steps that all rules look at are enough."""
+
+    of_networks = True
+    every_step = False
+
+
+@dataclass(kw_only=True, eq=False)
+class SelectingRule(Rule):
+    """One whose own choice of tensors the user can replace."""
+
+    collection_names: Names = ()
+    tensor_regex: Pattern | None = None
+
+    @functools.cached_property
+    def is_narrowed(self) -> bool:
+        return bool(self.collection_names or self.tensor_regex)
+
+    def is_chosen(self, info: TensorInfo) -> bool:
+        return is_chosen(info, self.collection_names, self.tensor_regex)
+
+    def chosen_rows(self, table: Table) -> Array:
+        return table.layout.chosen(self.collection_names, self.tensor_regex)

@@ -10,10 +10,11 @@ import numpy as np
 
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
-from smhook.rules.finding import Finding, Severity
-from smhook.rules.parameters import Names, Pattern, Percent
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Pattern, Percent
 from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
 from smhook.rules.probe import FedProbe, on_host
+from smhook.rules.rule import SelectingRule
 from smhook.rules.table import is_chosen
 from smhook.rules.units import RESPONSIVE, UnitWindow, responsive_share
 from smhook.values import names
@@ -79,21 +80,8 @@ def _unit_axes(array: Array) -> tuple[int, ...]:
     return (-1,) if array.ndim == 2 else (1, -1)
 
 
-class _ActivationRule(PersistentRule):
-    explains = _EFFECTS
-
-    def _report_on(
-        self, streak: Streak, message: str, advice: str, severity: Severity = "warning"
-    ) -> Finding:
-        info = streak.began.infos[streak.name]
-        tensor = info.source if info.kind is Kind.PROBE else info.name
-        return self.finding(
-            streak.began, message, advice, severity=severity, tensor=tensor, layer=info.layer
-        )
-
-
 @dataclass(kw_only=True, eq=False)
-class DeadRelu(_ActivationRule):
+class DeadRelu(PersistentRule):
     """Most of a layer's ReLUs almost never fire."""
 
     tensor_regex: Pattern | None = None
@@ -101,6 +89,7 @@ class DeadRelu(_ActivationRule):
     threshold_layer: Percent = 75.0
 
     needs = "`health`, or the whole outputs of ReLU layers, on three training steps"
+    explains = _EFFECTS
     looks = 8
 
     def start(self) -> None:
@@ -141,7 +130,7 @@ class DeadRelu(_ActivationRule):
         is_pruned = streak.began.mode_step > 0 and streak.value < _NEARLY_ALL
         if is_pruned and streak.steps < LONG_ENOUGH and not self.is_over:
             return None
-        return self._report_on(
+        return self.finding_on(
             streak,
             f"{streak.first_value:.0%} of its units are active for under "
             f"{self.threshold_inactivity:g}% of the inputs, and pass no gradient.",
@@ -152,11 +141,9 @@ class DeadRelu(_ActivationRule):
 
 
 @dataclass(kw_only=True, eq=False)
-class SaturatedActivation(_ActivationRule):
+class SaturatedActivation(SelectingRule, PersistentRule):
     """Most of a tanh's or sigmoid's values lie where it is flat."""
 
-    collection_names: Names = ()
-    tensor_regex: Pattern | None = None
     threshold_tanh_min: float = -2.3
     threshold_tanh_max: float = 2.3
     threshold_sigmoid_min: float = -4.6
@@ -165,6 +152,7 @@ class SaturatedActivation(_ActivationRule):
     threshold_layer: Percent = 55.0
 
     needs = "`health`, or the whole inputs or outputs of tanh or sigmoid layers, on three steps"
+    explains = _EFFECTS
     looks = 6
 
     def start(self) -> None:
@@ -198,8 +186,7 @@ class SaturatedActivation(_ActivationRule):
         return 100 * share >= self.threshold_layer and share > 0
 
     def _is_watched(self, info: TensorInfo) -> bool:
-        choice = (self.collection_names, self.tensor_regex)
-        return not any(choice) or is_chosen(info, *choice)
+        return not self.is_narrowed or self.is_chosen(info)
 
     def _from_whole(self, step: Step) -> Iterator[tuple[str, float]]:
         infos = [step.infos[name] for name in step.tensors]
@@ -230,7 +217,7 @@ class SaturatedActivation(_ActivationRule):
     def describe(self, streak: Streak) -> Finding:
         # A critic saturates as returns grow, and its loss cannot show that this does harm.
         is_harmless = self.context.loss_moves and streak.began.mode_step > 0
-        return self._report_on(
+        return self.finding_on(
             streak,
             f"{streak.first_value:.0%} of its values lie where the function is flat, and pass "
             "almost no gradient.",

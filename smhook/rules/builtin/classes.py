@@ -12,7 +12,7 @@ import numpy as np
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
 from smhook.rules.confusion import MOST_CLASSES, confusion_matrix
-from smhook.rules.context import is_training, place_of
+from smhook.rules.context import is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Pattern, Share
 from smhook.rules.probe import FedProbe, on_host
@@ -97,9 +97,8 @@ class _Counts:
         return self.since(self._recent[-1][0] / 2)
 
 
-def _noted(step: Step) -> Array | None:
-    counts = [note.data["counts"] for note in step.notes if note.kind == names.CLASSES]
-    return np.array(counts[0]) if counts else None
+def _noted_counts(step: Step) -> Array | None:
+    return next((np.array(data["counts"]) for data in noted(step, names.CLASSES)), None)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -130,8 +129,8 @@ class ClassImbalance(Rule):
         return self.conclude() if is_due and self._counts.since(0).sum() >= self.samples else None
 
     def _matrix(self, step: Step) -> Array | None:
-        if not self.labels_regex and (noted := _noted(step)) is not None:
-            return noted
+        if not self.labels_regex and (counts := _noted_counts(step)) is not None:
+            return counts
         labels = _first(step, Kind.LABEL, None, self.labels_regex)
         if labels is None or not labels.size:
             return None
@@ -202,7 +201,7 @@ class Confusion(Rule):
         labels = _first(step, Kind.LABEL, self.labels_collection, self.labels)
         scores = _first(step, Kind.PREDICTION, self.predictions_collection, self.predictions)
         if labels is None or scores is None:
-            matrix = _noted(step)
+            matrix = _noted_counts(step)
         else:
             matrix = confusion_matrix(labels, scores, self.category_no or MOST_CLASSES)
         if matrix is not None:

@@ -69,10 +69,9 @@ class VanishingGradient(PersistentRule):
     def describe(self, streak: Streak) -> Finding:
         (name, largest), size = self._beside[streak.name], streak.first_value
         beside = f", against {largest:.2g} in {name}" if largest > 10 * size else ""
-        return self.finding(
-            streak.began,
+        return self.finding_on(
+            streak,
             f"The mean magnitude of {streak.name} is {size:.2g}{beside}.",
             "Use ReLU in place of sigmoid or tanh, add residual connections or normalisation, "
             "or initialise with Kaiming's or Xavier's scale.",
-            tensor=streak.name,
         )

@@ -13,7 +13,7 @@ from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Pattern
-from smhook.rules.rule import Rule
+from smhook.rules.rule import NetworkRule
 from smhook.rules.table import Table
 from smhook.values import names
 from smhook.values.info import Kind
@@ -36,7 +36,7 @@ class _Layer(NamedTuple):
 
 
 @dataclass(kw_only=True, eq=False)
-class PoorWeightInitialization(Rule):
+class PoorWeightInitialization(NetworkRule):
     """The first weights amplify or smother the signal, or leave a layer's units identical."""
 
     activation_inputs_regex: Pattern | None = None
@@ -46,8 +46,6 @@ class PoorWeightInitialization(Rule):
     steps: Count = 10
 
     needs = "weights or their statistics at step 0"
-    of_networks = True
-    every_step = False
     explains = (
         *("dead_relu", "saturated_activation", "vanishing_gradient", "weight_update_ratio"),
         *("all_zero", "unchanged_tensor", "half_precision_range", "loss_spike"),

@@ -15,7 +15,7 @@ from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
 from smhook.rules.probe import FedProbe, on_host
-from smhook.rules.rule import Rule
+from smhook.rules.rule import NetworkRule, Rule
 from smhook.rules.table import Table
 from smhook.values import names
 from smhook.values.info import Kind
@@ -73,7 +73,7 @@ class BatchProbe(FedProbe):
 
 
 @dataclass(kw_only=True, eq=False)
-class CheckInputImages(Rule):
+class CheckInputImages(NetworkRule):
     """Images reach the model's first layer without having been normalised."""
 
     threshold_mean: Amount | None = None
@@ -82,8 +82,6 @@ class CheckInputImages(Rule):
     channel: int = 1
 
     needs = "a model input that is a batch of images"
-    of_networks = True
-    every_step = False
     explains = (
         *("saturated_activation", "dead_relu", "weight_update_ratio", "half_precision_range"),
         *("vanishing_gradient", "loss_spike", "loss_not_decreasing", "confusion"),
@@ -196,12 +194,10 @@ class NlpSequenceRatio(Rule):
 
 
 @dataclass(kw_only=True, eq=False)
-class RepeatedBatch(Rule):
+class RepeatedBatch(NetworkRule):
     """The same batch comes step after step, or on several ranks at once."""
 
     needs = "`health` on five training steps"
-    of_networks = True
-    every_step = False
     all_workers = True
     explains = ("overfit", "overtraining", "class_imbalance", "confusion")
 

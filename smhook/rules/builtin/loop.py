@@ -8,12 +8,12 @@ import numpy as np
 
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
-from smhook.rules.context import is_training, place_of
+from smhook.rules.context import is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count
 from smhook.rules.persistent import PersistentRule, Streak
 from smhook.rules.probe import FedProbe
-from smhook.rules.rule import Rule
+from smhook.rules.rule import NetworkRule
 from smhook.values import names
 from smhook.values.step import Step
 
@@ -87,10 +87,6 @@ class LogitsProbe(FedProbe):
         )
 
 
-def _noted(step: Step, kind: str) -> Iterator[Mapping[str, Any]]:
-    return (note.data for note in step.notes if note.kind == kind)
-
-
 @dataclass(kw_only=True, eq=False)
 class ParameterNotUpdated(PersistentRule):
     """A trainable parameter stands still: it is in no optimizer, or the loss ignores it."""
@@ -107,7 +103,7 @@ class ParameterNotUpdated(PersistentRule):
         self._changed: set[str] = set()
 
     def suspects(self, step: Step) -> dict[str, float] | None:
-        for state in _noted(step, names.PARAMETERS):
+        for state in noted(step, names.PARAMETERS):
             self._outside = set(state["outside_optimizer"])
             self._spare = set(state.get("spare", ())) - self._outside
             # With neither an optimizer nor a gradient, it is a teacher or a fixed backbone.
@@ -146,12 +142,11 @@ class ParameterNotUpdated(PersistentRule):
             )
             advice = f"Look after this layer for {cut}, a copy through NumPy or an unused result."
         count = f" {others} more parameters are not updated either." if others else ""
-        return self.finding(
-            streak.began,
+        return self.finding_on(
+            streak,
             f"{name} {fault}.{count}",
             f"{advice} If it is meant to stay fixed, freeze it.",
             severity="info" if name in self._spare else "warning",
-            tensor=name,
         )
 
 
@@ -189,16 +184,14 @@ class MissingZeroGrad(PersistentRule):
 
 
 @dataclass(kw_only=True, eq=False)
-class DoubleSoftmax(Rule):
+class DoubleSoftmax(NetworkRule):
     """A loss that takes logits is given probabilities."""
 
     needs = "`health` and a loss that takes logits, or that loss's whole input"
-    of_networks = True
-    every_step = False
     explains = ("vanishing_gradient", "saturated_activation", *_SLOW_LEARNING)
 
     def observe(self, step: Step) -> Iterator[Finding]:
-        for state in _noted(step, names.SQUASHED_LOGITS):
+        for state in noted(step, names.SQUASHED_LOGITS):
             self.has_data = True
             if state["function"]:
                 yield self._describe(step, state["loss"], state["function"], state["layer"])
@@ -223,21 +216,19 @@ class DoubleSoftmax(Rule):
 
 
 @dataclass(kw_only=True, eq=False)
-class WrongMode(Rule):
+class WrongMode(NetworkRule):
     """Dropout or batch norm is in evaluation mode during training, or the reverse."""
 
     patience: Count = 2
 
     needs = "`health`, and a model with dropout or batch norm"
-    of_networks = True
-    every_step = False
     explains = ("overfit", "overtraining", "loss_spike", *_SLOW_LEARNING)
 
     def start(self) -> None:
         self._wrong: dict[Mode, tuple[Step, Mapping[str, Any], int]] = {}
 
     def observe(self, step: Step) -> Iterator[Finding]:
-        for state in _noted(step, names.LAYER_MODES):
+        for state in noted(step, names.LAYER_MODES):
             self.has_data |= state["layers"] > 0
             self._wrong[step.mode] = (place_of(step), state, 0)
         if step.mode in self._wrong:

@@ -8,11 +8,10 @@ from smhook.model.mode import Mode
 from smhook.rules.context import place_of
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
-from smhook.rules.parameters import Amount, Count, Names, Pattern
+from smhook.rules.parameters import Amount, Count
 from smhook.rules.probe import FedProbe
-from smhook.rules.rule import Rule
+from smhook.rules.rule import SelectingRule
 from smhook.rules.series import Course, Series
-from smhook.rules.table import is_chosen
 from smhook.values import names
 from smhook.values.step import Step
 
@@ -35,11 +34,9 @@ class MovingLossProbe(FedProbe):
 
 
 @dataclass(kw_only=True, eq=False)
-class LossNotDecreasing(Rule):
+class LossNotDecreasing(SelectingRule):
     """The loss is no lower than it began, stays at that of guessing, or falls without bound."""
 
-    collection_names: Names = ()
-    tensor_regex: Pattern | None = None
     use_losses_collection: bool = True
     num_steps: Count = 200
     diff_percent: Amount = 2.0
@@ -57,7 +54,7 @@ class LossNotDecreasing(Rule):
         self._due = 0
         self._latest = math.nan
         self._is_plain = self.use_losses_collection and not (
-            self.collection_names or self.tensor_regex or self.mode in (Mode.EVAL, Mode.PREDICT)
+            self.is_narrowed or self.mode in (Mode.EVAL, Mode.PREDICT)
         )
 
     def observe(self, step: Step) -> Finding | None:
@@ -83,9 +80,8 @@ class LossNotDecreasing(Rule):
         if step.mode is not (self.mode or Mode.TRAIN) and Mode.GLOBAL not in (self.mode, step.mode):
             return None
         if self._name is None:
-            choice = (self.collection_names, self.tensor_regex)
-            chosen = [x for x in step.scalars if is_chosen(step.infos[x], *choice)]
-            if self.use_losses_collection and not any(choice):
+            chosen = [x for x in step.scalars if self.is_chosen(step.infos[x])]
+            if self.use_losses_collection and not self.is_narrowed:
                 chosen = [x for x in self.context.curves.choose(step) if x]
             self._name = next(iter(chosen), None)
         if self._name not in step.scalars or not math.isfinite(step.scalars[self._name]):

@@ -9,9 +9,7 @@ import numpy as np
 
 from smhook.rules.context import is_training
 from smhook.rules.finding import Finding
-from smhook.rules.parameters import Names, Pattern
-from smhook.rules.rule import Rule
-from smhook.rules.table import is_chosen
+from smhook.rules.rule import SelectingRule
 from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.step import Step
@@ -71,11 +69,9 @@ _ORIGIN_OF_KIND = {
 
 
 @dataclass(kw_only=True, eq=False)
-class ExplodingTensor(Rule):
+class ExplodingTensor(SelectingRule):
     """A NaN or an infinity has arisen."""
 
-    collection_names: Names = ()
-    tensor_regex: Pattern | None = None
     only_nan: bool = False
 
     needs = "a loss, or any tensor or its statistics"
@@ -88,7 +84,6 @@ class ExplodingTensor(Rule):
         self._last: Step | None = None
         self._unseen = 0
         self._in_doubt: Finding | None = None
-        self._is_narrowed = bool(self.collection_names or self.tensor_regex)
 
     def observe(self, step: Step) -> Finding | None:
         if self._has_fired:
@@ -98,7 +93,7 @@ class ExplodingTensor(Rule):
             self._count_unseen(step)
         if self._in_doubt is not None and self.context.training_loss is not None:
             self._in_doubt = None  # the weights are sound, so a loss scaler skipped that update
-        may_glance = self.has_data and not (self.context.is_looking or self._is_narrowed)
+        may_glance = self.has_data and not (self.context.is_looking or self.is_narrowed)
         if may_glance and self._seems_finite(step):
             return None
         finding = self._from_incident(step)
@@ -130,7 +125,7 @@ class ExplodingTensor(Rule):
     def _may_be_skipped(self, step: Step, finding: Finding) -> bool:
         """Without `health`, only the next loss tells whether a bad gradient was applied."""
         is_gradient = step.infos[finding.tensor or ""].kind is Kind.GRADIENT
-        is_unmarked = not (step.names(Kind.SIGNAL) or self._is_narrowed)
+        is_unmarked = not (step.names(Kind.SIGNAL) or self.is_narrowed)
         return is_gradient and is_unmarked and self.context.training_loss is not None
 
     def _seems_finite(self, step: Step) -> bool:
@@ -155,7 +150,7 @@ class ExplodingTensor(Rule):
 
     def _from_incident(self, step: Step) -> Finding | None:
         notes = [note for note in step.notes if note.kind == names.NON_FINITE]
-        if not notes or self._is_narrowed or (self.only_nan and not self._from_values(step)):
+        if not notes or self.is_narrowed or (self.only_nan and not self._from_values(step)):
             return None
         note = notes[0]
         if note.data["origin"] in ("other_rank", "unknown") and self.base_trial is not None:
@@ -181,7 +176,7 @@ class ExplodingTensor(Rule):
 
     def _from_values(self, step: Step) -> Finding | None:
         bad = {**self._bad_numbers(step), **self._bad_tensors(step)}
-        if not self._is_narrowed:
+        if not self.is_narrowed:
             bad = {name: what for name, what in bad.items() if not self._is_meant(step, name, what)}
         if not bad:
             return None
@@ -207,9 +202,8 @@ class ExplodingTensor(Rule):
         return self.finding(step, message, advice, severity="error", tensor=first)
 
     def _bad_numbers(self, step: Step) -> dict[str, str]:
-        if self._is_narrowed:
-            choice = (self.collection_names, self.tensor_regex)
-            watched = [name for name in step.scalars if is_chosen(step.infos[name], *choice)]
+        if self.is_narrowed:
+            watched = [name for name in step.scalars if self.is_chosen(step.infos[name])]
         else:
             curves = (*self.context.curves.choose(step), names.GRADIENT_NORM)
             watched = [x for x in step.scalars if x in curves or step.infos[x].kind is Kind.LOSS]
@@ -225,9 +219,7 @@ class ExplodingTensor(Rule):
         if not (step.blocks or step.tensors):
             return {}
         table = self.context.table(step)
-        rows = np.arange(len(table.names))
-        if self._is_narrowed:
-            rows = table.layout.chosen(self.collection_names, self.tensor_regex)
+        rows = self.chosen_rows(table) if self.is_narrowed else np.arange(len(table.names))
         self.has_data |= bool((table.nans[rows] >= 0).any())
         bad = {}
         for row in rows[(table.nans[rows] > 0) | ((table.infs[rows] > 0) & (not self.only_nan))]:

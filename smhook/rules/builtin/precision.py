@@ -40,9 +40,9 @@ class HalfPrecisionRange(Rule):
     )
 
     def start(self) -> None:
+        #: From the first update that was not skipped on.
         self._skips: deque[bool] = deque(maxlen=_WINDOW)
         self._in_a_row = self._underflows = self._looks = 0
-        self._has_updated = False
         self._scale_at_first_skip = 0.0
 
     def observe(self, step: Step) -> list[Finding] | None:
@@ -58,7 +58,7 @@ class HalfPrecisionRange(Rule):
     def conclude(self) -> None:
         has_updates = len(self._skips) >= self.patience
         self.has_data = self._looks >= _UNDERFLOW_LOOKS or has_updates
-        if self._in_a_row and not self._has_updated:
+        if self._in_a_row and not self._skips:
             self.skip_reason = "the loss scaler was still looking for its range"
         elif self._underflows:
             self.skip_reason = "no data: gradients underflow on too few saved steps to be sure"
@@ -66,8 +66,7 @@ class HalfPrecisionRange(Rule):
     def _watch_scaler(self, step: Step) -> Iterator[Finding]:
         is_skipped = bool(step.scalars[names.UPDATE_SKIPPED])
         scale = step.scalars.get(names.LOSS_SCALE, 0.0)
-        self._has_updated |= not is_skipped
-        if self._has_updated:
+        if self._skips or not is_skipped:
             self._skips.append(is_skipped)
         if not is_skipped:
             self._in_a_row = 0
@@ -76,7 +75,7 @@ class HalfPrecisionRange(Rule):
             self._scale_at_first_skip = scale
         self._in_a_row += 1
         # A scaler starts high on purpose, and skips until it has found its range.
-        is_searching = not self._has_updated and _LOW_SCALE < scale < self._scale_at_first_skip
+        is_searching = not self._skips and _LOW_SCALE < scale < self._scale_at_first_skip
         if self._in_a_row >= self.patience and not is_searching:
             count = f"{self._in_a_row} updates in a row"
         elif sum(self._skips) > max(self.threshold_skipped * _WINDOW, 1):

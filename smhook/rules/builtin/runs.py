@@ -9,12 +9,12 @@ import numpy as np
 
 from smhook.capture.open_step import OpenStep
 from smhook.reader.trial import Trial, create_trial
-from smhook.rules.context import is_training, place_of
+from smhook.rules.context import is_training, noted, place_of
 from smhook.rules.finding import Finding
-from smhook.rules.parameters import Amount, Names, Pattern
+from smhook.rules.parameters import Amount
 from smhook.rules.probe import FedProbe
-from smhook.rules.rule import Rule
-from smhook.rules.table import Table, is_chosen
+from smhook.rules.rule import NetworkRule, Rule, SelectingRule
+from smhook.rules.table import Table
 from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.statistics import Array
@@ -35,24 +35,21 @@ class ReplicasProbe(FedProbe):
 
 
 @dataclass(kw_only=True, eq=False)
-class ReplicaDivergence(Rule):
+class ReplicaDivergence(NetworkRule):
     """Ranks that should hold the same weights do not."""
 
     rtol: Amount = 1e-6
 
     needs = "several ranks: `health` under PyTorch, or the weights of each"
-    of_networks = True
-    every_step = False
     all_workers = True
 
     def start(self) -> None:
         self._first: tuple[int, str, Table] | None = None
 
     def observe(self, step: Step) -> Iterator[Finding]:
-        for note in step.notes:
-            if note.kind == names.REPLICAS:
-                self.has_data = True
-                yield from self._from_note(step, **note.data)
+        for data in noted(step, names.REPLICAS):
+            self.has_data = True
+            yield from self._from_note(step, **data)
         table = self.context.table(step)
         rows = table.layout.of(Kind.WEIGHT, Kind.BIAS)
         if not is_training(step) or not len(rows):
@@ -98,12 +95,10 @@ class ReplicaDivergence(Rule):
 
 
 @dataclass(kw_only=True, eq=False)
-class SimilarAcrossRuns(Rule):
+class SimilarAcrossRuns(SelectingRule):
     """A tensor differs from the same one, at the same step, in another run."""
 
     other_trials: Any = ()
-    collection_names: Names = ()
-    tensor_regex: Pattern | None = None
     rtol: Amount = 1e-5
     atol: Amount = 1e-8
 
@@ -133,11 +128,10 @@ class SimilarAcrossRuns(Rule):
         return None
 
     def _shared(self, step: Step, other: Step) -> list[str]:
-        choice = (self.collection_names, self.tensor_regex)
         infos = [step.infos[name] for name in step.specs if name in other.specs]
         infos.sort(key=lambda info: (info.order is None, info.order or 0))
-        if any(choice):
-            return [info.name for info in infos if is_chosen(info, *choice)]
+        if self.is_narrowed:
+            return [info.name for info in infos if self.is_chosen(info)]
         return [info.name for info in infos if info.kind not in _NOT_COMPARED]
 
     def _difference(self, step: Step, other: Step, name: str) -> str | None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from smhook.rules.builtin.gradients import gradients_of_matrices
+from smhook.rules.context import noted
 from smhook.rules.finding import Finding
-from smhook.rules.parameters import Amount, Count, Names, Pattern, Percent
+from smhook.rules.parameters import Amount, Count, Percent
 from smhook.rules.persistent import PersistentRule, Streak
-from smhook.rules.rule import Rule
+from smhook.rules.rule import SelectingRule
 from smhook.rules.table import Table
 from smhook.values import names
 from smhook.values.info import Kind
@@ -19,21 +20,10 @@ from smhook.values.step import Step
 _EMPTY_BATCH_LOOKS = 4
 
 
-@dataclass(kw_only=True, eq=False)
-class _Selecting(Rule):
-    collection_names: Names = ()
-    tensor_regex: Pattern | None = None
-
+class _Selecting(SelectingRule):
     def start(self) -> None:
         super().start()
         self.every_step = self.is_narrowed or not self.by_default
-
-    @property
-    def is_narrowed(self) -> bool:
-        return bool(self.collection_names or self.tensor_regex)
-
-    def chosen_rows(self, table: Table) -> Array:
-        return table.layout.chosen(self.collection_names, self.tensor_regex)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -93,11 +83,10 @@ class AllZero(_Selecting, PersistentRule):
             "and for gradients that are cleared before the update.",
         }.get(streak.began.infos[streak.name].kind)
         extent = "all zeros" if streak.first_value == 1 else f"{streak.first_value:.1%} zeros"
-        return self.finding(
-            streak.began,
+        return self.finding_on(
+            streak,
             f"{streak.name} is {extent} on {streak.looks} saved steps in a row.",
             advice or "Look in this layer for a factor of 0, a full mask or a dropout rate of 1.",
-            tensor=streak.name,
         )
 
 
@@ -129,9 +118,8 @@ class UnchangedTensor(_Selecting, PersistentRule):
         table = self.context.table(step)
         if self.is_narrowed:
             return self._compare_chosen(table)
-        for note in step.notes:
-            if note.kind == names.PARAMETERS:  # parameter_not_updated says why
-                self._excused.update(note.data["outside_optimizer"], note.data["without_gradient"])
+        for state in noted(step, names.PARAMETERS):  # parameter_not_updated says why
+            self._excused.update(state["outside_optimizer"], state["without_gradient"])
         rows = table.layout.matrices
         gradients = np.fmax(table.l2, table.abs_max)[table.layout.gradient_of[rows]]
         is_known = (table.change[rows] >= 0) & (gradients >= 0)
@@ -171,11 +159,10 @@ class UnchangedTensor(_Selecting, PersistentRule):
         norm = streak.first_value
         despite = f", though its gradient's norm is {norm:.2g}" if norm > 0 else ""
         rate = " It is 0 at this step." if streak.rate == 0 else ""
-        return self.finding(
-            streak.began,
+        return self.finding_on(
+            streak,
             f"{streak.name} has not changed over {streak.looks} saved steps{despite}.",
             f"Check that the optimizer is stepped, and this parameter's learning rate.{rate}",
-            tensor=streak.name,
         )
 
 

@@ -86,12 +86,11 @@ class WeightUpdateRatio(PersistentRule):
             return None
         loss_went = f" By step {streak.began.mode_step + streak.steps} the loss had gone from "
         loss_went += f"{first:.3g} up to {context.peak_loss:.3g}."
-        return self.finding(
-            streak.began,
+        return self.finding_on(
+            streak,
             f"One update of {streak.name} is {streak.first_value:.2g} times "
             f"the size of the weights; 0.001 to 0.1 is usual.{loss_went if has_blown_up else ''}",
             f"Lower the learning rate{_rate(streak)}, warm it up, or clip the gradients.",
-            tensor=streak.name,
         )
 
     def _watch_slowness(self, step: Step, table: Table, rows: Array, ratios: Array) -> None:
@@ -133,12 +132,11 @@ class WeightUpdateRatio(PersistentRule):
         slow.is_reported = True
         schedule = f"Check the schedule: the rate fell from {context.peak_rate:.2g} to "
         schedule += f"{slow.rate:.2g}. Is it stepped on every batch where it expects epochs?"
-        yield self.finding(
-            slow.began,
+        yield self.finding_on(
+            slow,
             f"The weights hardly move: the largest update, that of {slow.name}, is "
             f"{slow.first_value:.1g} of their size; 0.001 is usual.",
             schedule if self._has_moved else f"Raise the learning rate{_rate(slow)}.",
-            tensor=slow.name,
         )
 
 

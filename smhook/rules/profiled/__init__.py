@@ -15,17 +15,3 @@ RULES = (
     *(Dataloader, StepOutlier, Straggler, MemoryGrowth, MaxInitializationTime),
     *(CPUBottleneck, IOBottleneck, LowGPUUtilization, LoadBalancing, BatchSize),
 )
-
-__all__ = [
-    "RULES",
-    "BatchSize",
-    "CPUBottleneck",
-    "Dataloader",
-    "IOBottleneck",
-    "LoadBalancing",
-    "LowGPUUtilization",
-    "MaxInitializationTime",
-    "MemoryGrowth",
-    "StepOutlier",
-    "Straggler",
-]

@@ -13,9 +13,7 @@ from smhook.profiler import stored
 from smhook.profiler.reading import Place, read_columns
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Percent, Share
-from smhook.rules.profiled.recent import FROM_PROFILE
-from smhook.rules.rule import Rule
-from smhook.values.info import Kind
+from smhook.rules.profiled.recent import FROM_PROFILE, ProfileRule
 from smhook.values.statistics import Floats
 from smhook.values.step import Step
 
@@ -35,12 +33,10 @@ class Usage(NamedTuple):
 
 
 @dataclass
-class _GpuRule(Rule):
+class _GpuRule(ProfileRule):
     """Judges the last `window` samples of each GPU whenever that many have come, and at the end."""
 
     needs = f"GPU samples from NVML, {FROM_PROFILE}"
-    reads = (Kind.TIMING,)
-    all_workers = True
     least_gpus: ClassVar[int] = 1
     #: The field of Usage that it needs beside the GPU's own, and that not every system gives.
     load: ClassVar[str] = "gpu"
@@ -114,49 +110,46 @@ def _p95(values: Floats) -> float:
 
 
 @dataclass
-class CPUBottleneck(_GpuRule):
+class _Bottleneck(_GpuRule):
+    threshold: Percent = 50
+    gpu_threshold: Percent = 10
+
+    def _idling(self, gpus: list[Usage], high: float, cause: str, advice: str) -> Iterator[Finding]:
+        for usage in gpus:
+            share = np.mean((usage.gpu < self.gpu_threshold) & (getattr(usage, self.load) > high))
+            if 100 * share > self.threshold:
+                message = f"{usage.name} idles while {cause}, {share:.0%} of the time."
+                yield self.finding(usage.step, message, advice)
+
+
+@dataclass
+class CPUBottleneck(_Bottleneck):
     """The CPU is busy while a GPU idles, in more than `threshold` percent of the samples."""
 
     explains = ("low_gpu_utilization",)
     load = "cpu"
 
-    threshold: Percent = 50
-    gpu_threshold: Percent = 10
     cpu_threshold: Percent = 90
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
-        for usage in gpus:
-            share = np.mean((usage.gpu < self.gpu_threshold) & (usage.cpu > self.cpu_threshold))
-            if 100 * share > self.threshold:
-                yield self.finding(
-                    usage.step,
-                    f"{usage.name} idles while the CPU is over {self.cpu_threshold:g}% busy, "
-                    f"{share:.0%} of the time.",
-                    "Move preprocessing to the GPU or do it beforehand, or use more cores.",
-                )
+        cause = f"the CPU is over {self.cpu_threshold:g}% busy"
+        advice = "Move preprocessing to the GPU or do it beforehand, or use more cores."
+        return self._idling(gpus, self.cpu_threshold, cause, advice)
 
 
 @dataclass
-class IOBottleneck(_GpuRule):
+class IOBottleneck(_Bottleneck):
     """The CPU waits for I/O while a GPU idles, in more than `threshold` percent of the samples."""
 
     explains = ("low_gpu_utilization", "batch_size")
     load = "iowait"
 
-    threshold: Percent = 50
-    gpu_threshold: Percent = 10
     io_threshold: Percent = 50
 
     def judge(self, gpus: list[Usage]) -> Iterator[Finding]:
-        for usage in gpus:
-            share = np.mean((usage.gpu < self.gpu_threshold) & (usage.iowait > self.io_threshold))
-            if 100 * share > self.threshold:
-                yield self.finding(
-                    usage.step,
-                    f"{usage.name} idles while I/O wait is over {self.io_threshold:g}%, "
-                    f"{share:.0%} of the time.",
-                    "Keep the data on a faster local disk, in a few large files, and read ahead.",
-                )
+        cause = f"I/O wait is over {self.io_threshold:g}%"
+        advice = "Keep the data on a faster local disk, in a few large files, and read ahead."
+        return self._idling(gpus, self.io_threshold, cause, advice)
 
 
 @dataclass

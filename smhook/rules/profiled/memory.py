@@ -1,7 +1,9 @@
 """Whether memory leaks."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -10,15 +12,14 @@ from smhook.profiler import stored
 from smhook.profiler.reading import Place, read_columns
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount
-from smhook.rules.profiled.recent import FROM_PROFILE
-from smhook.rules.rule import Rule
-from smhook.values.info import Kind
+from smhook.rules.profiled.recent import FROM_PROFILE, ProfileRule
 from smhook.values.step import Step
 
 _SCALARS = {stored.MEMORY: "resident memory", stored.DEVICE_MEMORY: "memory held by tensors"}
 _LEAST_POINTS, _MOST_POINTS = 10, 512
 _WARM_UP, _PARTS = 0.2, 4
 _STEPS_BETWEEN_VERDICTS = 5000
+_value = itemgetter(0)
 
 
 class _Floor:
@@ -42,7 +43,7 @@ class _Floor:
 
 
 @dataclass
-class MemoryGrowth(Rule):
+class MemoryGrowth(ProfileRule):
     """Memory keeps growing after the job has warmed up, in the process or on its accelerator.
 
     Its floor must rise through each quarter of the run, so that neither one jump, nor a cache
@@ -50,8 +51,6 @@ class MemoryGrowth(Rule):
     """
 
     needs = f"{_LEAST_POINTS} readings of memory, {FROM_PROFILE}"
-    reads = (Kind.TIMING,)
-    all_workers = True
 
     #: It must grow by `min_bytes`, and by `increase` percent or `bytes_per_step`.
     min_bytes: Amount = 16_000_000
@@ -59,7 +58,7 @@ class MemoryGrowth(Rule):
     bytes_per_step: Amount = 100_000
 
     def start(self) -> None:
-        self._series: dict[tuple[str, str], _Floor] = {}
+        self._series: dict[tuple[str, str], _Floor] = defaultdict(_Floor)
         self._judged_at: int | None = None
 
     def observe(self, step: Step) -> Iterator[Finding]:
@@ -69,8 +68,6 @@ class MemoryGrowth(Rule):
             pairs = zip(gpus["index"].tolist(), gpus["memory_used_bytes"].tolist(), strict=True)
             readings += [(f"memory on GPU {index:.0f}", used) for index, used in pairs]
         for what, value in readings:
-            if (step.worker, what) not in self._series:
-                self._series[step.worker, what] = _Floor()
             self._series[step.worker, what].add(value, Place.of(step))
         if self._judged_at is None:
             self._judged_at = step.global_step
@@ -102,7 +99,3 @@ class MemoryGrowth(Rule):
                     "Look for what the loop keeps from each step: a list of outputs, or a loss "
                     "that is summed without .item() or .detach() and so holds its graph.",
                 )
-
-
-def _value(point: tuple[float, Place]) -> float:
-    return point[0]

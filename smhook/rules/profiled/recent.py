@@ -1,4 +1,4 @@
-"""The base of the rules that judge the times of recent steps."""
+"""The bases of the profiler's rules, and of those that judge the times of recent steps."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,16 +21,19 @@ from smhook.values.step import Step
 FROM_PROFILE = "recorded with profile=True"
 
 
+class ProfileRule(Rule):
+    reads = (Kind.TIMING,)
+    all_workers = True
+
+
 @dataclass
-class RecentSteps(Rule):
+class RecentSteps(ProfileRule):
     """Judges each worker's last `window` steps whenever that many have passed, and at the end.
 
     A job is judged by its training steps, or, if it has none, by the others. Steps that say
     nothing of its usual pace are left out: the first, and those in a profiling window.
     """
 
-    reads = (Kind.TIMING,)
-    all_workers = True
     least_steps: ClassVar[int] = 4
 
     window: Count = 500

@@ -10,9 +10,7 @@ from smhook.profiler.phases import PHASE_NAMES, Phase
 from smhook.profiler.reading import Timing, duration
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Share
-from smhook.rules.profiled.recent import FROM_PROFILE, RecentSteps, seconds_of
-from smhook.rules.rule import Rule
-from smhook.values.info import Kind
+from smhook.rules.profiled.recent import FROM_PROFILE, ProfileRule, RecentSteps, seconds_of
 from smhook.values.statistics import Floats
 from smhook.values.step import Step
 
@@ -142,12 +140,10 @@ def _parts(timings: Sequence[Timing]) -> Floats:
 
 
 @dataclass
-class MaxInitializationTime(Rule):
+class MaxInitializationTime(ProfileRule):
     """The job took long to finish its first step."""
 
     needs = f"the job's first step, {FROM_PROFILE}"
-    reads = (Kind.TIMING,)
-    all_workers = True
 
     #: In minutes.
     threshold: Amount = 20.0

@@ -21,13 +21,9 @@ class _Fallback(logging.Handler):
                 print(printable(self.format(record), keep="\n"), file=sys.stderr, flush=True)
 
 
-def _set_up_logging() -> None:
-    level = logging.getLevelName(os.environ.get("SMHOOK_LOG_LEVEL", "INFO").upper())
-    log.setLevel(level if isinstance(level, int) else logging.INFO)
-    log.addHandler(_Fallback())
-
-
-_set_up_logging()
+_level = logging.getLevelName(os.environ.get("SMHOOK_LOG_LEVEL", "INFO").upper())
+log.setLevel(_level if isinstance(_level, int) else logging.INFO)
+log.addHandler(_Fallback())
 
 
 def printable(text: object, keep: str = "") -> str:

@@ -1,5 +1,6 @@
 """smhook export"""
 
+import contextlib
 import csv
 import functools
 import sys
@@ -84,14 +85,11 @@ def _export_steps(trial: Trial, folder: LocalStore) -> int:
     def wants_histogram(info: TensorInfo) -> bool:
         return declined.isdisjoint(info.collections)
 
-    destination = Destination(folder)
-    export = TensorBoardExport(destination, "", wants_histogram, len(trial.workers()) > 1)
     total = len(trial.steps())
-    try:
+    with contextlib.closing(Destination(folder)) as destination:
+        export = TensorBoardExport(destination, "", wants_histogram, len(trial.workers()) > 1)
         for step in with_progress(tabular.every_step(trial, Mode.GLOBAL), "Exporting", total):
             export.add(step)
-    finally:
-        destination.close()
     return total
 
 

@@ -1,8 +1,7 @@
 """smhook report"""
 
 import os
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -31,16 +30,13 @@ def command(
     """
     from smhook.report.page import render  # needs the report extra
 
-    def progress(parts: Sequence[Any]) -> Iterable[Any]:
-        return with_progress(parts, "Reading", len(parts))
-
     folder, name = os.path.split(output)
     if not name or os.path.isdir(output):
         raise ConfigError(f"--output takes a file, such as {os.path.join(output, 'report.html')}.")
     store = open_store(folder or ".")
     store.check_writable()
     trials = [create_trial(run, training=training) for run in runs]
-    page = render(trials, progress).encode(errors="replace")
+    page = render(trials, lambda parts: with_progress(parts, "Reading")).encode(errors="replace")
     store.put(name, page)
     if as_json:
         print_json({"output": store.url_of(name), "bytes": len(page)})

@@ -31,10 +31,7 @@ def command(
         only = {each.number for each in create_trial(run, training=training).attempts()}
     verdict = verify(store, repair, lambda names: output.with_progress(names, "Verifying"), only)
     if as_json:
-        faults = {
-            "damage": [fault._asdict() for fault in verdict.damage],
-            "repaired": [fault._asdict() for fault in verdict.repaired],
-        }
+        faults = {key: [x._asdict() for x in vars(verdict)[key]] for key in ("damage", "repaired")}
         output.print_json({"run": store.url, "ok": not verdict.damage, **vars(verdict), **faults})
     else:
         for fault in verdict.damage:

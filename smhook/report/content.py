@@ -62,7 +62,7 @@ def describe(trial: Trial, share: float, progress: histories.Progress) -> dict[s
         ],
         "histories": list(histories.histories(timeline, shaped, buckets, progress)),
         "bars": list(_bars(trial, infos)),
-        "time": _time(trial),
+        "time": breakdown(trial).to_json() if trial.has_tensor(stored.STEP) else None,
     }
     return {
         "name": trial.name,
@@ -113,10 +113,6 @@ def _bars(trial: Trial, infos: Sequence[TensorInfo]) -> Iterator[dict[str, Any]]
                 "labels": [names[slot].removeprefix(prefix) for slot in top],
                 "values": last[top].tolist(),
             }
-
-
-def _time(trial: Trial) -> dict[str, Any] | None:
-    return breakdown(trial).to_json() if trial.has_tensor(stored.STEP) else None
 
 
 def _linked(

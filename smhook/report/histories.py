@@ -26,9 +26,10 @@ Progress = Callable[[Sequence[Any]], Iterable[Any]]
 class _Map:
     key: str
     title: str
-    #: Each row's tensor, the slot of its value and, for a ratio, of the value to divide by.
-    rows: list[tuple[TensorInfo, int, int | None]]
+    rows: list[TensorInfo]
     column: int
+    #: Whether each row's value is divided by that of its source.
+    is_ratio: bool = False
 
 
 def main_mode(timeline: Timeline) -> Mode:
@@ -63,26 +64,17 @@ def is_mapped_scalar(info: TensorInfo) -> bool:
 
 
 def _maps(infos: Sequence[TensorInfo]) -> list[_Map]:
-    slots = {info.name: slot for slot, info in enumerate(infos)}
     weights = {info.name for info in infos if info.kind is Kind.WEIGHT}
     biases = {info.name for info in infos if info.kind is Kind.BIAS}
-
-    def rows(chosen: Iterable[TensorInfo]) -> list[tuple[TensorInfo, int, int | None]]:
-        return [(info, slots[info.name], None) for info in chosen]
-
     # A row for each weight is enough to show a layer, and biases are on another scale.
     gradients = [x for x in infos if x.kind is Kind.GRADIENT and x.source not in biases]
-    ratios: list[tuple[TensorInfo, int, int | None]] = [
-        (x, slots[x.name], slots[x.source])
-        for x in infos
-        if x.kind is Kind.UPDATE and x.source is not None and x.source in weights
-    ]
+    updates = [x for x in infos if x.kind is Kind.UPDATE and x.source in weights]
     outputs = [x for x in infos if x.kind in (Kind.OUTPUT, Kind.PREDICTION)]
     maps = [
-        _Map("gradients", "Gradient norm", rows(gradients), _L2),
-        _Map("updates", "Update ratio (update norm / weight norm)", ratios, _L2),
-        _Map("outputs", "Output scale (standard deviation)", rows(outputs), _STD),
-        _Map("dead", "Dead units (share)", rows(filter(is_mapped_scalar, infos)), _MEAN),
+        _Map("gradients", "Gradient norm", gradients, _L2),
+        _Map("updates", "Update ratio (update norm / weight norm)", updates, _L2, is_ratio=True),
+        _Map("outputs", "Output scale (standard deviation)", outputs, _STD),
+        _Map("dead", "Dead units (share)", list(filter(is_mapped_scalar, infos)), _MEAN),
     ]
     return [each for each in maps if each.rows]
 
@@ -96,6 +88,7 @@ def _group(
     progress: Progress,
 ) -> dict[str, Any]:
     names = [info.name for info in infos]
+    slots = {name: slot for slot, name in enumerate(names)}
     bounds = np.append(bucket_starts(len(places), buckets), len(places))
     per_bucket = len(places) // (len(bounds) - 1) * len(names) * len(COLUMNS)
     at_once = max(1, _NUMBERS_AT_ONCE // per_bucket)
@@ -105,21 +98,21 @@ def _group(
         values, known = _read(timeline, names, places[edges[0] : edges[-1]])
         starts = edges[:-1] - edges[0]
         thinned.append(standouts(values, known, starts))
-        mapped.append([standouts(*_cells(each, values, known), starts) for each in maps])
+        mapped.append([standouts(*_cells(each, slots, values, known), starts) for each in maps])
     history = np.concatenate(thinned)
     return {
         "steps": timeline.mode_steps[places[bounds[:-1]]].tolist(),
         "last_steps": timeline.mode_steps[places[bounds[1:] - 1]].tolist(),
         "tensors": {
             name: pack(history[:, slot].T)
-            for slot, name in enumerate(names)
+            for name, slot in slots.items()
             if (history[:, slot] != MISSING).any()
         },
         "maps": [
             {
                 "key": each.key,
                 "title": each.title,
-                "rows": [{"name": x.name, "layer": x.layer} for x, _, _ in each.rows],
+                "rows": [{"name": x.name, "layer": x.layer} for x in each.rows],
                 "values": pack(np.concatenate([part[index] for part in mapped]).T),
             }
             for index, each in enumerate(maps)
@@ -145,11 +138,13 @@ def _read(timeline: Timeline, names: Sequence[str], places: Integers) -> tuple[F
     return values, known
 
 
-def _cells(chosen: _Map, values: Floats, known: Array) -> tuple[Floats, Array]:
-    slots = [slot for _, slot, _ in chosen.rows]
-    cells, has = values[:, slots, chosen.column], known[:, slots, chosen.column]
-    divisors = [divisor for _, _, divisor in chosen.rows if divisor is not None]
-    if divisors:
+def _cells(
+    chosen: _Map, slots: dict[str, int], values: Floats, known: Array
+) -> tuple[Floats, Array]:
+    rows = [slots[x.name] for x in chosen.rows]
+    cells, has = values[:, rows, chosen.column], known[:, rows, chosen.column]
+    if chosen.is_ratio:
+        divisors = [slots[str(x.source)] for x in chosen.rows]
         below = values[:, divisors, chosen.column]
         has &= known[:, divisors, chosen.column] & (below != 0)  # a layer that starts at zero
         with np.errstate(all="ignore"):

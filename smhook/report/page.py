@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from smhook._messages import human_bytes, install_hint, printable, strict_json
+from smhook._messages import install_hint, printable, strict_json
 from smhook._version import __version__
 from smhook.exceptions import SMHookError
 from smhook.reader.trial import Trial
@@ -24,7 +24,7 @@ def render(trials: Sequence[Trial], progress: histories.Progress = iter) -> str:
         for run in runs:
             run["name"] = run["path"]
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    templates.filters |= {"human_bytes": human_bytes, "printable": printable}
+    templates.filters["printable"] = printable
     return templates.from_string(_asset("report.html")).render(
         runs=runs,
         version=__version__,

@@ -1,7 +1,5 @@
 """smhook for XGBoost: pass a `Hook` in `callbacks`. See docs/xgboost.md."""
 
-from importlib.util import find_spec
-
 from smhook import (
     Collection,
     CollectionKeys,
@@ -11,12 +9,11 @@ from smhook import (
     create_trial,
     modes,
 )
-from smhook.adapter import install_hint
+from smhook.adapter import require
 
-if find_spec("xgboost") is None:
-    raise ModuleNotFoundError(install_hint("XGBoost", "xgboost"), name="xgboost")
+require("xgboost", "XGBoost")
 
-from smhook_xgb.hook import Hook, get_hook
+from smhook_xgb.hook import Hook, get_hook  # noqa: E402
 
 __all__ = [
     "Collection",

@@ -1,31 +1,23 @@
 """Attaching the hook to an unchanged script, for `smhook run`."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from xgboost.callback import CallbackContainer, TrainingCallback
+from xgboost.callback import CallbackContainer
 
-from smhook.adapter import Adapter, HookFactory
+from smhook.adapter import Adapter, Function, HookFactory, Patches
 from smhook_xgb.hook import Hook
 
 
 def _attach(make_hook: HookFactory) -> Callable[[], None]:
     """`train`, `cv` and the estimators each make a container, however they were imported."""
-    plain_init = CallbackContainer.__init__
 
-    @functools.wraps(plain_init)
-    def init(
-        self: CallbackContainer, callbacks: Sequence[TrainingCallback], *more: Any, **options: Any
-    ) -> None:
-        has_own = any(isinstance(callback, Hook) for callback in callbacks)
-        hook = None if has_own else make_hook(Hook)
-        if hook is not None:
-            callbacks = [*callbacks, hook]
-        plain_init(self, callbacks, *more, **options)
+    def init(original: Function, self: Any, callbacks: Any, *more: Any, **options: Any) -> None:
+        original(self, Hook.added_to(callbacks, make_hook), *more, **options)
 
-    setattr(CallbackContainer, "__init__", init)  # noqa: B010
-    return lambda: setattr(CallbackContainer, "__init__", plain_init)
+    patches = Patches()
+    patches.wrap(CallbackContainer, "__init__", init)
+    return patches.undo
 
 
 adapter = Adapter(Hook, _attach)

@@ -49,6 +49,22 @@ def test_a_fit_with_its_own_hook_is_left_alone(out_dir, tmp_path, attached):
     assert (len(trial.attempts()), trial.steps()) == (1, [0, 1])
 
 
+def test_undoing_leaves_a_later_patch_by_another_library(out_dir, monkeypatch):
+    monkeypatch.setattr(CallbackContainer, "__init__", CallbackContainer.__init__)
+    undo = adapter.auto_attach(lambda hook_class: hook_class(out_dir))
+    calls, ours = [], CallbackContainer.__init__
+
+    def theirs(*arguments, **options):
+        calls.append(arguments)
+        ours(*arguments, **options)
+
+    CallbackContainer.__init__ = theirs
+    undo()
+    train(BINARY, cancer(), 2)
+    assert len(calls) == 1
+    assert not Path(out_dir).exists()
+
+
 def test_smhook_run(out_dir, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     result = run_cli("run", "--out-dir", out_dir, tmp_path / "train.py", "--fast")

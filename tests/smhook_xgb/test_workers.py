@@ -12,7 +12,8 @@ from tests.helpers import notices
 from tests.smhook_xgb.data import curve
 
 WORKER = """
-import json, sys, zlib
+import json, sys, time, zlib
+from pathlib import Path
 import numpy as np, xgboost
 import smhook_xgb
 from smhook.job import stopping
@@ -22,17 +23,27 @@ from tests.smhook_xgb.data import ObjectsToRoundFour
 tracker, out_dir = json.loads(sys.argv[1]), sys.argv[2]
 made_early = smhook_xgb.Hook(f"{out_dir}-early", strict=True)
 
+class EditToStop(xgboost.callback.TrainingCallback):
+    def __init__(self, hook, file):
+        self.hook, self.file = hook, file
+
+    def after_iteration(self, model, epoch, evals_log):
+        if epoch == 0:
+            self.file.write_text('on_finding = "stop" # edited')
+        if epoch < 3 and not self.hook.recorder.settings.may_stop:
+            time.sleep(1.1)
+
 with xgboost.collective.CommunicatorContext(**tracker):
     rank = xgboost.collective.get_rank()
     x = np.random.default_rng(rank).normal(size=(200, 3))
     data = xgboost.DMatrix(x, x[:, 0] + x[:, 1] ** 2)
 
-    def train(hook, rounds=12):
+    def train(hook, rounds=12, *more):
         history = {}
         booster = xgboost.train(
             {"nthread": 1, "max_depth": 2, "subsample": 0.8}, data, rounds,
             evals=[(data, "train")], evals_result=history, verbose_eval=False,
-            callbacks=[hook] if hook else [],
+            callbacks=[hook, *more] if hook else [],
         )
         return {"model": zlib.crc32(booster.save_raw("json")), "rmse": history["train"]["rmse"]}
 
@@ -47,8 +58,12 @@ with xgboost.collective.CommunicatorContext(**tracker):
         "all": train(hook("all", include_workers="all", **everything)),
     }
     stopping.PATIENCE_SECS = 120
-    stopping = hook("stop", on_finding="stop", rules=[ObjectsToRoundFour])
-    results["stop"], results["after stop"] = train(stopping), train(stopping, 4)
+    stopper = hook("stop", on_finding="stop", rules=[ObjectsToRoundFour])
+    results["stop"], results["after stop"] = train(stopper), train(stopper, 4)
+    file = Path(f"{out_dir}-{rank}.toml")
+    file.write_text('on_finding = "warn"')
+    edited = hook("edited", config_file=file, rules=[ObjectsToRoundFour])
+    results["edited"] = train(edited, 12, EditToStop(edited, file))
     stopping.PATIENCE_SECS = 0.2
     alone = hook("stop-alone", [0], on_finding="stop", rules=[ObjectsToRoundFour])
     results["stop alone"] = train(alone)
@@ -103,6 +118,12 @@ def test_all_workers_stop_at_the_same_round_and_the_next_fit_runs_in_full(launch
     assert (len(results["stop"]["rmse"]), len(results["after stop"]["rmse"])) == (6, 4)
     attempts = smhook.create_trial(f"{out_dir}-stop").attempts()
     assert [attempt.status for attempt in attempts] == ["stopped", "finished"]
+
+
+def test_an_edit_to_stop_in_mid_fit_stops_all_workers_at_the_same_round(launch):
+    out_dir, results = launch
+    assert len(results["edited"]["rmse"]) == 6
+    assert smhook.create_trial(f"{out_dir}-edited").status == "stopped"
 
 
 def test_a_lone_hook_does_not_stop_its_worker(launch):

@@ -140,6 +140,9 @@ class LossNotDecreasing(Rule):
         """What is wrong. If that cannot be told, `skip_reason` says why."""
         context, series, late = self.context, self._series, course.late.mean
         first, early = course.starts[0], course.starts[-1]
+        # A booster's metric covers all the data, so no noise and no accuracy excuses such a rise.
+        if self._is_plain and context.curves.are_metrics and late > 2 * context.first_loss > 0:
+            return f"has risen from {context.first_loss:.3g} to {late:.3g}"
         least = self.diff_percent / 100
         is_trained = self._is_plain and (context.looks_trained or context.beats_guessing)
         has_travelled = not context.pace * series.count < 2 * _BARELY_MOVED

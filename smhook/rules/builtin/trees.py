@@ -21,7 +21,7 @@ _ROWS_IN_A_LEAF = 20
 
 
 class TreesProbe(FedProbe):
-    """A round's deepest tree, `max_depth`, its mean count of leaves, and the training rows.
+    """A round's deepest tree, the depth allowed, its mean count of leaves, and the training rows.
 
     `depth_limit` and `rows` are 0 where there is none, or it is not known.
     """
@@ -84,7 +84,7 @@ class FeatureImportanceOverweight(Rule):
         held = sum(shares[name] for name in top)
         is_narrow = features < self.nfeatures + _FEWEST_FEATURES
         self.skip_reason = "no data: of so few features, one may lead" if is_narrow else None
-        if held <= self.threshold or is_narrow:
+        if not held > self.threshold or is_narrow:  # it is NaN once the gains have overflowed
             return None
         return self.finding(
             step,
@@ -136,9 +136,12 @@ class TreeDepth(Rule):
             if self.context.resumed:
                 self.skip_reason = "the first trees were grown before this attempt"
         if is_shallow:
-            allowed = f", where max_depth is {limit:.0f}" if limit else ""
+            allowed = f", where the parameters allow {limit:.0f}" if limit else ""
             message = f"The first trees are at most {deepest:.0f} deep{allowed}."
-            advice = "Lower gamma, min_child_weight and alpha, and check the labels and features."
+            advice = (
+                "Lower reg_alpha and what a split needs (gamma and min_child_weight; in LightGBM, "
+                "min_split_gain and min_child_samples), and check the labels and features."
+            )
         elif self.depth is None and deepest > _DEEP and leaves * _ROWS_IN_A_LEAF >= rows:
             size = f", with {leaves:.0f} leaves for {rows:.0f} rows" if rows else ""
             message = f"The first trees are up to {deepest:.0f} deep{size}."

@@ -1,0 +1,7 @@
+"""The kit for boosted trees: an adapter subclasses the hook and the model."""
+
+from smhook.adapter.boosting.copies import sleeping_copy
+from smhook.adapter.boosting.hook import BoostingHook
+from smhook.adapter.boosting.model import BoostedModel, Data, Node, Score, Tree
+
+__all__ = ["BoostedModel", "BoostingHook", "Data", "Node", "Score", "Tree", "sleeping_copy"]

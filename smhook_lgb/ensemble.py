@@ -1,0 +1,120 @@
+"""What LightGBM tells of the model being trained, whether by `train` or by `cv`."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from lightgbm import Booster
+
+from smhook.adapter import Array
+from smhook.adapter.boosting import BoostedModel, Data, Node, Score, Tree
+
+
+def read_data(data: Any) -> Data:
+    features, labels = data if isinstance(data, tuple) else (data, None)
+    rows, columns = np.shape(features)
+    labels = None if labels is None else np.asarray(labels, np.float32)
+    return Data((features, labels), rows, columns, labels)
+
+
+def results_of(env: Any) -> Iterator[tuple[Score, bool]]:
+    """Each with whether higher is better."""
+    for eval_set, metric, value, should_rise, *deviation in env.evaluation_result_list:
+        if eval_set == "cv_agg":  # before LightGBM 4.6
+            eval_set, metric = metric.split(" ", 1)
+        yield (eval_set, metric, value, deviation[0] if deviation else None), should_rise
+
+
+class Ensemble(BoostedModel):
+    def __init__(self, env: Any) -> None:
+        self.native, self._results = env.model, list(results_of(env))
+        self._boosters = vars(env.model).get("boosters") or [env.model]
+        self._first = self._boosters[0]
+        self.first_round = self._held = env.begin_iteration or self.rounds() - 1
+
+    def inspect(self) -> None:
+        settings, is_cv = self.parameters(), self._first is not self.native
+        self.feature_names = self._first.feature_name()
+        self.is_classifier = str(settings.get("objective")).startswith(("binary", "multiclass"))
+        self.only_appends = settings["boosting"] == "gbdt" and not is_cv  # folds may stall apart
+        self.obstacles = {"shap": "linear trees have none"} if settings.get("linear_tree") else {}
+        self.importance_types = ("weight", "total_gain")
+        limits = (settings["max_depth"], settings["num_leaves"] - 1)
+        self.depth_limit = min(limit for limit in limits if limit > 0)
+        self.training_rows = self._first.train_set.num_data()
+        self.falling_metrics = [score[1] for score, should_rise in self._results if not should_rise]
+        unlisted = {score[0] for score, _ in self._results} - set(self._first.name_valid_sets)
+        self.training_set = "train" if is_cv else min(unlisted, default=None)
+        # Predicting sets these for the whole process, training included.
+        self._options = {key: settings[key] for key in ("num_threads", "verbosity")}
+
+    def count_round(self) -> None:
+        """A round that finds no split adds no tree."""
+        self._held_before, self._held = self._held, self.rounds()
+
+    def rounds(self) -> int:
+        return int(self._first.current_iteration())
+
+    def parameters(self) -> dict[str, Any]:
+        """The model's text has them all, each under its main name."""
+        values = dict(re.findall(r"^\[(\w+): (.+)\]$", self._first.model_to_string(1), re.M))
+        for name, text in values.items():
+            with contextlib.suppress(ValueError):
+                values[name] = json.loads(text)
+        return values
+
+    def importance(self) -> dict[str, dict[str, float]]:
+        splits, gains = (
+            np.sum([booster.feature_importance(kind, -1) for booster in self._boosters], axis=0)
+            for kind in ("split", "gain")
+        )
+        return {
+            kind: {name: float(sums[i]) for i, name in enumerate(self.feature_names) if splits[i]}
+            for kind, sums in (("weight", splits), ("total_gain", gains))
+        }
+
+    def latest_trees(self) -> list[Tree]:
+        trees = self._first.dump_model(1, self._held_before)["tree_info"]
+        return [_tree(tree["tree_structure"]) for tree in trees]
+
+    def predictions(self, data: Data) -> Array:
+        return self._predict(self._boosters, data.native[0])
+
+    def shap(self, data: Data, first_round: int) -> Array:
+        features = data.native[0].toarray() if hasattr(data.native[0], "nnz") else data.native[0]
+        # Copies: a booster that has been explained and then grows crashes when explained again.
+        new = [Booster(model_str=x.model_to_string(-1, first_round)) for x in self._boosters]
+        values = self._predict(new, features, pred_contrib=True)
+        is_flat = values.shape[1] == data.columns + 1
+        return values if is_flat else values.reshape(data.rows, -1, data.columns + 1)
+
+    def _predict(self, boosters: list[Booster], features: Any, **options: Any) -> Array:
+        each = [booster.predict(features, **options, **self._options) for booster in boosters]
+        return np.asarray(np.mean(each, axis=0))
+
+
+def _tree(root: dict[str, Any]) -> Tree:
+    """Nodes are numbered level by level."""
+    dumped, levels, left_of = [root], [[0]], {}
+    for level in levels:
+        first = len(dumped)
+        for node in (node for node in level if "left_child" in dumped[node]):
+            left_of[node] = len(dumped)
+            dumped += (dumped[node]["left_child"], dumped[node]["right_child"])
+        if len(dumped) > first:
+            levels.append(list(range(first, len(dumped))))
+    return Tree(levels, lambda node: _node(dumped[node], left_of.get(node)))
+
+
+def _node(node: dict[str, Any], left: int | None) -> Node:
+    if left is None:
+        return Node(float(node["leaf_value"]), float(node.get("leaf_weight", 0)))
+    test, is_numeric = node["threshold"], node["decision_type"] == "<="
+    # Where training saw no missing value, one counts as 0.
+    is_left = test >= 0 if is_numeric and node["missing_type"] == "None" else node["default_left"]
+    split = (float(node["split_gain"]), float(node["internal_weight"]), node["split_feature"])
+    rest = (float(test), ()) if is_numeric else (np.nan, test.split("||"))
+    return Node(*split, (left, left + 1, left if is_left else left + 1), *rest)

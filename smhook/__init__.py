@@ -1,4 +1,4 @@
-"""A debugger for training jobs. The hooks are in smhook_torch, smhook_tf, smhook_mx, smhook_xgb."""
+"""A debugger for training jobs. Each framework's hook is in its own package, as smhook_torch."""
 
 from smhook._version import __version__
 from smhook.config.collection import Collection, CollectionKeys

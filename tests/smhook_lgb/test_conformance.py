@@ -3,13 +3,13 @@ import numpy as np
 from lightgbm.callback import EarlyStopException
 
 import smhook_lgb
-from tests.conformance.driver import Driver
-from tests.conformance.suite import Conformance
+from smhook.testing import Conformance, Driver
+from smhook_lgb import auto
 from tests.smhook_lgb.data import BINARY, RANDOM, cancer, train
 
 
 class LightGBMDriver(Driver):
-    hook_class = smhook_lgb.Hook
+    hook_class, adapter = smhook_lgb.Hook, auto.adapter
     collections = ("predictions", "labels", "full_shap", "feature_importance")
     tolerance = 1e-5
 
@@ -54,6 +54,9 @@ class LightGBMDriver(Driver):
 
     def state(self):
         return [np.frombuffer(self.booster.model_to_string().encode(), np.uint8)]
+
+    def patched_functions(self):
+        return [(lightgbm, "train"), (lightgbm, "cv")]
 
     def attachments(self):
         return EarlyStopException.__init__, lightgbm.train

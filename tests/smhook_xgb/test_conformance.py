@@ -3,11 +3,12 @@ import xgboost
 
 import smhook_xgb
 from smhook.testing import Conformance, Driver
+from smhook_xgb import auto
 from tests.smhook_xgb.data import BINARY, RANDOM, cancer, train
 
 
 class XGBoostDriver(Driver):
-    hook_class = smhook_xgb.Hook
+    hook_class, adapter = smhook_xgb.Hook, auto.adapter
     collections = ("predictions", "labels", "full_shap", "feature_importance")
     tolerance = 1e-6
 
@@ -48,6 +49,9 @@ class XGBoostDriver(Driver):
 
     def state(self):
         return [np.frombuffer(self.booster.save_raw("json"), np.uint8)]
+
+    def patched_functions(self):
+        return [(xgboost.callback.CallbackContainer, "__init__")]
 
     def attachments(self):
         return self.booster.attributes() if self.booster else {}, xgboost.train

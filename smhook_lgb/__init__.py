@@ -13,7 +13,7 @@ from smhook.adapter import require
 
 require("lightgbm", "LightGBM")
 
-from smhook_lgb.hook import Hook, get_hook  # noqa: E402
+from smhook_lgb.hook import Hook, get_hook
 
 __all__ = [
     "Collection",

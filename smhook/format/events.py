@@ -42,10 +42,6 @@ def _tensor_head(dtype: str, shape: Sequence[int]) -> Tensor:
     return Tensor(dtype=dtypes.CODES[dtype], tensor_shape=Shape(dim=dims))
 
 
-def _tag(name: str) -> bytes:
-    return Value(tag=name).SerializeToString()
-
-
 @functools.lru_cache(maxsize=16384)
 def _before_content(name: str, dtype: str, shape: tuple[int, ...], size: int) -> bytes:
     """The summary field up to the tensor's bytes, which come last and so need no copy."""
@@ -53,7 +49,7 @@ def _before_content(name: str, dtype: str, shape: tuple[int, ...], size: int) ->
     # From the inside out: tensor_content, tensor, value, summary.
     for earlier_fields, key in (
         (_tensor_head(dtype, shape).SerializeToString(), b"\x22"),
-        (_tag(name), b"\x42"),
+        (Value(tag=name).SerializeToString(), b"\x42"),
         (b"", b"\x0a"),
         (b"", b"\x2a"),
     ):

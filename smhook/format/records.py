@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from smhook.format import dtypes
 from smhook.model.mode import Mode
-from smhook.values.info import Kind, Shard, Spec, TensorInfo
+from smhook.values.info import Spec, TensorInfo
 from smhook.values.step import Block, Step
 
 STEP = "smhook/step"
@@ -23,7 +24,7 @@ TIMESTAMP = ("timestamp",)
 
 MALFORMED = (
     *(ValueError, TypeError, LookupError, AttributeError),
-    *(OverflowError, RecursionError, struct.error, zlib.error),
+    *(OverflowError, RecursionError, struct.error, zlib.error, msgspec.DecodeError),
 )
 
 #: mode_step, layout number, scalar count, whole tensor count, mode.
@@ -44,6 +45,10 @@ class Layout(NamedTuple):
     asked: tuple[tuple[str, tuple[str, ...] | None], ...] | None = None
 
     @property
+    def names(self) -> list[str]:
+        return [*self.scalars, *self.shaped]
+
+    @property
     def shaped(self) -> list[str]:
         """The names whose dtype and shape each step record gives, in that order."""
         return [*(name for names, _ in self.blocks for name in names), *self.whole]
@@ -56,14 +61,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Layout":
-        asked = data.get("asked")
-        layout = cls(
-            _texts(data["scalars"]),
-            tuple(_spec(*spec) for spec in data["scalar_specs"]),
-            tuple((_texts(names), _texts(columns)) for names, columns in data["blocks"]),
-            _texts(data["whole"]),
-            None if asked is None else tuple(_asked(*each) for each in asked),
-        )
+        layout = msgspec.convert([data.get(field) for field in cls._fields], cls)
+        _check_specs(layout.scalar_specs)
         if len(layout.scalars) != len(layout.scalar_specs):
             raise ValueError("it has not one spec for each scalar")
         if any(set(spec.shape) - {1} for spec in layout.scalar_specs):
@@ -93,18 +92,13 @@ def info_to_json(info: TensorInfo) -> dict[str, Any]:
 
 
 def info_from_json(data: Mapping[str, Any]) -> TensorInfo:
-    shard = data.get("shard")
-    keys = ("layer", "layer_type", "model", "source", "curve")
+    keys = ("layer", "layer_type", "model", "source", "curve")  # an adapter may give any object
     texts = {key: str(data[key]) for key in keys if key in data}
-    return TensorInfo(
-        str(data["name"]),
-        Kind(data["kind"]),
-        order=int(data["order"]) if "order" in data else None,
-        shard=shard
-        and Shard(_sizes(shard["offset"]), _sizes(shard["whole_shape"]), bool(shard["is_norm"])),
-        collections=_texts(data.get("collections", ())),
-        **texts,
-    )
+    info = msgspec.convert({**data, **texts}, TensorInfo, strict=False)
+    if info.shard:
+        _check_sizes(info.shard.offset)
+        _check_sizes(info.shard.whole_shape)
+    return info
 
 
 def layout_of(step: Step, whole: Iterable[str]) -> Layout:
@@ -164,31 +158,20 @@ def _encode_specs(specs: tuple[Spec, ...]) -> bytes:
 @functools.lru_cache(maxsize=16)
 def _decode_specs(data: bytes, count: int) -> tuple[Spec, ...]:
     text = zlib.decompressobj().decompress(data, 1024 * count)
-    specs = tuple(_spec(*spec) for spec in json.loads(text))
+    specs = msgspec.json.decode(text, type=tuple[Spec, ...])
+    _check_specs(specs)
     if len(specs) != count:
         raise ValueError(f"it has {len(specs)} shapes for {count} tensors")
     return specs
 
 
-def _asked(name: str, columns: Any) -> tuple[str, tuple[str, ...] | None]:
-    return str(name), None if columns is None else _texts(columns)
+def _check_specs(specs: Iterable[Spec]) -> None:
+    for dtype, shape in specs:
+        if dtype not in dtypes.CODES:
+            raise ValueError(f"{dtype!r} is not a dtype")
+        _check_sizes(shape)
 
 
-def _spec(dtype: str, shape: Iterable[int]) -> Spec:
-    if dtype not in dtypes.CODES:
-        raise ValueError(f"{dtype!r} is not a dtype")
-    return Spec(dtype, _sizes(shape))
-
-
-def _sizes(values: Iterable[int]) -> tuple[int, ...]:
-    sizes = tuple(values)
-    if len(sizes) > 64 or not all(isinstance(n, int) and 0 <= n < 2**62 for n in sizes):
+def _check_sizes(sizes: tuple[int, ...]) -> None:
+    if len(sizes) > 64 or not all(0 <= n < 2**62 for n in sizes):
         raise ValueError(f"{sizes} is not a shape")
-    return sizes
-
-
-def _texts(values: Iterable[str]) -> tuple[str, ...]:
-    texts = tuple(values)
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("a name is not a string")
-    return texts

@@ -74,7 +74,7 @@ class Earlier:
 
     @property
     def header(self) -> Header:
-        return self.journal.header or Header()
+        return self.journal.settings
 
     @cached_property
     def trail(self) -> Trail:

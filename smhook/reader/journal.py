@@ -71,11 +71,15 @@ class Journal(ABC):
         self.scalar_starts: Integers = np.empty(0, np.int64)
 
     @property
+    def settings(self) -> Header:
+        """The header, or the defaults if it was lost."""
+        return self.header or Header()
+
+    @property
     def passed(self) -> int:
         """The first global step that this worker may not have finished."""
         after_rows = int(self.rows["global_step"][-1]) + 1 if len(self.rows) else 0
-        start = self.header.start.global_step if self.header else 0
-        return max(after_rows, self.progress.global_step, start)
+        return max(after_rows, self.progress.global_step, self.settings.start.global_step)
 
     @property
     def is_void(self) -> bool:

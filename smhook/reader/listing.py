@@ -34,7 +34,7 @@ class Listing:
     def names(self) -> set[str]:
         views = self.timeline.views
         layouts = (self.layout(view, number) for view in views for number in view.used_layouts)
-        return {name for layout in layouts for name in (*layout.scalars, *layout.shaped)}
+        return {name for layout in layouts for name in layout.names}
 
     @functools.cached_property
     def steps(self) -> Array:

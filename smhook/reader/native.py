@@ -48,19 +48,15 @@ class NativeJournal(Journal):
         self._locations: Integers = np.empty((0, 3), np.int64)
         self._location_starts: Integers = np.empty(0, np.int64)
 
-    def plan(self, segments: list[Segment], indexes: dict[int, int]) -> list[Span] | None:
-        """What `catch_up` will need, or None if nothing is new. `indexes` has sizes by start."""
+    def plan(self, segments: list[Segment], indexes: dict[int, Span]) -> list[Span] | None:
+        """What `catch_up` will need, or None if nothing is new. `indexes` are by their starts."""
         stream = self.stream
         stream.set_segments(segments)
         if stream.end > self._seen_end and not stream.is_unbroken(0, stream.end):
             stream.list_again()  # a listing can miss both a merged segment and its pieces
         if stream.end == self._seen_end or stream.end <= self._read_to:
             return None
-        self._unread_indexes = {
-            start: (paths.index(self.name, start), 0, size)
-            for start, size in indexes.items()
-            if start >= self._read_to
-        }
+        self._unread_indexes = {at: span for at, span in indexes.items() if at >= self._read_to}
         if self._unread_indexes:
             return list(self._unread_indexes.values())
         return list(stream.pieces(self._read_to, self._read_to + SCAN_BYTES))
@@ -243,7 +239,7 @@ class NativeJournal(Journal):
             layout, number = Layout.from_json(data), int(data["number"])
             if self.layouts.setdefault(number, layout) != layout:
                 raise ValueError(f"layout {number} is already another")
-            for name in {*layout.scalars, *layout.shaped}.difference(self.infos):
+            for name in set(layout.names).difference(self.infos):
                 self.infos[name] = TensorInfo(name, Kind.CUSTOM)
         elif tag == records.NOTE:
             step = None if data["global_step"] is None else int(data["global_step"])

@@ -16,12 +16,12 @@ _BATCH_BYTES = 64 << 20
 
 @dataclass
 class WriterFiles:
-    """The files of one step stream: segments, and the size of each index by its start."""
+    """The files of one step stream: segments, and each index by its start."""
 
     attempt: AttemptId
     worker: str
     segments: list[Segment] = field(default_factory=list)
-    indexes: dict[int, int] = field(default_factory=dict)
+    indexes: dict[int, Span] = field(default_factory=dict)
 
 
 def list_writers(store: Store, prefix: str = "") -> dict[str, WriterFiles]:
@@ -31,7 +31,7 @@ def list_writers(store: Store, prefix: str = "") -> dict[str, WriterFiles]:
         if name := paths.parse_segment(path):
             files = writers.setdefault(name.writer, WriterFiles(name.attempt, name.worker))
             if name.is_index:
-                files.indexes[name.start] = size
+                files.indexes[name.start] = paths.index(name.writer, name.start), 0, size
             else:
                 files.segments.append(Segment(name.start, name.start + size, path))
     newest = max((files.attempt.generation for files in writers.values()), default=0)

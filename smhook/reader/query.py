@@ -70,7 +70,7 @@ def steps_with(
 def names_in(view: View, rows: Sequence[int] | Array, listing: Listing | None = None) -> set[str]:
     numbers = np.unique(view.rows["layout"][rows]).tolist()
     layouts = (listing.layout(view, x) if listing else view.journal.layouts[x] for x in numbers)
-    return {name for layout in layouts for name in (*layout.scalars, *layout.shaped)}
+    return {name for layout in layouts for name in layout.names}
 
 
 def steps(timeline: Timeline, global_steps: Integers, worker: str | None) -> Iterator[Step]:

@@ -1,28 +1,15 @@
 """A run's journals, kept up to date with its files."""
 
 import copy
-from collections.abc import Sequence
-from typing import Protocol
 
 from smhook._messages import nearest
 from smhook.exceptions import RunNotFound
 from smhook.format import paths, run_file
 from smhook.reader import smdebug
-from smhook.reader.journal import Journal
 from smhook.reader.native_source import NativeSource
 from smhook.reader.timeline import Timeline, Window
 from smhook.reader.trainings import newest_launch, sort_into_trainings
 from smhook.storage import Store
-
-
-class JournalSource(Protocol):
-    """The journals of a run in one format."""
-
-    @property
-    def journals(self) -> Sequence[Journal]: ...
-
-    def refresh(self) -> bool:
-        """Look at the store again, and return whether anything is new."""
 
 
 class Run:
@@ -101,7 +88,7 @@ class Run:
         self.timeline = Timeline(self.trainings.get(self.name, ()), self._attempt, self._window)
 
 
-def _open_sources(store: Store) -> list[JournalSource]:
+def _open_sources(store: Store) -> list[smdebug.SmdebugSource | NativeSource]:
     """What smdebug wrote in the folder, if anything, is attempt 0. smhook's own come after."""
     earlier = [smdebug.SmdebugSource(store)] if smdebug.is_present(store) else []
     try:

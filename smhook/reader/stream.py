@@ -127,15 +127,10 @@ class StepStream:
         outer = [(group[0][0], group[-1][1]) for group in groups]
         for group, (base, _), data in zip(groups, outer, self._read_all(outer), strict=True):
             for start, end in group:
-                is_held = end - base <= len(data)  # else there is a hole in the group
-                yield (
-                    memoryview(data)[start - base : end - base]
-                    if is_held
-                    else self._one(start, end)
-                )
-
-    def _one(self, start: int, end: int) -> memoryview:
-        return memoryview(self.read(start, end))
+                if end - base <= len(data):
+                    yield memoryview(data)[start - base : end - base]
+                else:  # there is a hole in the group
+                    yield memoryview(self.read(start, end))
 
     def _read_all(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         for tries_left in (3, 2, 1, 0):

@@ -130,7 +130,7 @@ def _uses(timeline: Timeline) -> dict[str, Counter[str]]:
                 form = "statistics" if columns else "shape"
                 for name in names:
                     uses[name].update({form: count, "numbers": count * len(columns)})
-            for name in {*layout.scalars, *layout.shaped}:
+            for name in set(layout.names):
                 uses[name]["steps"] += count
                 uses[name]["last"] = max(uses[name]["last"], int(view.global_steps[-1 - from_end]))
     every = itertools.chain.from_iterable(uses.items() for uses in by_worker.values())

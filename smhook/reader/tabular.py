@@ -1,16 +1,11 @@
 """A run's scalars and statistics as one long table."""
 
-from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
-from smhook._messages import install_hint
 from smhook.model.mode import Mode
 from smhook.reader.step_axis import StepAxis
 from smhook.reader.steps import without
 from smhook.values.step import Step
-
-if TYPE_CHECKING:
-    import pandas
 
 #: `step` counts within `mode`. A scalar's statistic is "value".
 COLUMNS = ("global_step", "mode", "step", "wall_time", "worker", "tensor", "statistic", "value")
@@ -40,12 +35,3 @@ def rows_of(step: Step) -> Iterator[Row]:
         for name, row in zip(block.names, block.values.tolist(), strict=True):
             for column, value in zip(block.columns, row, strict=True):
                 yield (*place, step.wall_time, step.worker, name, column, value)
-
-
-def to_pandas(trial: StepAxis, mode: Mode, names: Container[str]) -> "pandas.DataFrame":
-    try:
-        import pandas
-    except ImportError:
-        raise ImportError(install_hint("pandas", "pandas")) from None
-    rows = [row for step in every_step(trial, mode) for row in rows_of(step) if row[5] in names]
-    return pandas.DataFrame(rows, columns=list(COLUMNS))

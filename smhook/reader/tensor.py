@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from smhook._messages import nearest
 from smhook.exceptions import ShapeUnavailableForStep, TensorUnavailableForStep
 from smhook.model.mode import Mode, as_mode
@@ -52,12 +50,11 @@ class Tensor:
         return steps if n is None else steps[max(0, len(steps) - n) :]
 
     def workers(self, step_num: int, mode: Mode = Mode.GLOBAL) -> list[str]:
-        _, holders = self._holders(step_num, mode, None)
+        holders = self._holders(step_num, mode, None)
         return sorted({view.journal.worker for view, _ in holders}, key=lambda x: (len(x), x))
 
     def value(self, step_num: int, mode: Mode = Mode.GLOBAL, worker: str | None = None) -> Array:
-        _, holders = self._holders(step_num, mode, worker)
-        view, row = holders[0]
+        view, row = self._holders(step_num, mode, worker)[0]
         is_shard = worker is None and view.journal.infos[self.name].shard is not None
         if not is_shard and self.name in view.journal.layout(row).whole:
             return view.journal.tensor(row, self.name)  # one read: the index gives its place
@@ -162,7 +159,7 @@ class Tensor:
         return stored
 
     def _refuse_if_evicted(self, step_num: int, mode: Mode, worker: str | None) -> None:
-        for view, row in self._holders(step_num, mode, worker)[1]:
+        for view, row in self._holders(step_num, mode, worker):
             if self.name in view.journal.layout(row).whole and view.journal.is_evicted(row):
                 raise TensorUnavailableForStep(
                     f"{self.name} at step {step_num} was removed to keep the run under max_bytes."
@@ -173,10 +170,8 @@ class Tensor:
         choice = f"include_collections=[{named[0]!r}]" if named else "include_regex"
         return f"select it with {choice} and, with a reduction_config, set save_raw_tensor=True"
 
-    def _holders(
-        self, step_num: int, mode: Mode, worker: str | None
-    ) -> tuple[int, list[tuple[View, int]]]:
-        """The global step, and for each worker that has the tensor there, its latest row."""
+    def _holders(self, step_num: int, mode: Mode, worker: str | None) -> list[tuple[View, int]]:
+        """For each worker that has the tensor at this step, its latest row."""
         global_step = self._trial._locate_listed(step_num, as_mode(mode))
         listing = self._trial._listing(self._trial._timeline)
         holders, hint = [], ""
@@ -186,19 +181,18 @@ class Tensor:
                 if self.name in layout.scalars or self.name in layout.shaped:
                     holders.append((view, row))
                     break
-                stored = view.journal.layout(row)
-                if self.name in stored.scalars or self.name in stored.shaped:
+                if self.name in view.journal.layout(row).names:
                     hint = f" {HEALTH_HINT}"
         if not holders:
             by = "" if worker is None else f" by {worker}"
             raise TensorUnavailableForStep(
                 f"{self.name} was not saved at step {step_num}{by}.{hint}"
             )
-        return global_step, holders
+        return holders
 
     def _step(self, step_num: int, mode: Mode, worker: str | None) -> Step:
-        global_step, holders = self._holders(step_num, mode, worker)
-        view, wanted = holders[0][0], np.array([global_step])
+        view, row = self._holders(step_num, mode, worker)[0]
+        wanted = view.global_steps[[row]]
         if worker is not None or view.journal.infos[self.name].shard is None:
             step = next(read_steps(view, wanted))
         else:

@@ -76,7 +76,6 @@ class Timeline:
         chief_alone: bool = False,
     ) -> None:
         """With `chief_alone`, the other workers were not read, and no step waits for them."""
-        self._chief_alone = chief_alone
         #: The journals of each attempt, the chief's first.
         self.attempts: dict[int, list[Journal]] = {}
         for journal in sorted(journals, key=_order):
@@ -92,13 +91,14 @@ class Timeline:
                 self.views[:0] = [View(journal, superseded_from) for journal in group]
                 superseded_from = min(superseded_from, _header(group).start.global_step)
         self.latest = self.attempts[self.views[-1].journal.attempt] if self.views else []
-        self.global_steps, self.modes, self.mode_steps, self.complete = self._steps()
+        passed = {n: x[0].passed if chief_alone else _passed(x) for n, x in self.attempts.items()}
+        self.global_steps, self.modes, self.mode_steps, self.complete = self._steps(passed)
         first, end = window or (None, None)
         self._listed = (self.global_steps >= (first or 0)) & (
             self.global_steps < (_NEVER if end is None else end)
         )
         #: Every step before this one is either complete or will never be saved.
-        self.passed = self._passed(self.latest) if self.latest else 0
+        self.passed = passed[self.latest[0].attempt] if self.latest else 0
 
     def _make_room_for_late_steps(self) -> None:
         """An attempt that carried on repeats no step, even if more of the last one arrive later."""
@@ -109,14 +109,10 @@ class Timeline:
             if by.global_step:
                 group[:] = [Postponed(journal, by) for journal in group]
 
-    def _passed(self, group: Sequence[Journal]) -> int:
-        return group[0].passed if self._chief_alone else _passed(group)
-
-    def _steps(self) -> tuple[Integers, Array, Integers, Array]:
+    def _steps(self, passed: dict[int, int]) -> tuple[Integers, Array, Integers, Array]:
         if not self.views:
             empty = np.empty(0, np.int64)
             return empty, empty, empty, empty.astype(bool)
-        passed = {number: self._passed(group) for number, group in self.attempts.items()}
         # Most workers have saved the very steps that the one before them has.
         views = self.views[:1] + [
             view
@@ -140,7 +136,7 @@ class Timeline:
         infos: dict[str, TensorInfo] = {}
         for view in sorted(self.views, key=lambda view: -view.journal.attempt):
             for layout in map(view.journal.layouts.__getitem__, view.used_layouts):
-                for name in (*layout.scalars, *layout.shaped):
+                for name in layout.names:
                     infos.setdefault(name, view.journal.infos[name])
         return infos
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from smhook.cluster.process import this_launch
-from smhook.reader.journal import Header, Journal
+from smhook.reader.journal import Journal
 
 HYPERPARAMETERS = "hyperparameters"
 
@@ -24,7 +24,7 @@ class TrainingInfo:
 def sort_into_trainings(journals: Iterable[Journal]) -> dict[str, list[Journal]]:
     """By name, oldest first. Each has its journals by attempt."""
     begun = [x for x in journals if x.header is not None or len(x.rows)]
-    begun.sort(key=lambda x: (x.attempt, not _is_chief(x), _header(x).wall_time))
+    begun.sort(key=lambda x: (x.attempt, x.settings.chief != x.worker, x.settings.wall_time))
     leaders: dict[int, Journal] = {}
     trainings: dict[str, list[Journal]] = {}
     for journal in begun:
@@ -44,9 +44,9 @@ def newest_launch(trainings: Mapping[str, Sequence[Journal]]) -> list[str]:
         return []
     newest = max(trainings.values(), key=lambda journals: journals[-1].attempt)
     chief = next(x for x in newest if x.attempt == newest[-1].attempt)
-    theirs = of_launch(trainings, _header(chief).launch)
+    theirs = of_launch(trainings, chief.settings.launch)
     own = of_launch(trainings, this_launch())
-    began = min(_header(x).wall_time for x in newest if _header(x).launch == _header(chief).launch)
+    began = min(x.settings.wall_time for x in newest if x.settings.launch == chief.settings.launch)
     is_beside = any(
         x.ending is None or x.ending.wall_time > began for name in own for x in trainings[name]
     )
@@ -54,13 +54,5 @@ def newest_launch(trainings: Mapping[str, Sequence[Journal]]) -> list[str]:
 
 
 def of_launch(trainings: Mapping[str, Sequence[Journal]], launch: str) -> list[str]:
-    names = [k for k, each in trainings.items() if any(_header(x).launch == launch for x in each)]
+    names = [k for k, each in trainings.items() if any(x.settings.launch == launch for x in each)]
     return sorted(names, key=lambda name: trainings[name][-1].attempt)
-
-
-def _header(journal: Journal) -> Header:
-    return journal.header or Header()
-
-
-def _is_chief(journal: Journal) -> bool:
-    return _header(journal).chief == journal.worker

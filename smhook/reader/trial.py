@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from smhook import notebook
-from smhook._messages import nearest
+from smhook._messages import install_hint, nearest
 from smhook.config import checks
 from smhook.config.collection import Collection
 from smhook.exceptions import (
@@ -196,4 +196,10 @@ class Trial(StepAxis):
     ) -> "pandas.DataFrame":
         """Every scalar and stored statistic, one number a row: see `tabular.COLUMNS`."""
         names = set(self.with_health().tensor_names(regex=regex))
-        return tabular.to_pandas(self, as_mode(mode), names)
+        steps = tabular.every_step(self, as_mode(mode))
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError(install_hint("pandas", "pandas")) from None
+        rows = [row for step in steps for row in tabular.rows_of(step) if row[5] in names]
+        return pandas.DataFrame(rows, columns=list(tabular.COLUMNS))

@@ -12,7 +12,6 @@ from smhook.reader import smdebug
 from smhook.reader.native import NativeJournal
 from smhook.reader.native_source import WriterFiles, list_writers
 from smhook.reader.stored import Fault, StoredTensor, decode_stored
-from smhook.reader.stream import StepStream
 from smhook.storage import Store
 
 _BATCH_BYTES = 32 << 20
@@ -80,11 +79,11 @@ class _WriterCheck:
     def __init__(self, store: Store, name: str, files: WriterFiles, verdict: Verdict) -> None:
         self._store = store
         self._name = name
-        self._files = files
+        self._indexes = files.indexes
         self._verdict = verdict
         self.journal = NativeJournal(store, name, files.attempt.number, files.worker)
         self.journal.on_fault = verdict.damage.append
-        self._stream: StepStream = self.journal.stream
+        self._stream = self.journal.stream
         self._stream.set_segments(files.segments)
 
     def check_steps(self, repair: bool) -> None:
@@ -102,7 +101,8 @@ class _WriterCheck:
         if promised > end:
             self._verdict.damage.append(self.journal.fault_at(end, "it is cut short or missing"))
         elif end < self._stream.end:
-            self._verdict.remarks.append(f"The last record, {self._where(end)}, is unfinished.")
+            where = "in {} at offset {}".format(*self._stream.place(end))
+            self._verdict.remarks.append(f"The last record, {where}, is unfinished.")
         if repair:
             self._store.delete(paths.index(self._name, start) for start in faults)
             for index in unindexed:
@@ -136,17 +136,14 @@ class _WriterCheck:
         if evicted:
             self._verdict.remarks.append(f"max_bytes removed {evicted} tensors of {self._name}.")
 
-    def _where(self, offset: int) -> str:
-        return "in {} at offset {}".format(*self._stream.place(offset))
-
     def _index_fault(self, start: int, cause: object) -> Fault:
         url = self._store.url_of(paths.index(self._name, start))
         return Fault(url, 0, f"The index {url} is damaged: {cause}. --repair rebuilds it.")
 
     def _stored_indexes(self) -> tuple[dict[int, Index], dict[int, Fault]]:
-        spans = {at: (paths.index(self._name, at), 0, n) for at, n in self._files.indexes.items()}
         stored, faults = {}, {}
-        for start, data in zip(spans, self._store.read_present(list(spans.values())), strict=True):
+        found = self._store.read_present(list(self._indexes.values()))
+        for start, data in zip(self._indexes, found, strict=True):
             try:
                 index = Index.decode(data or b"")
                 if index.start != start:

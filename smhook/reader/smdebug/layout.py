@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from smhook.storage import Store
+
 COLLECTIONS, EVENTS, INDEX = "collections", "events", "index"
 END_MARKER = "training_job_end.ts"
 
@@ -24,8 +26,9 @@ class File(NamedTuple):
     size: int
 
 
-def files_of(folder: str, sizes: dict[str, int]) -> dict[StepKey, File]:
+def files_in(store: Store, folder: str) -> dict[StepKey, File]:
     """Those files of a folder's listing that are smdebug's."""
+    sizes = store.sizes(folder)
     matches = filter(None, map(_FILES[folder].fullmatch, sorted(sizes)))
     return {StepKey(int(x["step"]), _worker(x["worker"])): File(x[0], sizes[x[0]]) for x in matches}
 

@@ -38,8 +38,7 @@ class Place(NamedTuple):
 def split_reduction(tag: str) -> tuple[str, str] | None:
     """The tensor and the statistic that a record holds, if it holds one."""
     match = _REDUCTION.fullmatch(tag)
-    is_known = match is not None and match["column"] in statistics.ALL
-    return (match["name"], match["column"]) if match and is_known else None
+    return (match["name"], match["column"]) if match and match["column"] in statistics.ALL else None
 
 
 def parse(record: Buffer, tag: str) -> Array:

@@ -12,7 +12,7 @@ from smhook.reader.journal import Ending, Header, Journal
 from smhook.reader.smdebug import layout, naming, records, steps
 from smhook.reader.smdebug.collections import StoredCollections
 from smhook.reader.smdebug.journal import SmdebugJournal
-from smhook.reader.smdebug.layout import COLLECTIONS, EVENTS, INDEX, File, StepKey
+from smhook.reader.smdebug.layout import COLLECTIONS, EVENTS, INDEX, File, StepKey, files_in
 from smhook.reader.smdebug.records import Place
 from smhook.reader.smdebug.steps import SavedStep
 from smhook.storage import Store
@@ -28,7 +28,7 @@ _MANY_STEPS = 500
 
 def is_present(store: Store) -> bool:
     """Whether smdebug wrote here. A job that was killed early has not every folder."""
-    return any(_list(store, folder) for folder in (COLLECTIONS, INDEX, EVENTS))
+    return any(files_in(store, folder) for folder in (COLLECTIONS, INDEX, EVENTS))
 
 
 def verify(store: Store) -> list[str]:
@@ -78,9 +78,9 @@ class SmdebugSource:
         if began < self._fresh_until:
             return False
         # Asked first, so that the listing has all that a job which has ended wrote.
-        was_ended, self._ended = self._ended, self._has_end_marker()
+        was_ended, self._ended = self._ended, self._store.exists(layout.END_MARKER)
         has_new_collections = self._read_collections()
-        indexes, event_files = _list(self._store, INDEX), _list(self._store, EVENTS)
+        indexes, event_files = files_in(self._store, INDEX), files_in(self._store, EVENTS)
         found = {key: (indexes.get(key), event_files.get(key)) for key in indexes | event_files}
         listing_secs = time.monotonic() - began
         changed = found != self._read_from or has_new_collections or self._ended != was_ended
@@ -104,14 +104,8 @@ class SmdebugSource:
             self._read_numbers([self._steps[key] for key in batch if key in self._steps])
         self.journals = self._make_journals()
 
-    def _has_end_marker(self) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            self._store.read(layout.END_MARKER)
-            return True
-        return False
-
     def _read_collections(self) -> bool:
-        listed = _list(self._store, COLLECTIONS)
+        listed = files_in(self._store, COLLECTIONS)
         new = [file for key, file in listed.items() if self._collection_files.get(key) != file]
         self._collection_files = listed
         for file, data in zip(new, self._read_json_files(new), strict=True):
@@ -224,7 +218,3 @@ class SmdebugSource:
                 log.warning("smhook: %s", line)
         self._reported.update(lines)
         return lines
-
-
-def _list(store: Store, folder: str) -> dict[StepKey, File]:
-    return layout.files_of(folder, store.sizes(folder))

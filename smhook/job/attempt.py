@@ -29,7 +29,7 @@ from smhook.storage import LocalStore, Store, open_store
 from smhook.values.info import TensorInfo
 from smhook.values.position import Position
 from smhook.values.step import Note, Step, TimedSteps
-from smhook.writer.background import BackgroundWriter, Export
+from smhook.writer.background import BackgroundWriter
 from smhook.writer.cap import SizeCap
 from smhook.writer.destination import Destination
 from smhook.writer.dry_run import DryRun
@@ -168,37 +168,43 @@ class Attempt:
     # Sink
 
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
-        if sink := self._sink():
-            if self._cap is not None:
-                self._share_cap(self._cap, step.infos)
+        if sink := self._sink_for(step.infos):
             sink.submit(step, commit, written)
 
     def submit_timed(self, timed: TimedSteps) -> None:
-        if sink := self._sink():
-            if self._cap is not None:
-                self._share_cap(self._cap, timed.infos)
+        if sink := self._sink_for(timed.infos):
             sink.submit_timed(timed)
 
     def note(self, note: Note) -> None:
-        if sink := self._sink():
-            sink.note(note)
+        if writer := self._opened_writer():
+            writer.note(note)
 
     def attach(self, name: str, data: bytes) -> None:
-        if sink := self._sink():
-            sink.attach(name, data)
+        if writer := self._opened_writer():
+            writer.attach(name, data)
 
     def advance(self, position: Position) -> None:
         if self._writer is not None:
             self._writer.advance(position)
 
-    def _sink(self) -> BackgroundWriter | DryRun | None:
+    def _sink_for(self, infos: Mapping[str, TensorInfo]) -> BackgroundWriter | DryRun | None:
+        """Where a step goes. The first shows which workers share `max_bytes`."""
+        writer = self._writer or self._opened_writer()
+        if writer and (cap := self._cap) is not None:
+            is_shared = self._settings.save_all_workers or not self._is_chief
+            is_shared = is_shared or any(info.shard for info in list(infos.values()))
+            cap.begin(self._worker.rank or 0, self._worker.world_size if is_shared else 1)
+            self._cap = None
+        return writer or self._dry_run
+
+    def _opened_writer(self) -> BackgroundWriter | None:
         if self._writer is None and self._joining is not None and not self._ended.is_set():
             with self._opening:
                 if self._writer is None and not self._could_not_open:
                     self._could_not_open = True  # so that a failure is not repeated at each step
                     self._writer = self._open_writer(self._joining, is_committed=True)
                     self._could_not_open = False
-        return self._writer or self._dry_run
+        return self._writer
 
     def _join_run(self, evidence: Evidence, is_repeat: bool) -> None:
         store, worker = self._store, self._worker
@@ -234,17 +240,15 @@ class Attempt:
         destinations = [self._destination(self._store, self._cap)]
         for path, data in undelivered.items():
             destinations[0].put(path, data)
-        exports: list[Export] = []
+        export = None
         if settings.export_tensorboard and self._scope is Scope.ALL:
             if elsewhere := settings.tensorboard_dir:
                 destinations.append(self._destination(open_store(elsewhere), None))
-            exports.append(
-                TensorBoardExport(
-                    destinations[-1],
-                    "" if elsewhere else paths.TENSORBOARD,
-                    self._wants_histogram,
-                    name_workers=settings.save_all_workers and worker.world_size > 1,
-                )
+            export = TensorBoardExport(
+                destinations[-1],
+                "" if elsewhere else paths.TENSORBOARD,
+                self._wants_histogram,
+                name_workers=settings.save_all_workers and worker.world_size > 1,
             )
         header: dict[str, Any] = {
             "world_size": worker.world_size,
@@ -263,23 +267,17 @@ class Attempt:
         name = paths.writer_name(way_in.ticket.attempt, worker.name, secrets.token_hex(6))
         encoder = Encoder(destinations[0], name, header)
         report = self._recorder.failed_in_background
-        return BackgroundWriter(settings, destinations, encoder, exports, report)
+        return BackgroundWriter(settings, destinations, encoder, export, report)
 
     def _destination(self, store: Store, cap: SizeCap | None) -> Destination:
         if isinstance(store, LocalStore):
             return Destination(store, self._settings.flush_secs, cap)
         return SpooledDestination(store, self._settings, self._recorder.notice, cap)
 
-    def _share_cap(self, cap: SizeCap, infos: Mapping[str, TensorInfo]) -> None:
-        is_shared = self._settings.save_all_workers or not self._is_chief
-        is_shared = is_shared or any(info.shard for info in list(infos.values()))
-        cap.begin(self._worker.rank or 0, self._worker.world_size if is_shared else 1)
-        self._cap = None
-
     def _close_writer(self, ending: Ending, timeout: float | None) -> None:
         if ending.outcome in ("exception", "signal"):
             try:
-                self._sink()  # a rank that has stored nothing still tells its fate
+                self._opened_writer()  # a rank that has stored nothing still tells its fate
             except Exception as error:
                 self._recorder.failed_in_background(f"opening {self._store.url}", error)
         self._ended.set()

@@ -8,7 +8,6 @@ import signal
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
 from pathlib import PurePath
 
 from smhook._redaction import error_text, redacted
@@ -43,14 +42,12 @@ def ending_of(error: BaseException | None) -> Ending:
 
 def cause_of(error: BaseException) -> BaseException:
     """A script that exits while it handles an error exits because of that error."""
-    return next((x for x in chain_of(error) if not isinstance(x, SystemExit)), error)
-
-
-def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    cause: BaseException | None = error
     for _ in range(_MOST_CAUSES):
-        if error is not None:
-            yield error
-            error = error.__context__
+        if not isinstance(cause, SystemExit):
+            return error if cause is None else cause
+        cause = cause.__context__
+    return error
 
 
 def _own_line(error: BaseException) -> str | None:

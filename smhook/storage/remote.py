@@ -123,12 +123,9 @@ class RemoteStore(Store):
         scheme = self.location.partition("://")[0]
         if "::" not in scheme and fsspec.get_filesystem_class(scheme).async_impl:
             options["asynchronous"] = True
-
-        async def connect() -> tuple[Any, str]:
-            system, root = await asyncio.to_thread(fsspec.url_to_fs, self.location, **options)
-            return system, root
-
-        return loop.run(connect(), self._deadline())
+        connecting = asyncio.to_thread(fsspec.url_to_fs, self.location, **options)
+        system, root = loop.run(connecting, self._deadline())
+        return system, root
 
     def _list(self, start: str) -> dict[str, int]:
         """Key and size of at least the files whose paths begin with `start`."""

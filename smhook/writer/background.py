@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
@@ -15,6 +15,7 @@ from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.destination import Destination
 from smhook.writer.encoder import Encoder
 from smhook.writer.gaps import Gaps
+from smhook.writer.tensorboard import TensorBoardExport
 
 # Waking the thread for each small step would cost training more than writing it does.
 _TICK_SECS = 0.25
@@ -28,10 +29,6 @@ RESERVE_BYTES = 16 << 20
 Report = Callable[[str, BaseException], None]
 
 
-class Export(Protocol):
-    def add(self, step: Step) -> None: ...
-
-
 class _Item(NamedTuple):
     size: int
     work: Callable[..., object]
@@ -41,7 +38,7 @@ class _Item(NamedTuple):
 class BackgroundWriter:
     """A Sink that never raises and never waits without a bound. Failures go to `report`.
 
-    The first of `destinations` is the run's; the others are those of exports.
+    The first of `destinations` is the run's; a second is the export's.
     """
 
     def __init__(
@@ -49,14 +46,14 @@ class BackgroundWriter:
         settings: Settings,
         destinations: Sequence[Destination],
         encoder: Encoder,
-        exports: Sequence[Export],
+        export: TensorBoardExport | None,
         report: Report,
     ) -> None:
         self._gaps = Gaps()
         self._settings = settings
         self._destinations = destinations
         self._encoder = encoder
-        self._exports = exports
+        self._tensorboard = export
         self._report = report
         self._wake_bytes = min(_WAKE_BYTES, settings.queue_bytes // 4)
         self._tick = min(_TICK_SECS, settings.flush_secs / 4)
@@ -135,7 +132,7 @@ class BackgroundWriter:
             return False
         are_sent = [destination.flush(left()) for destination in self._destinations]
         self._report_losses()
-        return are_sent[0] and not (self._gaps.any or self._has_late_steps)
+        return are_sent[0] and not (self._gaps.totals or self._has_late_steps)
 
     def close(self, ending: dict[str, Any], timeout: float | None) -> None:
         """If it is interrupted, `flush` stays truthful, and another call finishes the work."""
@@ -300,7 +297,7 @@ class BackgroundWriter:
             for global_step, *_ in timed.rows:
                 self._gaps.add("steps", global_step, error)
             raise
-        for step in timed.steps() if self._exports else ():
+        for step in timed.steps() if self._tensorboard else ():
             self._export(step)
 
     def _write_tensors(self, part: Step, is_light: bool) -> None:
@@ -317,9 +314,9 @@ class BackgroundWriter:
                 self._report("writing whole tensors", error)
 
     def _export(self, part: Step) -> None:
-        for export in self._exports:
+        if self._tensorboard is not None:
             try:
-                export.add(part)
+                self._tensorboard.add(part)
             except Exception as error:
                 self._report("the TensorBoard export", error)
 

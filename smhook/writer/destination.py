@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from smhook.format import paths
 from smhook.format.frames import Buffer
@@ -18,18 +18,6 @@ T = TypeVar("T")
 _FORGOTTEN_SECS = 60.0
 _LONGEST_RETRY_SECS = 10.0
 _SLOW_DISK_BYTES_PER_SEC = 4 << 20
-
-
-class Stream(NamedTuple):
-    """Bytes that only grow."""
-
-    destination: "Destination"
-    segments: SegmentWriter
-    segment_bytes: int
-
-    def append(self, buffers: Sequence[Buffer]) -> int:
-        """Write all of the buffers to one segment, or none; return the offset of the first."""
-        return self.destination.append(self, buffers)
 
 
 class Destination:
@@ -54,12 +42,13 @@ class Destination:
         self._failing: set[SegmentWriter | None] = set()
         self._failing_since = self._failed_at = 0.0
 
-    def stream(self, path_of: Callable[[int], str], segment_bytes: int) -> Stream:
-        self._writers.append(SegmentWriter(self._folder, path_of, self._progressed))
-        return Stream(self, self._writers[-1], segment_bytes)
+    def stream(self, path_of: Callable[[int], str], segment_bytes: int) -> SegmentWriter:
+        self._writers.append(SegmentWriter(self._folder, path_of, segment_bytes, self._progressed))
+        return self._writers[-1]
 
-    def append(self, stream: Stream, buffers: Sequence[Buffer]) -> int:
-        segments, limit = stream.segments, stream.segment_bytes
+    def append(self, segments: SegmentWriter, buffers: Sequence[Buffer]) -> int:
+        """Write all of the buffers to one segment, or none; return the offset of the first."""
+        limit = segments.segment_bytes
         if self._cap is not None and paths.is_tensors(segments.path):
             limit = min(limit, self._cap.segment_bytes)
         return self._persist(segments, lambda: self._write(segments, buffers, limit))

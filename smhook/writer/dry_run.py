@@ -1,11 +1,10 @@
-"""A Sink that counts what it is given and stores nothing."""
+"""In place of a writer: it counts the steps that it is given and stores nothing."""
 
 from collections import Counter
 from collections.abc import Callable
 
 from smhook._messages import human_bytes
-from smhook.values.position import Position
-from smhook.values.step import Note, Step, TimedSteps
+from smhook.values.step import Step, TimedSteps
 
 
 def stored_bytes(step: Step) -> dict[str, int]:
@@ -34,15 +33,6 @@ class DryRun:
     def submit_timed(self, timed: TimedSteps) -> None:
         for step in timed.steps():
             self.submit(step, True, None)
-
-    def note(self, note: Note) -> None:
-        pass
-
-    def attach(self, name: str, data: bytes) -> None:
-        pass
-
-    def advance(self, position: Position) -> None:
-        pass
 
     def summary(self) -> str:
         total = human_bytes(sum(self._bytes.values()))

@@ -61,8 +61,8 @@ class Encoder:
             encoded = events.encode_tensor(stamp, name, array)
             lengths[name] = sum(map(len, encoded))
             buffers += encoded
-        offset = self._tensors.append(buffers)
-        segment = self._tensors.segments.segment_start
+        offset = self._destination.append(self._tensors, buffers)
+        segment = self._tensors.segment_start
         for name, length in lengths.items():
             self._locations[name] = records.LOCATION.pack(segment, offset, length)
             offset += length
@@ -82,7 +82,9 @@ class Encoder:
         for note in step.notes:
             self.add_note(note)
         if step.scalars or step.blocks or locations or step.notes:
-            self._add_step_record(step, locations)
+            layout, number = self._describe(step, locations)
+            content = records.encode_step(step, layout, number, locations.values())
+            self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
 
     def add_timed(self, timed: TimedSteps) -> None:
         numbers: dict[tuple[str, ...], int] = {}
@@ -113,7 +115,7 @@ class Encoder:
                 events.encode_bytes(events.stamp(wall_time, step), tag, content)
                 for tag, step, wall_time, content in self._waiting
             ]
-            self._steps.append(encoded)
+            self._destination.append(self._steps, encoded)
             written, self._waiting = self._waiting, []
             for (tag, step, wall_time, content), record in zip(written, encoded, strict=True):
                 if tag == records.STEP:
@@ -140,11 +142,6 @@ class Encoder:
     def _turn_to(self, part: Step) -> None:
         if self._parts and self._parts[0].global_step != part.global_step:
             self.abandon_step()
-
-    def _add_step_record(self, step: Step, locations: dict[str, bytes]) -> None:
-        layout, number = self._describe(step, locations)
-        content = records.encode_step(step, layout, number, locations.values())
-        self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
 
     def _describe(self, step: Step, whole: Iterable[str]) -> tuple[Layout, int]:
         """The step's layout and its number, after any records that must come before the step."""

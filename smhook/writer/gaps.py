@@ -18,10 +18,6 @@ class Gaps:
         self._taken_at = -_NOTE_EVERY_SECS
         self._lock = threading.RLock()
 
-    @property
-    def any(self) -> bool:
-        return bool(self.totals)
-
     def add(self, lost: str, global_step: int, cause: BaseException) -> None:
         with self._lock:
             new = {"lost": lost, "first": global_step, "count": 0, "cause": str(cause)}

@@ -19,8 +19,13 @@ class SegmentWriter:
     """One stream's files on a local disk."""
 
     def __init__(
-        self, folder: LocalStore, path_of: Callable[[int], str], progressed: Callable[[], None]
+        self,
+        folder: LocalStore,
+        path_of: Callable[[int], str],
+        segment_bytes: int,
+        progressed: Callable[[], None],
     ) -> None:
+        self.segment_bytes = segment_bytes
         self.end = 0
         self.segment_start = 0
         #: The segment that was last written to.

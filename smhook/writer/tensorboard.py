@@ -15,7 +15,8 @@ from smhook.values import statistics
 from smhook.values.info import Kind, TensorInfo
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Step
-from smhook.writer.destination import Destination, Stream
+from smhook.writer.destination import Destination
+from smhook.writer.segments import SegmentWriter
 
 _BINS = 64
 _PIECE = 1 << 16
@@ -39,7 +40,7 @@ class TensorBoardExport:
         self._wants_histogram = wants_histogram
         self._name_workers = name_workers
         self._file = f"events.out.tfevents.{int(time.time())}.smhook-{secrets.token_hex(4)}"
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, SegmentWriter] = {}
 
     def add(self, step: Step) -> None:
         by_time: dict[float, list[Any]] = {}
@@ -49,9 +50,9 @@ class TensorBoardExport:
         for wall_time, values in by_time.items():
             summary = self._summary(value=values)
             event = self._event(wall_time=wall_time, step=step.mode_step, summary=summary)
-            self._stream(step).append([frames.frame(event.SerializeToString())])
+            self._destination.append(self._stream(step), [frames.frame(event.SerializeToString())])
 
-    def _stream(self, step: Step) -> Stream:
+    def _stream(self, step: Step) -> SegmentWriter:
         run = step.mode.name
         if self._name_workers:  # smdebug's can be devices, such as "/replica:0/task:0"
             run += "/" + re.sub(r"[^\w-]", "_", step.worker)

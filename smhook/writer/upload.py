@@ -20,7 +20,7 @@ from smhook.format import paths
 from smhook.format.frames import Buffer
 from smhook.storage import Store
 from smhook.writer.cap import SizeCap
-from smhook.writer.destination import Destination, Stream
+from smhook.writer.destination import Destination
 from smhook.writer.merging import LARGE_BYTES, Merger
 from smhook.writer.segments import SegmentWriter
 from smhook.writer.spool import Spool, in_sending_order
@@ -89,10 +89,10 @@ class SpooledDestination(Destination):
         self._thread = threading.Thread(target=self._run, name="smhook-uploader", daemon=True)
         self._thread.start()
 
-    def append(self, stream: Stream, buffers: Sequence[Buffer]) -> int:
-        reserve = 0 if paths.is_tensors(stream.segments.path) else _RESERVE_BYTES
+    def append(self, segments: SegmentWriter, buffers: Sequence[Buffer]) -> int:
+        reserve = 0 if paths.is_tensors(segments.path) else _RESERVE_BYTES
         self._wait_for_room(sum(map(len, buffers)), self._bound + reserve)
-        return super().append(stream, buffers)
+        return super().append(segments, buffers)
 
     def put(self, path: str, data: bytes) -> None:
         self._wait_for_room(len(data), self._bound + _RESERVE_BYTES // 2)

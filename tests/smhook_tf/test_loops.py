@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import smhook
 import smhook_tf
 from smhook.exceptions import ConfigError
 from smhook_tf import KerasHook, modes
@@ -119,6 +120,24 @@ def test_the_loss_scale_is_taken_out(out_dir, style):
     trial = read(hook)
     assert values(trial, "loss").tolist() == losses
     assert_gradients_made_the_updates(trial)
+
+
+@pytest.mark.parametrize("scales", [(8.0, 2.0**15), (2.0**15, 8.0)])
+def test_an_overflow_that_either_of_two_scalers_skips_is_no_finding(out_dir, scales):
+    keras.utils.set_random_seed(0)
+    models = [keras.Sequential([layers.Dense(1, dtype="mixed_float16")]) for _ in scales]
+    scaled = [keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), x) for x in scales]
+    with KerasHook(out_dir) as hook:
+        optimizers = [hook.wrap_optimizer(each) for each in scaled]
+        for x, _ in dataset(4):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                with hook.wrap_tape(tf.GradientTape()) as tape:
+                    error = tf.cast(model(x, training=True), "float32") - 3
+                    loss = optimizer.scale_loss(tf.reduce_mean(error**2))
+                weights = model.trainable_variables
+                optimizer.apply(tape.gradient(loss, weights), weights)
+    assert values(smhook.create_trial(out_dir), "update_skipped")[0] == 1
+    assert "exploding_tensor" not in [each.rule for each in smhook.check(out_dir).findings]
 
 
 def test_a_wrapped_optimizer_is_enough_for_weights_and_gradients(out_dir):

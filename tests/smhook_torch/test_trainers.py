@@ -103,8 +103,11 @@ def test_lightning_resumes_at_the_checkpoints_step(tmp_path, out_dir, checkpoint
 def test_the_lightning_hook_pickles_for_spawned_processes(out_dir):
     hook = LightningHook(out_dir, include_collections=["mine"])
     hook.get_collection("mine").include("net")
+    hook.add_collection("weights")
+    hook.set_mode(modes.GLOBAL)
     copy = pickle.loads(pickle.dumps(hook))
     assert (copy.out_dir, copy.get_collection("mine").include_regex) == (out_dir, ["net"])
+    assert (copy.recorder.selection.added, copy.recorder.fixed_mode) == (["weights"], modes.GLOBAL)
 
 
 def make_trainer(folder, callbacks, steps):

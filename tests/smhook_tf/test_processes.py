@@ -92,7 +92,7 @@ def test_two_workers_store_the_gradient_that_they_share(cluster, case):
 
 def test_workers_stop_together_and_never_alone(cluster):
     folder, results = cluster
-    assert [len(result["stop"]["losses"]) for result in results] == [9, 9]
+    assert [len(result["stop"]["losses"]) for result in results] == [3, 3]
     assert smhook.create_trial(folder / "stop").status == "stopped"
     assert [len(result["stop alone"]["losses"]) for result in results] == [12, 12]
     assert "would hang" in notices(smhook.create_trial(folder / "stop alone"))[-1]

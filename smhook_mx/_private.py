@@ -48,7 +48,7 @@ NAMES = PrivateNames(
             "dropout_rate": "._rate",
             "class_axis": "._axis",
             "takes_probabilities": "._from_sigmoid",
-            "batch_size": ("._batch_sampler._batch_size", 0),
+            "batch_sampler": ("._batch_sampler", None),
             "dataset": ("._dataset", ()),
             "loader_workers": ("._num_workers", 0),
         },
@@ -62,6 +62,11 @@ def __getattr__(name: str) -> Any:
 
 def options_of(block: Any) -> dict[str, Any]:
     return getattr(block, "_kwargs", {})
+
+
+def batch_size_of(sampler: Any) -> int:
+    """0 for a batch sampler of the user's own."""
+    return getattr(sampler, "_batch_size", 0)
 
 
 def is_hybridized(block: Any) -> bool:

@@ -26,9 +26,7 @@ class Health:
         self._probes = probes
         self._activations: list[tuple[Layer, str, Array, int]] = []
         self._last_model: Layer | None = None
-        self._loaders = Loaders(
-            gluon.data.DataLoader, lambda x: (_private.batch_size(x), len(_private.dataset(x)))
-        )
+        self._loaders = Loaders(gluon.data.DataLoader, _sizes_of)
         self.begin()
 
     def begin(self) -> None:
@@ -161,6 +159,10 @@ class Health:
             layer.order > activation.order and not activation.is_within(layer)
             for layer in self._with_parameters(activation)
         )
+
+
+def _sizes_of(loader: gluon.data.DataLoader) -> tuple[int, int]:
+    return _private.batch_size_of(_private.batch_sampler(loader)), len(_private.dataset(loader))
 
 
 def _unit_axis(feeder: gluon.Block | None) -> int:

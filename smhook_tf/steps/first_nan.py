@@ -111,5 +111,6 @@ class Search:
 
 
 def _values(tensor: Any) -> Any:
-    is_composite = isinstance(tensor, tf.IndexedSlices | tf.SparseTensor | tf.RaggedTensor)
-    return tensor.values if is_composite else tensor
+    while isinstance(tensor, tf.IndexedSlices | tf.SparseTensor | tf.RaggedTensor):
+        tensor = tensor.values
+    return tensor

@@ -80,7 +80,7 @@ class Names:
         if self.knows(variable):
             return self._variables[id(variable)][1]
         name = naming.unique(path_of(variable), self._recorder.catalog.entries)
-        own_name = name.rpartition("/")[2]
+        own_name = path_of(variable).rpartition("/")[2]
         kind = Kind.BUFFER if is_buffer else naming.kind_of_parameter(own_name)
         # As under smdebug, `weights` has all that is not called a bias.
         collections = ("weights",) if kind is Kind.BIAS and "bias" not in own_name else ()

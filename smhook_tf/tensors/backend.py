@@ -67,7 +67,7 @@ class TensorFlowBackend(Backend):
         if not self.owns(tensor):
             return NUMPY.describe(tensor)
         name = tf.as_dtype(tensor.dtype).name
-        if name not in DTYPES:
+        if name not in DTYPES and name != tf.string.name:
             raise UnsupportedTensor(f"its dtype, {name}, has no stored form")
         if isinstance(tensor, tf.IndexedSlices) and tensor.dense_shape is None:
             raise UnsupportedTensor("its slices come without the shape of the whole")

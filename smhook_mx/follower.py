@@ -6,13 +6,13 @@ from typing import Any
 from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
-from smhook.adapter import FirstNaN, Kind, Listener, OpenStep, Recorder, Stopping
+from smhook.adapter import Kind, Listener, OpenStep, Recorder, Stopping
 from smhook.probes import Probes
 from smhook_mx import _private
 from smhook_mx.arrays import leaves
 from smhook_mx.clock import Clock
 from smhook_mx.health import Health
-from smhook_mx.models import Layer, Models, Parameter
+from smhook_mx.models import Layer, Models
 from smhook_mx.non_finite import NonFiniteSearch
 from smhook_mx.passes import Passes, Viewer
 from smhook_mx.signals import StepSignals
@@ -27,10 +27,15 @@ class Follower(Listener):
 
     def __init__(self, recorder: Recorder, stopping: Stopping) -> None:
         self._recorder = recorder
+        self._stopping = stopping
+        self.models = models = Models(recorder)
         self.signals = StepSignals(recorder)
-        self._probes = Probes(recorder)
-        self._stopping, self._first_nan = stopping, FirstNaN(recorder)
-        self._parts_for(Models(recorder))
+        self.passes = Passes(recorder, models)
+        self.clock = Clock(recorder, models, self._on_begin)
+        self._health = Health(Probes(recorder), models)
+        self._view = StepView(recorder, models, self._health)
+        self._weights = Weights(recorder, models)
+        self._search = NonFiniteSearch(recorder, models, self.passes)
         #: The step of the latest forward pass; None if that pass was an aside.
         self._step: OpenStep | None = None
         self._reached: set[str] = set()
@@ -39,17 +44,6 @@ class Follower(Listener):
         self._unread_backwards = 0
         self._has_seen_backward = False
         recorder.listeners.add([self])
-
-    def _parts_for(self, models: Models) -> None:
-        recorder = self._recorder
-        self.models = models
-        self.passes = Passes(recorder, models)
-        self.clock = Clock(recorder, models, self._on_begin)
-        self._health = Health(self._probes, models)
-        self._view = StepView(recorder, models, self._health)
-        self._weights = Weights(recorder, models)
-        self._search = NonFiniteSearch(recorder, self._first_nan, models, self._replay)
-        self.signals.forget_all()
 
     def _on_begin(self, step: OpenStep) -> None:
         if step.plan.collections or Probes.due(step):
@@ -66,10 +60,6 @@ class Follower(Listener):
         known = set(self.models.parameters.values())
         self.models.register(block, name)
         self._weights.also_wait_for(x for x in self.models.parameters.values() if x not in known)
-
-    def release(self) -> None:
-        """Let go of the user's blocks and arrays: a closed hook must not keep them alive."""
-        self._parts_for(Models(self._recorder))
 
     # Forward
 
@@ -118,9 +108,6 @@ class Follower(Listener):
 
     def _viewer_for(self, layer: Layer) -> Viewer | None:
         return self._view if self._step is not None and self._view.is_needed_for(layer) else None
-
-    def _replay(self, layer: Layer, arguments: Sequence[Any], viewer: Viewer) -> None:
-        self.passes.run(lambda block, *inputs: block.forward(*inputs), layer, arguments, viewer)
 
     # Backward
 
@@ -200,7 +187,8 @@ class Follower(Listener):
         if step.plan.health:
             self.signals.after_update(step, trainer, self._loss_scale)
         if Kind.UPDATE in step.plan.kinds:
-            self._weights.capture_updates(step, self._held_by(trainer))
+            held = (x for x in self.models.parameters.values() if x.is_held_by(trainer))
+            self._weights.capture_updates(step, held)
         self.clock.update_done(trainer)
         self._stopping.agree()  # here, since the next pass may be an evaluation on one rank
 
@@ -213,17 +201,13 @@ class Follower(Listener):
         self.signals.add_loss(step, None if loss is None else loss / scale, batch_size)
         self.signals.add_squares(step, squares, scale)
         if step.plan.health:
-            self._search.check(
-                step, loss or 0.0, squares, is_scaled=bool(_private.scaler_of(trainer))
-            )
+            is_scaled = bool(_private.scaler_of(trainer))
+            self._search.check(step, loss or 0.0, squares, is_scaled)
         self._search.forget()
 
     def _read_without_update(self, step: OpenStep, trainer: gluon.Trainer | None) -> None:
         self._read_signals(step, trainer, batch_size=None)
         self._weights.capture_gradients(step, trainer)
-
-    def _held_by(self, trainer: gluon.Trainer | None) -> list[Parameter]:
-        return [each for each in self.models.parameters.values() if each.is_held_by(trainer)]
 
     def step_ending(self, step: OpenStep) -> None:
         if not self.clock.is_training:

@@ -45,26 +45,24 @@ class Squares:
     """Each gradient's sum of squares. The work is queued now, ahead of any clipping."""
 
     def __init__(self, gradients: Mapping[Parameter, NDArray], grouping: Grouping) -> None:
-        self._parts: list[tuple[list[Parameter], NDArray]] = []
+        parts: list[tuple[list[Parameter], NDArray]] = []
         for each in grouping.sparse:
-            self._parts.append(([each], _as_float32(gradients[each]).norm().square().reshape(1)))
+            parts.append(([each], _as_float32(gradients[each]).norm().square().reshape(1)))
         for each in grouping.large:
-            self._parts += [([each], square) for square in _in_pieces(gradients[each])]
+            parts += [([each], square) for square in _in_pieces(gradients[each])]
         for group in grouping.small.values():
             arrays = [
                 _as_float32(gradients[each]) if each in grouping.to_convert else gradients[each]
                 for each in group
             ]
-            self._parts.append((group, nd.multi_sum_sq(*arrays, num_arrays=len(arrays))))
-
-    @property
-    def vectors(self) -> list[NDArray]:
-        return [vector for _, vector in self._parts]
+            parts.append((group, nd.multi_sum_sq(*arrays, num_arrays=len(arrays))))
+        self._owners = [parameters for parameters, _ in parts]
+        self.vectors = [vector for _, vector in parts]
 
     def by_parameter(self, fetched: list[Any]) -> dict[Parameter, float]:
         """`fetched` is `vectors`, on the host."""
         totals: dict[Parameter, float] = {}
-        for (parameters, _), squares in zip(self._parts, fetched, strict=True):
+        for parameters, squares in zip(self._owners, fetched, strict=True):
             for parameter, square in zip(parameters, squares.tolist(), strict=True):
                 totals[parameter] = totals.get(parameter, 0.0) + square
         return totals

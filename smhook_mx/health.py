@@ -8,7 +8,7 @@ from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Array, Loaders, OpenStep
-from smhook.probes import ACTIVATIONS, LayerMode, Probes, sample_rows, sample_units
+from smhook.probes import LayerMode, Probes, sample_rows, sample_units
 from smhook_mx import _private
 from smhook_mx.arrays import classic, leaves, unrecorded
 from smhook_mx.backend import to_numpy
@@ -35,9 +35,6 @@ class Health:
         self._has_batch = False
         self._backwards = 0
 
-    def wants_output_of(self, step: OpenStep, layer: Layer) -> bool:
-        return layer.activation in ACTIVATIONS and Probes.due(step)
-
     def saw_activation(self, layer: Layer, name: str, output: NDArray) -> None:
         if output.ndim >= 2 and output.size:
             axis = _unit_axis(self._feeder_of(layer)) if output.ndim > 2 else -1
@@ -54,12 +51,9 @@ class Health:
         self._activations.clear()
         for layer in self._layers_of(model):
             if _depends_on_mode(layer.block):
-                mode = (
-                    layer.path or layer.name,
-                    type(layer.block).__name__,
-                    autograd.is_training(),
-                )
-                self._layer_modes[layer] = LayerMode(*mode, frozen=not autograd.is_recording())
+                name, layer_type = layer.path or layer.name, type(layer.block).__name__
+                training, frozen = autograd.is_training(), not autograd.is_recording()
+                self._layer_modes[layer] = LayerMode(name, layer_type, training, frozen)
         self._probes.layer_modes(step, self._layer_modes.values())
         inputs = [x for x in leaves(arguments) if x.stype == "default" and x.ndim]
         if inputs and not self._has_batch and autograd.is_recording():
@@ -73,9 +67,8 @@ class Health:
             return
         scores, labels = map(classic, arguments[:2])
         is_binary = isinstance(loss, _SIGMOID_LOSS)
-        self._probes.cross_entropy(
-            step, 2 if is_binary else scores.shape[_private.class_axis(loss)]
-        )
+        axis = -1 if is_binary else _private.class_axis(loss)
+        self._probes.cross_entropy(step, 2 if is_binary else scores.shape[axis])
         with unrecorded():
             self._probes.classes(step, labels, scores)
             if is_binary and _private.takes_probabilities(loss):
@@ -84,9 +77,7 @@ class Health:
             if is_binary:
                 squashed_by = "sigmoid" if last and last.activation == "sigmoid" else None
             else:
-                squashed_by = (
-                    "softmax" if _are_probabilities(scores, _private.class_axis(loss)) else None
-                )
+                squashed_by = "softmax" if _are_probabilities(scores, axis) else None
         place = self._named_for(last).path if last and squashed_by else None
         self._probes.logits(step, type(loss).__name__, squashed_by, place)
 
@@ -130,12 +121,7 @@ class Health:
 
     def _last_layer(self) -> Layer | None:
         layers = self._layers_of(self._last_model) if self._last_model else []
-        ran = [
-            x
-            for x in layers
-            if x.has_run and (_private.own_parameters(x.block) or not _private.children(x.block))
-        ]
-        last = ran[-1] if ran else None
+        last = next((x for x in reversed(layers) if x.has_run and _computes(x.block)), None)
         fused = last and getattr(last.block, "act", None)
         return self._models.layers.get(id(fused), last)
 
@@ -171,12 +157,16 @@ def _unit_axis(feeder: gluon.Block | None) -> int:
     return int(options["layout"].index("C") if "layout" in options else options.get("axis", -1))
 
 
+def _computes(block: gluon.Block) -> bool:
+    """False for a mere container."""
+    return bool(_private.own_parameters(block) or not _private.children(block))
+
+
 def _depends_on_mode(block: gluon.Block) -> bool:
     if isinstance(block, gluon.nn.Dropout):
         return bool(_private.dropout_rate(block) > 0)
-    return (
-        isinstance(block, gluon.nn.BatchNorm) and not _private.options_of(block)["use_global_stats"]
-    )
+    is_batch_norm = isinstance(block, gluon.nn.BatchNorm)
+    return is_batch_norm and not _private.options_of(block)["use_global_stats"]
 
 
 def _are_probabilities(scores: NDArray, axis: int) -> bool:

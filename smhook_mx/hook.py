@@ -8,7 +8,7 @@ import mxnet
 from mxnet import gluon
 
 from smhook import modes
-from smhook.adapter import Backend, BaseHook, Trainee, Worker, hook_getter, running_in
+from smhook.adapter import Backend, BaseHook, Worker, hook_getter, running_in
 from smhook.exceptions import ConfigError
 from smhook_mx import _private, kvstore
 from smhook_mx.backend import MXNetBackend
@@ -24,7 +24,11 @@ class Hook(BaseHook):
     oldest_version = "1.9"
     how_to_attach = "call hook.register_block(net) before training"
 
-    _taps: Taps | None
+    def _setup(self) -> None:
+        _private.NAMES.report_to(self.recorder)
+        self._follower = Follower(self.recorder, self._stopping)
+        self._training.trainee = GluonTrainee(self._follower.models)
+        self._taps: Taps | None = None
 
     def register_block(self, block: gluon.Block, name: str | None = None) -> None:
         """Record a network or a loss: hybridized or not, initialised or not.
@@ -60,24 +64,17 @@ class Hook(BaseHook):
         if self.recorder.active and (step := self.recorder.step) is not None:
             self._follower.signals.stored.batch_size(step, 1)  # it is a mean already
 
-    def _setup(self) -> None:
-        _private.NAMES.report_to(self.recorder)
-        self._follower = Follower(self.recorder, self._stopping)
-        self._training.trainee = GluonTrainee(self._follower.models)
-        self._taps = None
-
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
         layers = self._follower.models.layers
         called = [layers[id(each)] for each in running_in(error) if id(each) in layers]
         return {"phase": "forward", "layer": called[-1].path} if called else {}
 
     def _detach(self) -> None:
-        taps, self._taps = self._taps, None
-        if taps is not None:
-            taps.remove()
+        if self._taps is not None:
+            self._taps.remove()
         self.recorder.end_step()
-        self._follower.release()
-        self._training.trainee = Trainee()
+        self.recorder.listeners.remove([self._follower])
+        self._setup()  # afresh: a closed hook must not keep the user's blocks and arrays alive
 
     def _begin_manual_step(self, mode: modes) -> None:
         self._follower.clock.begin(mode)

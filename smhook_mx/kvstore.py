@@ -20,6 +20,10 @@ def find_worker(trainers: Iterable[mx.gluon.Trainer]) -> Worker | None:
     return None
 
 
+def updates_on_servers(trainer: mx.gluon.Trainer) -> bool:
+    return bool(_private.is_distributed(trainer) and _private.updates_on_kvstore(trainer))
+
+
 def _store_of(trainer: mx.gluon.Trainer) -> mx.kv.KVStoreBase | None:
     options = _private.kvstore_options(trainer)
     if _private.has_kvstore(trainer):

@@ -30,22 +30,15 @@ class Layer:
     has_run: bool = False
 
     def __post_init__(self) -> None:
+        self.is_loss = isinstance(self.block, gluon.loss.Loss)
+        is_activation = isinstance(self.block, gluon.nn.Activation)
+        self.activation: str | None = _private.activation(self.block) if is_activation else None
         layer_type = _ACTIVATION_TYPES.get(self.activation or "", type(self.block).__name__)
         self.place = Place(self.path, layer_type, self.model, 0)
 
     @property
     def order(self) -> int:
         return self.place.order or 0
-
-    @property
-    def is_loss(self) -> bool:
-        return isinstance(self.block, gluon.loss.Loss)
-
-    @property
-    def activation(self) -> str | None:
-        return (
-            _private.activation(self.block) if isinstance(self.block, gluon.nn.Activation) else None
-        )
 
     def is_within(self, other: "Layer") -> bool:
         prefix = "" if other.path is None else f"{other.path}."
@@ -107,7 +100,7 @@ class Models:
 
     def register(self, block: gluon.Block, name: str | None) -> None:
         if id(block) not in self.layers:
-            name = self._unique(name or block.name or type(block).__name__.lower())
+            name = naming.claim(name or block.name or type(block).__name__.lower(), self._names)
             root = self.layers[id(block)] = Layer(block, name, None, name)
             self._roots.append(root)
         self.scan()
@@ -119,7 +112,7 @@ class Models:
             for path, block in _descendants(root.block, None):
                 layer = self.layers.get(id(block))
                 if layer is None:
-                    name = self._unique(block.name or type(block).__name__.lower())
+                    name = naming.claim(block.name or type(block).__name__.lower(), self._names)
                     layer = self.layers[id(block)] = Layer(block, name, path, root.model)
                 for each in (*_private.own_parameters(block).values(), *block.params.values()):
                     if id(each) not in self.parameters:
@@ -160,15 +153,10 @@ class Models:
         return layer.place.declare(self._recorder, name, kind, module=layer.block)
 
     def _declare(self, parameter: gluon.Parameter, layer: Layer) -> Parameter:
-        name = self._unique(parameter.name)
+        name = naming.claim(parameter.name, self._names)
         kinds = _kind_of_parameter(parameter), Kind.GRADIENT, Kind.UPDATE
-        return Parameter(
-            parameter, layer, *(layer.place.derive(self._recorder, name, x) for x in kinds)
-        )
-
-    def _unique(self, wanted: str) -> str:
-        self._names.add(name := naming.unique(wanted, self._names))
-        return name
+        entries = (layer.place.derive(self._recorder, name, kind) for kind in kinds)
+        return Parameter(parameter, layer, *entries)
 
 
 def _descendants(block: gluon.Block, path: str | None) -> Iterator[tuple[str | None, gluon.Block]]:
@@ -180,10 +168,7 @@ def _descendants(block: gluon.Block, path: str | None) -> Iterator[tuple[str | N
 
 def _kind_of_parameter(parameter: gluon.Parameter) -> Kind:
     is_statistic = parameter.name.endswith(("_mean", "_var")) and parameter.grad_req == "null"
-    if (
-        is_statistic
-        or not _private.is_differentiable(parameter)
-        or isinstance(parameter, gluon.Constant)
-    ):
+    is_constant = isinstance(parameter, gluon.Constant) or not _private.is_differentiable(parameter)
+    if is_statistic or is_constant:
         return Kind.BUFFER
     return naming.kind_of_parameter(parameter.name.rpartition("_")[2])

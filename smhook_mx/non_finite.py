@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mxnet import autograd
 from mxnet.ndarray import NDArray
@@ -11,41 +11,31 @@ from mxnet.ndarray import NDArray
 from smhook.adapter import Blame, Entry, FirstNaN, OpenStep, Recorder
 from smhook_mx.arrays import leaves
 from smhook_mx.models import Layer, Models, Parameter
-from smhook_mx.passes import Receiver, Viewer
+from smhook_mx.passes import Passes, Receiver
 
 _PASSES_KEPT = 8
-
-#: Calls a block again, showing its tensors to a viewer.
-Replay = Callable[[Layer, Sequence[Any], Viewer], object]
-
-
-class _Pass(NamedTuple):
-    layer: Layer
-    arguments: Sequence[Any]
-    result: Any
 
 
 class NonFiniteSearch:
     """It keeps references to the step's batches and predictions, and copies nothing."""
 
-    def __init__(
-        self, recorder: Recorder, first_nan: FirstNaN, models: Models, replay: Replay
-    ) -> None:
-        self._first_nan = first_nan
+    def __init__(self, recorder: Recorder, models: Models, passes: Passes) -> None:
+        self._first_nan = FirstNaN(recorder)
         self._recorder = recorder
         self._models = models
-        self._replay = replay
-        self._passes: deque[_Pass] = deque(maxlen=_PASSES_KEPT)
+        self._passes = passes
+        #: Each model that ran, with its arguments and its result.
+        self._calls: deque[tuple[Layer, Sequence[Any], Any]] = deque(maxlen=_PASSES_KEPT)
         self._labels: deque[NDArray] = deque(maxlen=_PASSES_KEPT)
 
     def saw_model(self, layer: Layer, arguments: Sequence[Any], result: Any) -> None:
-        self._passes.append(_Pass(layer, arguments, result))
+        self._calls.append((layer, arguments, result))
 
     def saw_loss(self, arguments: Sequence[Any]) -> None:
         self._labels.extend(leaves(arguments[1:2]))
 
     def forget(self) -> None:
-        self._passes.clear()
+        self._calls.clear()
         self._labels.clear()
 
     def check(
@@ -58,7 +48,7 @@ class NonFiniteSearch:
         models = self._models
         batch: list[tuple[Entry | None, NDArray]] = [
             (models.tensor(layer, False, position, position), array)
-            for layer, arguments, _ in self._passes
+            for layer, arguments, _ in self._calls
             for position, array in enumerate(leaves(arguments))
         ]
         batch += [(None, labels) for labels in self._labels]
@@ -71,16 +61,20 @@ class NonFiniteSearch:
 
     def _first_bad_output(self) -> Iterator[tuple[Entry, NDArray]]:
         is_bad = self._first_nan.is_bad
-        for layer, arguments, result in self._passes:
+        for layer, arguments, result in self._calls:
             for array in filter(is_bad, leaves(result)):
                 viewer = _FirstBadOutput(is_bad)
                 if self._recorder.settings.incidents != "off":
                     # As in prediction, so that no dropout mask is drawn and no running mean moves.
                     with autograd.pause(train_mode=False):
-                        self._replay(layer, arguments, viewer)
+                        self._passes.run(_forward, layer, arguments, viewer)
                 culprit, position = viewer.bad[min(viewer.bad)] if viewer.bad else (layer, 0)
                 yield self._models.tensor(culprit, True, position, position), array
                 return
+
+
+def _forward(block: Any, *inputs: Any) -> Any:
+    return block.forward(*inputs)
 
 
 class _FirstBadOutput:

@@ -12,20 +12,20 @@ from smhook_mx import _private
 from smhook_mx.arrays import classic, leaves, sum_over_devices, unrecorded
 from smhook_mx.backend import fetch_together
 from smhook_mx.gradient_norm import Grouping, Squares
+from smhook_mx.kvstore import updates_on_servers
 from smhook_mx.models import Parameter
 
 
 class StepSignals:
     """Backward passes queue the work, and the update that follows reads it."""
 
-    _grouping: Grouping
-
     def __init__(self, recorder: Recorder) -> None:
         self.stored = Signals(recorder)
         self._losses: list[NDArray] = []
         self._squares: Squares | None = None
         self._trainer_numbers: dict[int, int] = {}
-        self.forget_all()
+        self._grouping = Grouping({})
+        self.begin()
 
     def begin(self) -> None:
         self._loss: float | None = None
@@ -60,11 +60,6 @@ class StepSignals:
         loss = sum(float(each[0]) for each in fetched[:count]) if count else None
         return loss, self._squares.by_parameter(fetched[count:]) if self._squares else {}
 
-    def forget_all(self) -> None:
-        self.begin()
-        self.drop_queued()
-        self._grouping = Grouping({})
-
     def drop_queued(self) -> None:
         self._losses, self._squares = [], None
 
@@ -90,8 +85,8 @@ class StepSignals:
             self.stored.gradient_norm(step, math.sqrt(sum(self._used_squares.values())))
 
     def after_update(self, step: OpenStep, trainer: gluon.Trainer, scale: float) -> None:
-        is_on_servers = _private.is_distributed(trainer) and _private.updates_on_kvstore(trainer)
-        if not (is_on_servers and trainer.optimizer.lr_scheduler):  # only they count the updates
+        # Servers that apply the updates are alone in counting them.
+        if not (updates_on_servers(trainer) and trainer.optimizer.lr_scheduler):
             # By its first parameter, so that a Trainer made anew for fine-tuning keeps the name.
             numbers = self._trainer_numbers
             number = numbers.setdefault(id(_private.held(trainer)[0]), len(numbers))

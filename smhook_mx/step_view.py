@@ -6,6 +6,7 @@ from collections import Counter
 from mxnet.ndarray import NDArray
 
 from smhook.adapter import Entry, Kind, OpenStep, Recorder
+from smhook.probes import ACTIVATIONS, Probes
 from smhook_mx.arrays import wait_on_host
 from smhook_mx.health import Health
 from smhook_mx.models import Layer, Models
@@ -42,7 +43,7 @@ class StepView:
         index = self._counts[layer, is_output]
         self._counts[layer, is_output] += 1
         entry = self._models.tensor(layer, is_output, index, position)
-        is_probed = is_output and self._health.wants_output_of(self._step, layer)
+        is_probed = is_output and layer.activation in ACTIVATIONS and Probes.due(self._step)
         if not (is_probed or self._step.plan.request(entry)):
             return None
         return functools.partial(self._receive, entry, layer if is_probed else None)

@@ -9,6 +9,7 @@ from mxnet.ndarray import NDArray
 from smhook.adapter import Kind, OpenStep, Recorder
 from smhook_mx import _private
 from smhook_mx.arrays import classic, sum_over_devices, unrecorded
+from smhook_mx.kvstore import updates_on_servers
 from smhook_mx.models import Models, Parameter
 
 _OF_PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER, Kind.UPDATE})
@@ -59,12 +60,7 @@ class Weights:
             and each.has_fresh_gradient
             and step.plan.request(each.gradient)
         ]
-        if (
-            wanted
-            and trainer is not None
-            and _private.is_distributed(trainer)
-            and _private.updates_on_kvstore(trainer)
-        ):
+        if wanted and trainer is not None and updates_on_servers(trainer):
             self._recorder.notice(
                 "worker gradients",
                 "The servers apply the update, so stored gradients are this worker's own. For "
@@ -90,11 +86,7 @@ class Weights:
 
 def _whole_gradient(parameter: Parameter) -> NDArray:
     trainer = parameter.trainer
-    is_reduced = (
-        trainer is not None
-        and _private.kvstore(trainer)
-        and not _private.updates_on_kvstore(trainer)
-    )
+    is_reduced = trainer and _private.kvstore(trainer) and not _private.updates_on_kvstore(trainer)
     gradient = sum_over_devices(parameter.gradients[:1] if is_reduced else parameter.gradients)
     if trainer is None or not _private.scaler_of(trainer):
         return gradient

@@ -5,7 +5,15 @@ from typing import Any
 from smhook.adapter import PrivateNames
 
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
+
+# Attributes that only some objects, or some releases, have.
 ALL_REDUCE = "_all_reduce_sum_gradients"
+STRATEGY = "_distribution_strategy"
+LOSS_TRACKER = "_loss_tracker"
+LOSS_OPTIONS = "_fn_kwargs"
+INNER_VARIABLE = "_value"
+BATCHES_SEEN = "_iterations"
+SCHEDULE = "_learning_rate"
 #: Where the optimizers of `tf.compat.v1` keep their rate.
 V1_RATES = ("_learning_rate", "_lr")
 
@@ -57,18 +65,3 @@ NAMES = PrivateNames(
 
 def __getattr__(name: str) -> Any:
     return NAMES.find(name)
-
-
-def optional(owner: Any, name: str, default: Any = None) -> Any:
-    """An attribute that only some objects, or some releases, have: one of `_OPTIONAL`."""
-    return getattr(owner, _OPTIONAL[name], default)
-
-
-_OPTIONAL = {
-    "strategy": "_distribution_strategy",
-    "loss_tracker": "_loss_tracker",
-    "loss_options": "_fn_kwargs",
-    "inner_variable": "_value",
-    "batches_seen": "_iterations",
-    "schedule": "_learning_rate",
-}

@@ -9,14 +9,6 @@ from smhook.adapter import NETWORK_COLLECTIONS, BaseHook, Kind
 from smhook_tf import _private
 
 
-class _DetailedProfiler:
-    def start(self, folder: str) -> None:
-        tf.profiler.experimental.start(folder)
-
-    def stop(self) -> None:
-        tf.profiler.experimental.stop()
-
-
 class TensorFlowHook(BaseHook):
     framework = "tensorflow"
     oldest_version = "2.16"
@@ -33,4 +25,4 @@ class TensorFlowHook(BaseHook):
 
     def _setup(self) -> None:
         _private.NAMES.report_to(self.recorder)
-        self._profiler.detailed = _DetailedProfiler()
+        self._profiler.detailed = tf.profiler.experimental  # it has `start` and `stop`

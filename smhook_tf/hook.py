@@ -74,7 +74,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def _framework_worker(self) -> Worker | None:
         owners = [self._model, *self._loop.models, *self._recording.wrapped_optimizers]
         strategies = [getattr(x, "distribute_strategy", None) for x in owners]
-        strategies += [_private.optional(x, "strategy") for x in owners]
+        strategies += [getattr(x, _private.STRATEGY, None) for x in owners]
         strategies += [tf.distribute.get_strategy(), self._strategy]
         return next(filter(None, map(worker_of, filter(None, strategies))), None)
 
@@ -191,9 +191,8 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
                 "@tf.function. In an eager loop, use wrap_tape or `with hook.step():`."
             )
         make = self.recorder.guard("wrapping a step", StepFunction)
-        return (
-            make(self._recording, self._loop, function, as_mode(mode) if mode else None) or function
-        )
+        wrapped = make(self._recording, self._loop, function, as_mode(mode) if mode else None)
+        return wrapped or function
 
     @contextlib.contextmanager
     def step(self, mode: Mode | str = Mode.TRAIN) -> Iterator[None]:
@@ -262,7 +261,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._calls.awaits_logs:
-            self._after_batch(self.model, logs or {})
+            self._after_batch(logs or {})
 
     on_test_batch_end = on_predict_batch_end = on_train_batch_end
 

@@ -18,6 +18,12 @@ def unique(name: str, taken: Container[str]) -> str:
     return next(each for each in candidates if each not in taken)
 
 
+def claim(name: str, taken: set[str]) -> str:
+    """As `unique`, and the name is then taken too."""
+    taken.add(name := unique(name, taken))
+    return name
+
+
 def kind_of_parameter(own_name: str) -> Kind:
     """A normalisation's shift is a bias, whatever its framework calls it."""
     is_bias = "bias" in own_name.lower() or own_name.rpartition("_")[2] == "beta"

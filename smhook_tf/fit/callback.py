@@ -1,6 +1,6 @@
 """Following `fit`, `evaluate` and `predict` from a callback's events."""
 
-from collections import OrderedDict
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +10,6 @@ from smhook.adapter import Mode, Phase
 from smhook_tf import _private
 from smhook_tf.fit.outside import OutsideView
 from smhook_tf.fit.runner import VERBS, Runner, is_made_by_keras
-from smhook_tf.steps.ending import runs_as_one
 from smhook_tf.steps.recording import Recording
 
 _MOST_RUNNERS = 12  # each keeps its graphs, and so its model, alive
@@ -24,7 +23,8 @@ class Calls:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._runners: OrderedDict[tuple[Any, Mode], Runner | OutsideView] = OrderedDict()
+        # Compiling again makes a new function, and so a new runner.
+        self._runner_for = functools.lru_cache(_MOST_RUNNERS)(functools.partial(Runner, recording))
         self._swapped: tuple[dict[str, Any], str, Any, Any] | None = None
         self._outside: OutsideView | None = None
 
@@ -32,11 +32,11 @@ class Calls:
         self.restore()
         attribute = f"{VERBS[mode]}_function"
         function = getattr(model, attribute)
-        runner = self._runner(model, mode, function)
-        if isinstance(runner, OutsideView):
-            self._outside = runner
-            runner.before_batch(model)
+        if why := _why_not_inside(function, mode):
+            self._outside = OutsideView(self._recording, model, mode, why)
+            self._outside.before_batch()
             return
+        runner = self._runner_for(model, mode, function)
         runner.batches = batches
 
         def run_once(data: Any) -> Any:
@@ -49,10 +49,10 @@ class Calls:
         if mode is Mode.PREDICT:  # which fetches its batches before it calls the function
             self._recording.profiler.enter(Phase.DATA_WAIT)
 
-    def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
+    def after_batch(self, logs: Mapping[str, Any]) -> None:
         outside, self._outside = self._outside, None
         if outside is not None:
-            outside.after_batch(model, logs)
+            outside.after_batch(logs)
 
     @property
     def awaits_logs(self) -> bool:
@@ -70,22 +70,7 @@ class Calls:
 
     def detach(self) -> None:
         self.restore()
-        self._runners.clear()
-
-    def _runner(self, model: Any, mode: Mode, function: Any) -> Runner | OutsideView:
-        why = _why_not_inside(function, mode)
-        # Compiling again makes a new function, and so a new runner.
-        key = (why or function, mode)
-        if key not in self._runners:
-            runs_as_one(self._recording.profiler, sees_batches=why is None)
-            if why is None:
-                self._runners[key] = Runner(self._recording, model, mode)
-            else:
-                self._runners[key] = OutsideView(self._recording, mode, why)
-            if len(self._runners) > _MOST_RUNNERS:
-                self._runners.popitem(last=False)
-        self._runners.move_to_end(key)
-        return self._runners[key]
+        self._runner_for.cache_clear()
 
 
 def _why_not_inside(function: Any, mode: Mode) -> str | None:

@@ -42,7 +42,7 @@ class OnBatch:
         recorder.guard("beginning a batch", calls.before_batch)(model, mode, None)
         try:
             result = method(*args, **kwargs)
-            recorder.guard("ending a batch", calls.after_batch)(model, _as_logs(mode, result))
+            recorder.guard("ending a batch", calls.after_batch)(_as_logs(mode, result))
         finally:
             calls.restore()
         if mode is Mode.TRAIN:

@@ -11,8 +11,9 @@ from smhook_tf.fit.runner import VERBS, runs_plain_steps
 from smhook_tf.fit.running_loss import EmptiedState, MeanDifference, OverheardMean, loss_tracker
 from smhook_tf.graphs.choice import INNER_KINDS
 from smhook_tf.steps.capture import StepCapture
-from smhook_tf.steps.ending import end_step
+from smhook_tf.steps.ending import end_step, runs_as_one
 from smhook_tf.steps.recording import Recording
+from smhook_tf.watching.autograph import new_patches
 from smhook_tf.watching.seen import Role
 from smhook_tf.watching.watch import unwatched
 
@@ -20,19 +21,18 @@ _UNSEEN = (INNER_KINDS - {Kind.PREDICTION}) | {Kind.BATCH, Kind.LABEL}
 
 
 class OutsideView:
-    """Weights, updates, the optimizer, metrics, the loss, and what `predict` returns."""
+    """One batch's weights, updates, optimizer, metrics and loss, and what `predict` returns."""
 
-    def __init__(self, recording: Recording, mode: Mode, why: str) -> None:
-        self._recording, self._mode, self._why = recording, mode, why
-        self._capture: StepCapture | None = None
+    def __init__(self, recording: Recording, model: Any, mode: Mode, why: str) -> None:
+        runs_as_one(recording.profiler)
+        self._recording, self._model, self._mode, self._why = recording, model, mode, why
+        self._capture = StepCapture(recording, mode)
         self._witness: OverheardMean | EmptiedState | None = None
         self._difference: MeanDifference | None = None
         self._running = contextlib.ExitStack()
 
-    def before_batch(self, model: Any) -> None:
-        recorder = self._recording.recorder
-        self.abandon()
-        capture = self._capture = StepCapture(self._recording, self._mode)
+    def before_batch(self) -> None:
+        recorder, model, capture = self._recording.recorder, self._model, self._capture
         kinds = capture.step.plan.kinds
         if kinds & _UNSEEN:
             recorder.notice(
@@ -48,20 +48,16 @@ class OutsideView:
         if self._mode is Mode.TRAIN and model.optimizer is not None:
             capture.before_update(model.optimizer, model.trainable_variables, is_compiled=False)
         wants_loss = Kind.LOSS in kinds and self._mode is not Mode.PREDICT
-        tracker = loss_tracker(model) if wants_loss else None
-        self._difference = tracker and MeanDifference(tracker)
-        self._witness = tracker and self._witness_of(model, tracker)
-        if self._witness is not None:
-            self._running.callback(self._witness.patches.undo)
+        if wants_loss and (tracker := loss_tracker(model)) is not None:
+            self._difference = MeanDifference(tracker)
+            self._witness = self._witness_of(tracker)
         self._running.enter_context(unwatched())
 
-    def after_batch(self, model: Any, logs: Mapping[str, Any]) -> None:
+    def after_batch(self, logs: Mapping[str, Any]) -> None:
         self._running.close()
-        capture, self._capture = self._capture, None
-        if capture is None:
-            return
+        capture = self._capture
         if self._mode is Mode.PREDICT:
-            self._predictions(capture, model, keras.tree.flatten(logs.get("outputs")))
+            self._predictions(keras.tree.flatten(logs.get("outputs")))
         else:
             capture.metrics(logs)
             loss = self._own_loss()
@@ -71,21 +67,21 @@ class OutsideView:
             capture.after_update(optimizer)
         capture.finish()
         if end_step(self._recording.recorder) is not None:
-            model.stop_training = True
+            self._model.stop_training = True
 
     def abandon(self) -> None:
         """Forget a batch that began and never came, as at the end of data of unknown length."""
         self._running.close()
-        if self._capture is not None and self._capture.step is self._recording.recorder.step:
+        if self._capture.step is self._recording.recorder.step:
             self._recording.recorder.discard_step()
-        self._capture = None
 
-    def _witness_of(self, model: Any, tracker: Any) -> OverheardMean | EmptiedState | None:
+    def _witness_of(self, tracker: Any) -> OverheardMean | EmptiedState | None:
+        model, patches = self._model, self._running.enter_context(new_patches())
         if keras.backend.backend() != "jax":
-            return OverheardMean(model, tracker)
+            return OverheardMean(patches, model, tracker)
         # Only then is the mean sure to end as it would have, and no other figure to rest on it.
         if runs_plain_steps(model, self._mode) and model.steps_per_execution == 1:
-            return EmptiedState(model, tracker, f"{VERBS[self._mode]}_function")
+            return EmptiedState(patches, model, tracker, f"{VERBS[self._mode]}_function")
         return None
 
     def _own_loss(self) -> float | None:
@@ -104,9 +100,9 @@ class OutsideView:
             )
         return loss
 
-    def _predictions(self, capture: StepCapture, model: Any, outputs: list[Any]) -> None:
-        if Kind.PREDICTION in capture.step.plan.kinds:
-            names = self._recording.names
+    def _predictions(self, outputs: list[Any]) -> None:
+        step, names, model = self._capture.step, self._recording.names, self._model
+        if Kind.PREDICTION in step.plan.kinds:
             names.place(model, model)
             entries = [names.tensor(model, Role.OUTPUT, index) for index in range(len(outputs))]
-            capture.step.capture(entries, outputs)
+            step.capture(entries, outputs)

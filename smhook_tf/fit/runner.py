@@ -16,7 +16,7 @@ from smhook_tf.graphs.twin import StepCode, TwinGraph, code_of
 from smhook_tf.steps import optimizers
 from smhook_tf.steps.capture import StepCapture
 from smhook_tf.steps.eager import watch_eagerly
-from smhook_tf.steps.ending import end_step
+from smhook_tf.steps.ending import end_step, runs_as_one
 from smhook_tf.steps.recording import Recording
 from smhook_tf.tensors.backend import tensors_in
 from smhook_tf.watching.autograph import as_written
@@ -35,11 +35,11 @@ def is_made_by_keras(function: Any) -> bool:
 class Runner:
     """Takes the batches of one call one at a time, and runs each on the graph that it needs."""
 
-    def __init__(self, recording: Recording, model: Any, mode: Mode) -> None:
+    def __init__(self, recording: Recording, model: Any, mode: Mode, function: Any) -> None:
+        runs_as_one(recording.profiler, sees_batches=True)
         self._recording = recording
         self._recorder = recording.recorder
-        self._model, self._mode = model, mode
-        self._function = getattr(model, f"{VERBS[mode]}_function")
+        self._model, self._mode, self._function = model, mode, function
         #: How many batches an epoch has, where Keras knows.
         self.batches: int | None = None
         self._is_plain = mode is Mode.PREDICT or runs_plain_steps(model, mode)
@@ -144,9 +144,9 @@ class Runner:
             return self._graphs.updates
         if self._trainable is None or is_eager:
             self._trainable = model.trainable_variables if model.built else []
-        assumed = self._recording.wrapped_optimizers or filter(None, [model.optimizer])
         if self._is_plain:
             return {model.optimizer: self._trainable}
+        assumed = self._recording.wrapped_optimizers or filter(None, [model.optimizer])
         return {each: _private.trainable_variables(each) for each in assumed}
 
     def _end_step(
@@ -160,30 +160,27 @@ class Runner:
         if capture is None:
             self._carry(seen_tensors, loss)
             return
-        kinds = capture.step.plan.kinds
+        kinds, add_batch = capture.step.plan.kinds, None
         if self._recording.writes and (kinds or seen_tensors):
             capture.add(seen_tensors, roots_are_models=False)
             if loss is not None:
                 capture.add_loss(loss)
             if self._mode is not Mode.PREDICT and isinstance(result, Mapping):
                 self._read_logs(capture, result)
-            for carried in self._carried_losses if capture.has_loss else ():
+            for carried in self._carried_losses if capture.loss is not None else ():
                 capture.add_loss(carried)
             for optimizer in capture.updates:
                 capture.after_update(optimizer)
             if kinds & {Kind.BATCH, Kind.LABEL}:
                 self._add_batch(capture, batch)
             else:
-                capture.on_incident(functools.partial(self._add_batch, capture, batch))
+                add_batch = functools.partial(self._add_batch, capture, batch)
             if seen_tensors:
                 self._say_what_was_not_seen(capture, seen_tensors)
         self._carried_losses.clear()
-        capture.finish()
+        capture.finish(add_batch)
         if end_step(self._recorder) is not None:
             self._model.stop_training = True
-
-    def _add_batch(self, capture: StepCapture, batch: Any) -> None:
-        capture.batch(self._model, *self._inputs_and_labels(batch), self.batches)
 
     def _carry(self, seen_tensors: list[SeenTensor], loss: float | None) -> None:
         seen = [x.value for x in with_role(seen_tensors, Role.LOSS) if x.value is not None]
@@ -192,7 +189,7 @@ class Runner:
 
     def _read_logs(self, capture: StepCapture, logs: Mapping[str, Any]) -> None:
         capture.metrics(logs)
-        if capture.has_loss or Kind.LOSS not in capture.step.plan.kinds:
+        if capture.loss is not None or Kind.LOSS not in capture.step.plan.kinds:
             return
         if "loss" in logs:
             capture.add_loss(optimizers.number(tf.reduce_mean(logs["loss"])))
@@ -212,16 +209,16 @@ class Runner:
                 unseen=[Kind.GRADIENT],
             )
 
-    def _inputs_and_labels(self, batch: Any) -> tuple[list[Any], list[Any]]:
+    def _add_batch(self, capture: StepCapture, batch: Any) -> None:
         shares = []
         batch = keras.tree.map_structure(_as_tensor, batch)
         for share in self._model.distribute_strategy.experimental_local_results(batch):
             is_pair = isinstance(share, tuple | list) and 2 <= len(share) <= 3
-            shares.append(
-                (tensors_in(share[0]), tensors_in(share[1])) if is_pair else (tensors_in(share), [])
-            )
-        inputs, labels = (zip(*side, strict=True) for side in zip(*shares, strict=True))
-        return [*map(join_batches, inputs)], [*map(join_batches, labels)]
+            inputs, labels = share[:2] if is_pair else (share, [])
+            shares.append((tensors_in(inputs), tensors_in(labels)))
+        sides = (zip(*side, strict=True) for side in zip(*shares, strict=True))
+        inputs, labels = ([*map(join_batches, side)] for side in sides)
+        capture.batch(self._model, inputs, labels, self.batches)
 
     # Several steps in one call of the user's function
 
@@ -289,7 +286,7 @@ def runs_plain_steps(model: Any, mode: Mode) -> bool:
         getattr(getattr(model, name), "__func__", None) is getattr(keras.Model, name)
         for name in methods
     )
-    return is_stock and loss_tracker(model) is _private.optional(model, "loss_tracker", False)
+    return is_stock and loss_tracker(model) is getattr(model, _private.LOSS_TRACKER, False)
 
 
 def _as_tensor(leaf: Any) -> Any:

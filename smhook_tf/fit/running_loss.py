@@ -10,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from smhook.adapter import Patches
 from smhook_tf.steps.optimizers import number
-from smhook_tf.watching.autograph import as_written, new_patches
+from smhook_tf.watching.autograph import as_written
 
 _ops = tf.raw_ops
 
@@ -60,15 +61,14 @@ class OverheardMean:
 
     _seconds: ClassVar[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
 
-    def __init__(self, model: Any, tracker: Any) -> None:
+    def __init__(self, patches: Patches, model: Any, tracker: Any) -> None:
         if tracker not in self._seconds:
             strategy = getattr(model, "distribute_strategy", None)
             with strategy.scope() if strategy else contextlib.nullcontext():
                 self._seconds[tracker] = keras.metrics.Mean("batch_loss", tracker.dtype)
         self._second = self._seconds[tracker]
         self._second.reset_state()
-        self.patches = new_patches()
-        self.patches.wrap(tracker, "update_state", functools.partial(_tell, self._second))
+        patches.wrap(tracker, "update_state", functools.partial(_tell, self._second))
 
     def loss(self) -> float | None:
         """None if the step was a graph that had been traced before."""
@@ -84,12 +84,11 @@ def _tell(second: Any, update_state: Callable[..., Any], *args: Any, **kwargs: A
 class EmptiedState:
     """As EmptiedMean, on JAX, where the mean is in the state that a step takes and returns."""
 
-    def __init__(self, model: Any, tracker: Any, function_name: str) -> None:
+    def __init__(self, patches: Patches, model: Any, tracker: Any, function_name: str) -> None:
         variables = [id(variable) for variable in model.metrics_variables]
         self._places = [variables.index(id(x)) for x in (tracker.total, tracker.count)]
         self._loss: Any = None
-        self.patches = new_patches()
-        self.patches.wrap(model, function_name, self._around)
+        patches.wrap(model, function_name, self._around)
 
     def loss(self) -> float | None:
         return None if self._loss is None else number(self._loss)

@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from smhook.adapter import (
-    Entry,
-    Kind,
-    Mode,
-    Signals,
-    naming,
-)
+from smhook.adapter import Entry, Kind, Mode, Signals, naming
 from smhook.probes import Probes
 from smhook_tf.steps import optimizers
 from smhook_tf.steps.first_nan import Evidence
@@ -54,12 +48,11 @@ class StepCapture:
         self.inferred_mode = mode
         self.models: list[Any] = []
         self.updates: dict[Any, _Update] = {}
-        self.is_finished = False
         #: Whether anything of a forward or backward pass has been added.
         self.has_passes = False
+        self.loss: float | None = None
         self._counts: Counter[object] = Counter()
         self._taken: set[Entry] = set()
-        self._loss: float | None = None
         self._backward_passes = 0
         self._evidence = Evidence()
 
@@ -104,8 +97,7 @@ class StepCapture:
         if Kind.UPDATE in plan.kinds:
             update.before = [recording.backend.freeze(variable) for variable in variables]
         if Kind.GRADIENT in plan.kinds and batches > 1:
-            found = {id(x): optimizers.accumulator(optimizer, x) for x in variables}
-            update.accumulated = {key: dense(x) for key, x in found.items() if x is not None}
+            update.accumulated = optimizers.accumulated(optimizer, variables)
         if Kind.OPTIMIZER in plan.kinds:
             self._optimizer_variables(optimizer)
 
@@ -121,10 +113,6 @@ class StepCapture:
         self._evidence.batch += zip(entries, [*inputs, *labels], strict=True)
         if Probes.due(step):
             self._recording.health.batch(step, inputs, of)
-
-    def on_incident(self, add_batch: Callable[[], None]) -> None:
-        """For a batch that is worth reading only if the step makes a NaN."""
-        self._evidence.add_batch = add_batch
 
     def add(self, seen_tensors: Sequence[SeenTensor], roots_are_models: bool) -> None:
         """Store what a pass showed. In `fit`, the batch is taken apart from this."""
@@ -155,11 +143,7 @@ class StepCapture:
             self._recording.health.look_at(self.step, named, roots_are_models)
 
     def add_loss(self, loss: float) -> None:
-        self._loss = loss + (self._loss or 0.0)
-
-    @property
-    def has_loss(self) -> bool:
-        return self._loss is not None
+        self.loss = loss + (self.loss or 0.0)
 
     def after_update(self, optimizer: Any) -> None:
         recording, step, update = self._recording, self.step, self.updates[optimizer]
@@ -184,10 +168,8 @@ class StepCapture:
                 self.metrics(value)
             elif name != "loss":
                 entry = recorder.catalog.entries.get(name)
-                is_free = name not in Signals.NAMES and (
-                    not entry or entry.info.kind is Kind.METRIC
-                )
-                entry = recorder.declare(name if is_free else f"metric/{name}", Kind.METRIC)
+                is_taken = name in Signals.NAMES or (entry and entry.info.kind is not Kind.METRIC)
+                entry = recorder.declare(f"metric/{name}" if is_taken else name, Kind.METRIC)
                 if backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
                     advice = "; use hook.save_tensor" * recorder.script_has_hook
                     recorder.skipped(entry, f"it is too large for a metric{advice}")
@@ -195,19 +177,17 @@ class StepCapture:
                     self.step.capture([entry], [value])
 
     def store_loss(self) -> None:
-        if self._loss is not None:
-            self._recording.signals.loss(self.step, self._rounded(self._loss))
+        if self.loss is not None:
+            self._recording.signals.loss(self.step, self._rounded(self.loss))
 
-    def finish(self) -> None:
-        """Store what describes the step as a whole."""
-        if self.is_finished:
-            return
-        self.is_finished = True
+    def finish(self, add_batch: Callable[[], None] | None = None) -> None:
+        """Store what describes the step as a whole. `add_batch` is called if it made a NaN."""
         recording, step = self._recording, self.step
         self.store_loss()
         if step.plan.health or recording.traces_incidents:
             variables = next((each.variables for each in self.updates.values()), ())
-            loss = step.recorded_loss if self._loss is None else self._loss
+            loss = step.recorded_loss if self.loss is None else self.loss
+            self._evidence.add_batch = add_batch
             recording.first_nan.check(step, loss, variables, self._evidence)
         if Probes.due(step) and self.updates:
             given = [variable for each in self.updates.values() for variable in each.variables]
@@ -267,7 +247,7 @@ class StepCapture:
     def _optimizer_variables(self, optimizer: Any) -> None:
         taken = {entry.name for entry in self._taken}
         for variable in optimizer.variables:
-            taken.add(name := naming.unique(path_of(variable), taken))
+            name = naming.claim(path_of(variable), taken)
             entry = self._recording.recorder.declare(name, Kind.OPTIMIZER)
             self._taken.add(entry)
             self.step.capture([entry], [variable])

@@ -30,9 +30,8 @@ def watch_eagerly(
     """Watch the block, unless its step saves nothing and `always` is false."""
     watch = recording.watch()
     if capture is not None:
-        if not (
-            always or recording.traces_incidents or (recording.writes and capture.step.plan.kinds)
-        ):
+        saves = recording.writes and capture.step.plan.kinds
+        if not (always or saves or recording.traces_incidents):
             with unwatched():
                 yield watch
             return

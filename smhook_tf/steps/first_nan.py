@@ -70,10 +70,9 @@ class Search:
             (self._forward(seen) if loss_is_bad else self._backward(seen, updated)).record(step)
 
     def _forward(self, seen: Evidence) -> Blame:
-        otherwise = (
-            Blame("loss", "loss") if seen.outputs else Blame("unknown", "loss", detail=_ADVICE)
-        )
-        return self._in_forward_pass(seen) or otherwise
+        if blame := self._in_forward_pass(seen):
+            return blame
+        return Blame("loss", "loss") if seen.outputs else Blame("unknown", "loss", detail=_ADVICE)
 
     def _backward(self, seen: Evidence, updated: Sequence[Any]) -> Blame:
         names = self._names

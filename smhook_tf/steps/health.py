@@ -105,7 +105,7 @@ class Health:
 
     def _logits(self, step: OpenStep, scores: SeenTensor) -> None:
         loss, layer = scores.owner, scores.context
-        options = _private.optional(loss, "loss_options") or vars(loss)
+        options = getattr(loss, _private.LOSS_OPTIONS, None) or vars(loss)
         if options.get("from_logits") and layer is not None:
             function = _activation_of(layer)
             squashed_by = function if function in ("softmax", "sigmoid") else None

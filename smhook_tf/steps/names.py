@@ -40,7 +40,7 @@ class Names:
         layers = list(_walk(root, (), set()))
         uses = Counter(layer.name for layer, _ in layers)
         if root not in self._places:
-            name = self._claim(root.name)
+            name = naming.claim(root.name, self._layer_names)
             own, model = ("", name) if is_model else (name, None)
             self._places[root] = NamedPlace(
                 own, type(root).__name__, model, 0, name=name, is_model=is_model
@@ -50,7 +50,7 @@ class Names:
             if layer not in self._places:
                 is_clear = uses[layer.name] == 1 and layer.name not in self._layer_names
                 steps = path if len(path) > 1 or uses[layer.name] > 1 else (top.name, *path)
-                name = self._claim(layer.name if is_clear else "/".join(steps))
+                name = naming.claim(layer.name if is_clear else "/".join(steps), self._layer_names)
                 dotted = ".".join(filter(None, (top.layer, *path)))
                 self._places[layer] = NamedPlace(
                     dotted, type(layer).__name__, top.model, order, name=name
@@ -88,7 +88,7 @@ class Names:
             self._recorder, name, kind, collections=collections
         )
         # A tape may be given either the Keras variable or TensorFlow's inside it.
-        for each in (variable, _private.optional(variable, "inner_variable", None)):
+        for each in (variable, getattr(variable, _private.INNER_VARIABLE, None)):
             if hasattr(each, "assign"):
                 self._variables[id(each)] = (weakref.ref(each), entry, place)
         return entry
@@ -134,11 +134,6 @@ class Names:
             entries.append(entry)
         return entries
 
-    def _claim(self, wanted: str) -> str:
-        name = naming.unique(wanted, self._layer_names)
-        self._layer_names.add(name)
-        return name
-
 
 def path_of(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name.partition(":")[0])
@@ -162,5 +157,4 @@ def _walk(
     siblings: set[str] = set()
     for child in children(layer):
         if id(child) not in seen and not isinstance(child, keras.layers.InputLayer):
-            siblings.add(name := naming.unique(child.name, siblings))
-            yield from _walk(child, (*path, name), seen)
+            yield from _walk(child, (*path, naming.claim(child.name, siblings)), seen)

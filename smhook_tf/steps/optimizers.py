@@ -1,6 +1,7 @@
 """Reading an optimizer between steps: its learning rate, loss scale and accumulation."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -29,7 +30,7 @@ def batches_per_update(optimizer: Any) -> int:
 def iterations(optimizer: Any) -> int:
     """How many batches it has been given, updates or not."""
     inner = innermost(optimizer)
-    return int(number(_private.optional(inner, "batches_seen", inner.iterations)))
+    return int(number(getattr(inner, _private.BATCHES_SEEN, inner.iterations)))
 
 
 def will_update(optimizer: Any) -> bool:
@@ -38,11 +39,11 @@ def will_update(optimizer: Any) -> bool:
     return batches == 1 or (iterations(optimizer) + 1) % batches == 0
 
 
-def accumulator(optimizer: Any, variable: Any) -> Any | None:
+def accumulated(optimizer: Any, variables: Sequence[Any]) -> dict[int, Any]:
+    """The gradients that wait for its next update, by the `id` of their variable."""
     inner = innermost(optimizer)
-    if batches_per_update(optimizer) == 1 or not inner.built:
-        return None
-    return _private.accumulators(inner)[_private.index_of_variable(inner)(variable)]
+    sums, index_of = _private.accumulators, _private.index_of_variable(inner)
+    return {id(x): dense(sums(inner)[index_of(x)]) for x in variables} if inner.built else {}
 
 
 def loss_scale(optimizer: Any) -> float | None:
@@ -59,7 +60,7 @@ class LearningRates:
 
     def read(self, optimizer: Any, is_compiled: bool) -> float:
         inner = innermost(optimizer)
-        schedule = _private.optional(inner, "schedule")
+        schedule = getattr(inner, _private.SCHEDULE, None)
         if not is_compiled or isinstance(schedule, KerasVariable):
             return number(inner.learning_rate)
         traced_for, graph = self._graphs.get(inner, (None, None))

@@ -44,11 +44,16 @@ def is_on_host(tensor: Any) -> bool:
     return "CPU:" in tensor.backing_device
 
 
+def decoded(strings: Any) -> Array:
+    """TensorFlow's strings, which are bytes, as text."""
+    texts = [item.decode(errors="backslashreplace") for item in np.array(strings, object).flat]
+    return np.array(texts, str).reshape(np.shape(strings))
+
+
 def to_numpy(tensor: Any) -> Array:
     """The values, without a copy where they are on the host."""
     if tensor.dtype == tf.string:
-        texts = [item.decode(errors="backslashreplace") for item in np.ravel(tensor)]
-        return np.array(texts, str).reshape(tensor.shape)
+        return decoded(tensor.numpy())
     borrowed = _private.borrow(tensor)
     return np.asarray(tensor if borrowed is None else borrowed)
 
@@ -81,10 +86,8 @@ class TensorFlowBackend(Backend):
         values = [dense(tensor) for tensor in tensors]
         if all(map(is_on_host, values)):
             return NUMPY.reduce([to_numpy(value) for value in values], columns)
-        rows, pieces = (
-            measure_on_device(values, columns),
-            [*enumerate(x.shape.num_elements() for x in values)],
-        )
+        rows = measure_on_device(values, columns)
+        pieces = list(enumerate(value.shape.num_elements() for value in values))
         return lambda: reductions.merge(len(pieces), pieces, to_numpy(rows), columns)
 
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
@@ -92,12 +95,11 @@ class TensorFlowBackend(Backend):
             to_numpy(x) if isinstance(x, tf.Tensor) else x() if callable(x) else x for x in pending
         ]
 
-    def detached(self, tensor: Any) -> Any:
-        return self.freeze(tensor)
-
-    def freeze(self, value: Any) -> Any:
+    def freeze(self, tensor: Any) -> Any:
         """The value as it is now, whatever training does next."""
-        return dense(value) if self.owns(value) else np.array(value)
+        return dense(tensor) if self.owns(tensor) else np.array(tensor)
+
+    detached = freeze
 
 
 class OtherBackend(NumpyBackend):

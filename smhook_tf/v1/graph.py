@@ -25,15 +25,7 @@ _LAYER_OPS = frozenset(
     {"MatMul", "BiasAdd", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool"}
     | {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Softmax"}
 )
-_UPDATES = (
-    "Apply",
-    "ResourceApply",
-    "SparseApply",
-    "ResourceSparseApply",
-    "Scatter",
-    "ResourceScatter",
-)
-_ASSIGNMENTS = ("AssignSub", "AssignAdd")
+_UPDATE = re.compile(r"(Resource)?(Apply|SparseApply|Scatter)|AssignSub|AssignAdd")
 _BOOKKEEPING = re.compile(r"(gradients|save|report_uninitialized_\w+|init)(_\d+)?(/|$)")
 _OPAQUE = (tf.resource, tf.variant)
 
@@ -70,7 +62,9 @@ class SessionGraph:
         for collection, each in added:
             if not isinstance(each, tf.Variable):
                 self._tensors[self._declare(each, _KINDS.get(collection, Kind.OUTPUT))] = each
-        self._declare_gradients(applied)
+        for gradient, variable in applied:
+            if gradient is not None and variable.graph is self._graph:
+                self._tensors[self._declare(variable, Kind.GRADIENT, "gradient/")] = gradient
         self._declare_rates(optimizers)
         marked = [each for name, each in added if name == "losses"]
         candidates = [x for x in losses if getattr(x, "graph", None) is self._graph]
@@ -79,10 +73,7 @@ class SessionGraph:
 
     def run_of(self, fetches: Any, feeds: Any) -> Run | None:
         """What can be taken from a `run` without making it do more. None if it is no step."""
-        asked = [self._element(each) for each in tf.nest.flatten(fetches, expand_composites=True)]
-        fed = frozenset(
-            map(self._element, tf.nest.flatten(list(feeds or ()), expand_composites=True))
-        )
+        asked, fed = self._elements(fetches), frozenset(self._elements(list(feeds or ())))
         key = (*asked, fed)
         if key not in self._runs:
             self._runs[key] = self._work_out(asked, fed)
@@ -90,8 +81,7 @@ class SessionGraph:
 
     def _work_out(self, asked: Sequence[Any], fed: frozenset[Any]) -> Run | None:
         ops = _upstream(asked, fed)
-        updating = [op for op in ops if op.type.startswith((*_UPDATES, *_ASSIGNMENTS))]
-        changed = {op.inputs[0].op for op in updating}
+        changed = {op.inputs[0].op for op in ops if _UPDATE.match(op.type)}
         updated = [entry for entry in self.update_of if self.variables[entry].op in changed]
         if not updated and not fed and not any(op.type.startswith("IteratorGetNext") for op in ops):
             return None  # it takes no batch: it reads a variable, say, or saves a checkpoint
@@ -122,8 +112,9 @@ class SessionGraph:
             )
         return Run(updated, tensors)
 
-    def _element(self, given: Any) -> Any:
-        return self._graph.as_graph_element(given)
+    def _elements(self, given: Any) -> list[Any]:
+        leaves = tf.nest.flatten(given, expand_composites=True)
+        return [self._graph.as_graph_element(each) for each in leaves]
 
     @property
     def _chosen(self) -> set[str]:
@@ -142,23 +133,15 @@ class SessionGraph:
             if id(variable) in trainable:
                 self.update_of[entry] = self._declare(variable, Kind.UPDATE, "update/")
 
-    def _declare_gradients(self, applied: Sequence[tuple[Any, Any]]) -> None:
-        for gradient, variable in applied:
-            if gradient is not None and variable.graph is self._graph:
-                self._tensors[self._declare(variable, Kind.GRADIENT, "gradient/")] = gradient
-
     def _declare_rates(self, optimizers: Sequence[Any]) -> None:
         for index, optimizer in enumerate(optimizers):
-            rate = next(
-                (getattr(optimizer, x) for x in _private.V1_RATES if hasattr(optimizer, x)), None
-            )
-            name = Signals.name_of_rate(index)
+            rates = (getattr(optimizer, x) for x in _private.V1_RATES if hasattr(optimizer, x))
+            rate, name = next(rates, None), Signals.name_of_rate(index)
             if isinstance(rate, float | int):
                 self.fixed_rates[self._recorder.declare(name, Kind.SIGNAL)] = rate
             elif tf.is_tensor(rate) and getattr(rate, "graph", None) is self._graph:
-                self._tensors[self._recorder.declare(name, Kind.SIGNAL)] = tf.convert_to_tensor(
-                    rate
-                )
+                entry = self._recorder.declare(name, Kind.SIGNAL)
+                self._tensors[entry] = tf.convert_to_tensor(rate)
 
     def _declare_ops(self) -> None:
         catalog = self._recorder.catalog

@@ -6,18 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from smhook.adapter import (
-    NUMPY,
-    Entry,
-    Kind,
-    Mode,
-    OpenStep,
-    Spec,
-    names,
-)
+from smhook.adapter import NUMPY, Entry, Mode, OpenStep, Spec, names
 from smhook.exceptions import ConfigError
 from smhook_tf.base import TensorFlowHook
 from smhook_tf.steps.ending import end_step, runs_as_one
+from smhook_tf.tensors.backend import decoded
 from smhook_tf.v1.graph import SessionGraph
 from smhook_tf.watching.autograph import new_patches
 
@@ -115,18 +108,11 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             return None
         step = self._step = self.recorder.begin_step(Mode.TRAIN if run.updated else Mode.EVAL)
         # Fetched beside the update, a variable could be read on either side of it.
-        watched = [graph.update_of[entry] for entry in run.updated]
-        wanted = {*step.plan.wanted(list(graph.variables))}
-        wanted |= {
-            x for x, update in zip(run.updated, watched, strict=True) if step.plan.request(update)
-        }
+        changing = [x for x in run.updated if step.plan.request(graph.update_of[x])]
+        wanted = {*step.plan.wanted(list(graph.variables)), *changing}
         values = self._read(context, [x for x in graph.variables if x in wanted])
         step.capture(values, values.values())
-        self._before = {
-            x: values[x].copy()
-            for x in run.updated
-            if x in values and Kind.UPDATE in step.plan.kinds
-        }
+        self._before = {entry: values[entry].copy() for entry in changing}
         for entry, rate in graph.fixed_rates.items() if run.updated else ():
             step.scalar(entry, rate)
         return {entry.name: run.tensors[entry] for entry in step.plan.wanted(list(run.tensors))}
@@ -162,10 +148,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
 
 def _dense(value: Any) -> Any:
     if isinstance(value, bytes) or getattr(value, "dtype", None) == np.object_:
-        texts = [
-            item.decode(errors="backslashreplace") for item in np.ravel(np.array(value, object))
-        ]
-        return np.array(texts, str).reshape(np.shape(value))
+        return decoded(value)
     if not hasattr(value, "dense_shape"):
         return value
     whole = np.zeros(value.dense_shape, value.values.dtype)

@@ -29,14 +29,10 @@ def replica_index() -> int | None:
 
 
 def local_replicas() -> int:
-    return len(tf.distribute.get_strategy().extended.worker_devices) if _is_distributed() else 1
+    is_distributed = tf.distribute.has_strategy()
+    return len(tf.distribute.get_strategy().extended.worker_devices) if is_distributed else 1
 
 
 def has_other_workers() -> bool:
-    return (
-        _is_distributed() and tf.distribute.get_strategy().num_replicas_in_sync > local_replicas()
-    )
-
-
-def _is_distributed() -> bool:
-    return bool(tf.distribute.has_strategy())
+    is_distributed: bool = tf.distribute.has_strategy()
+    return is_distributed and tf.distribute.get_strategy().num_replicas_in_sync > local_replicas()

@@ -250,10 +250,7 @@ class Watch:
     ) -> Any:
         """The sum that the optimizer takes anyway: a collective of our own could hang the job."""
         reduced = reduce(pairs)
-        given = {
-            id(_private.optional(variable, "inner_variable", variable)): variable
-            for variable in variables
-        }
+        given = {id(getattr(x, _private.INNER_VARIABLE, x)): x for x in variables}
         for value, variable in () if self.is_in_inner_graph else reduced:
             # Every replica gets the same sum, so it belongs to none of them.
             owner = given.get(id(variable), variable)

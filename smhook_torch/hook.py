@@ -244,11 +244,16 @@ class Hook(BaseHook):
             patches.detach(self._resets, self._job)
             self._forward.detach()
             self._libraries.undo()
+            self._job.marks.detach()
             self._job.observers.tell("detach")
             self._make_parts()  # empty ones, so that a closed hook keeps no model alive
 
     def _begin_manual_step(self, mode: Mode) -> None:
         self._forward.begin_manual_step(mode)
+
+    def _end_manual_step(self) -> None:
+        self.recorder.end_step()
+        self._steps.stop_if_asked()  # which then lets the script evaluate what it has trained
 
 
 get_hook = hook_getter(Hook)

@@ -32,6 +32,10 @@ class PhaseMarks(Listener):
         self._profiler.detailed = TorchProfiler()
         self._profiler.when_switched(self._switch)
 
+    def detach(self) -> None:
+        """The profiler, which the closed hook keeps, holds on to this."""
+        self._models = ()
+
     def backward_begins(self) -> Callable[[], object]:
         """Returns `backward_ends`."""
         self.backward_ends = self._after_backward[self._profiler.enter(_BACKWARD)]

@@ -202,6 +202,7 @@ class Activations:
         """Give a layer its place in execution order: by default, the next."""
         if order is None:
             order, self._next_order = self._next_order, self._next_order + 1
+        layer.place.layer_type = layer.type  # a lazy layer changes its class as it first runs
         layer.place.put_in_order(self._recorder, order)
 
     def place_the_rest(self, model: Model) -> None:

@@ -25,8 +25,8 @@ from smhook_torch.models.model import Model
 from smhook_torch.models.taps import Tap, is_not_a_real_pass
 from smhook_torch.profiling.loaders import watch_early
 from smhook_torch.steps import patches
-from smhook_torch.steps.trainee import held_by
-from smhook_torch.tensors.graph import nodes_behind
+from smhook_torch.steps.optimizers import held_by, parameters_of
+from smhook_torch.tensors.graph import leaves_behind
 
 #: For a loop with no optimizer, the calls after which every model has had its turn.
 _MOST_CALLS = 2000
@@ -53,12 +53,17 @@ class _Finder(patches.Watcher):
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unused: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._taps: list[Tap] = []
-        self._updates = self._calls = self._passes = 0
-        self._is_watching = self.wants_backward = True
         self._patch = Patch(nn.Module, "__call__", self._wrap_call)
-        self._patch.apply()
+        self._start_watching()
         self._stop_watching_loaders = watch_early()
         patches.attach(self)
+
+    def _start_watching(self) -> None:
+        self._remove_taps()
+        self._seen.clear()
+        self._is_watching = self.wants_backward = True
+        self._updates = self._calls = self._passes = 0
+        self._patch.apply()
 
     def undo(self) -> None:
         self._unused.clear()
@@ -78,8 +83,7 @@ class _Finder(patches.Watcher):
         self.wants_backward = self._passes < _MOST_PASSES
         is_first, awaited = self._own.hook is None, self._awaited()
         if (is_first or awaited) and isinstance(tensors, Tensor) and not is_not_a_real_pass():
-            leaves = (getattr(node, "variable", None) for node in nodes_behind([tensors]))
-            reached = {id(each) for each in leaves if isinstance(each, nn.Parameter)}
+            reached = {id(x) for x in leaves_behind([tensors]) if isinstance(x, nn.Parameter)}
             self._register_owners_of(reached if is_first else reached & awaited)
 
     def optimizer_steps(self, optimizer: Optimizer) -> None:
@@ -109,13 +113,6 @@ class _Finder(patches.Watcher):
                     patch.apply()
 
         return watched_call
-
-    def _start_watching(self) -> None:
-        self._remove_taps()
-        self._seen.clear()
-        self._is_watching = self.wants_backward = True
-        self._updates = self._calls = self._passes = 0
-        self._patch.apply()
 
     def _stop_watching(self) -> None:
         self._is_watching = self.wants_backward = False
@@ -182,8 +179,8 @@ class _Finder(patches.Watcher):
         """And of all that share an optimizer with them, such as layers that are kept in a list."""
         if parameters <= _registered():
             return
-        groups = (x.param_groups for x in self._unused if not parameters.isdisjoint(held_by(x)))
-        shared = [id(x) for each in groups for group in each for x in group["params"]]
+        sharing = (x for x in self._unused if not parameters.isdisjoint(held_by(x)))
+        shared = [id(x) for optimizer in sharing for x in parameters_of(optimizer)]
         places = {identity: place for place, identity in enumerate(shared)}
         wanted = parameters | places.keys()
 
@@ -204,8 +201,7 @@ class _Finder(patches.Watcher):
         hook = own.hook = own.hook or self._make_hook(Hook)
         if hook is not None:
             joins, own.has_new_optimizer = self._joins(), False
-            register = hook.recorder.guard("attaching", hook._register)
-            register("register_module", model, None, is_loss=False, joins=joins)
+            hook.recorder.guard("attaching", hook._register)(model, joins=joins)
 
 
 def _registered() -> set[int]:

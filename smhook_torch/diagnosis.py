@@ -1,7 +1,5 @@
 """Connects each probe, and the search for a NaN, only on the steps that need it."""
 
-from typing import Any
-
 from smhook.adapter import FirstNaN, Listener, Mode, OpenStep
 from smhook.probes import Probes
 from smhook_torch.probes.activations import Activations
@@ -28,7 +26,7 @@ class Diagnosis(Listener):
         self._make_parts()
 
     def step_began(self, step: OpenStep) -> None:
-        plan, self._last_step.step = step.plan, step
+        plan, self.last_step.step = step.plan, step
         # A step that begins as evaluation may turn out to be training, and then be due.
         may_probe = plan.health and (plan.health_due or step.mode is not Mode.TRAIN)
         if (plan.health, may_probe) != self._connected:
@@ -38,17 +36,14 @@ class Diagnosis(Listener):
         if may_probe:
             self._replicas.begin(step)
 
-    def locate_failure(self, error: BaseException) -> dict[str, Any]:
-        return self._last_step.write(error)
-
     def _make_parts(self) -> None:
         job, probes = self._job, self._probes
-        self._incidents, self._last_step = Incidents(job, self._first_nan), LastStep(job)
+        self._incidents, self.last_step = Incidents(job, self._first_nan), LastStep(job)
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations), Feedback(job, probes, survey)
         self._groups: tuple[list[Observer], ...] = (
-            [self._incidents, self._last_step, survey, ShortBatches(probes)],
+            [self._incidents, self.last_step, survey, ShortBatches(probes)],
             [activations, *losses, Loop(job, probes, survey), self._replicas],
         )
         self._connected = (False, False)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from smhook.adapter import (
     Backend,
@@ -18,7 +17,6 @@ from smhook.adapter import (
     Resume,
     Worker,
     hook_getter,
-    live_instances,
     naming,
 )
 from smhook.exceptions import ConfigError
@@ -34,8 +32,9 @@ from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.criteria import Criteria
 from smhook_torch.steps.forward import Forward
 from smhook_torch.steps.job import Job
+from smhook_torch.steps.optimizers import optimizers_holding
 from smhook_torch.steps.signals import LossOrigin
-from smhook_torch.steps.trainee import Resets, TorchTrainee, held_by
+from smhook_torch.steps.trainee import TorchTrainee
 from smhook_torch.steps.unseen import UnseenUpdates
 from smhook_torch.steps.updates import Updates
 from smhook_torch.tensors.backend import TorchBackend
@@ -60,7 +59,7 @@ class Hook(BaseHook):
 
         It may be wrapped in DistributedDataParallel or compiled, before or after this call.
         """
-        self._register("register_module", module, name, is_loss=False)
+        self._register(module, name)
 
     def register_hook(self, module: nn.Module) -> None:
         """smdebug's older name for `register_module`."""
@@ -68,7 +67,7 @@ class Hook(BaseHook):
 
     def register_loss(self, loss_module: nn.Module, name: str | None = None) -> None:
         """Record a loss module's inputs and output, which is also the `loss` of evaluation."""
-        self._register("register_loss", loss_module, name, is_loss=True)
+        self._register(loss_module, name, is_loss=True)
 
     def record_loss(self, loss: Any) -> None:
         """Store the step's `loss`, in place of a detected one. Calls within a step add up."""
@@ -83,10 +82,11 @@ class Hook(BaseHook):
         return super().state_dict()
 
     def _register(
-        self, method: str, module: nn.Module, name: str | None, is_loss: bool, joins: bool = False
+        self, module: nn.Module, name: str | None = None, is_loss: bool = False, joins: bool = False
     ) -> None:
         """`joins` if the model is known to be part of the training under way."""
         if not isinstance(module, nn.Module):
+            method = "register_loss" if is_loss else "register_module"
             advice = " For a function's result, call hook.record_loss(loss)." * is_loss
             raise ConfigError(f"{method} takes a torch.nn.Module, not {module!r}.{advice}")
         if name is not None and (not isinstance(name, str) or not name):
@@ -115,13 +115,13 @@ class Hook(BaseHook):
                 unseen=[Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT],
             )
         self._forward.attach(model, module)
-        patches.attach(self._resets, self._follower)
+        patches.attach(self._follower)
         self._libraries.look()
 
     def _begin_fit(self, module: nn.Module) -> None:
         """A trainer is about to train this model, and no other."""
         self.recorder.guard("beginning a fit", self._make_way_for)(unwrap(module)[0])
-        self._register("register_module", module, None, is_loss=False, joins=True)
+        self._register(module, joins=True)
 
     def _make_way_for(self, module: nn.Module) -> None:
         if self._training.steps and self._fitted not in (None, id(module)):
@@ -136,7 +136,7 @@ class Hook(BaseHook):
         trainable = {id(x) for x in module.parameters() if x.requires_grad}
         if self.recorder.manual or not (self._training.steps and trainable):
             return False
-        if any(not trainable.isdisjoint(held_by(x)) for x in live_instances(Optimizer)):
+        if optimizers_holding(trainable):
             return True
         # A reloaded copy, or an average, that nothing will train.
         return not self._training.is_copied_by(TorchTrainee([Model(module, "")]))
@@ -159,7 +159,7 @@ class Hook(BaseHook):
 
     def _add_again(self, model: Model) -> None:
         outermost = (*model.wrappers, model.module)[0]
-        self._register("register_module", outermost, model.name, model.root.is_loss, True)
+        self._register(outermost, model.name, model.root.is_loss, joins=True)
 
     def _start_over_if_reset(self) -> None:
         """A new optimizer and other weights make the same model the next fold's."""
@@ -208,7 +208,7 @@ class Hook(BaseHook):
         return GroupChannel("stop") if GroupChannel.is_possible() else None
 
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
-        return self._diagnosis.locate_failure(error)
+        return self._diagnosis.last_step.write(error)
 
     def _setup(self) -> None:
         _private.NAMES.report_to(self.recorder)
@@ -229,10 +229,10 @@ class Hook(BaseHook):
         backward = Backward(job, steps, criteria, unseen)
         forward = self._forward = Forward(job, steps, activations, criteria, unseen)
         check = self.recorder.guard("comparing weights", self._start_over_if_reset)
-        self._resets = Resets(job, functools.partial(forward.before_next_pass, check))
-        self._follower = patches.Follower(backward, updates, criteria.hear, job)
+        check_soon = functools.partial(forward.before_next_pass, check)
+        self._follower = patches.Follower(job, backward, updates, criteria.hear, check_soon)
         self._trainers, engines = Trainers(job, steps, forward), DeepSpeed(job, backward, updates)
-        wanted = [*self._trainers.interceptions(), *engines.interceptions()]
+        wanted = self._trainers.interceptions() | engines.interceptions()
         self._libraries = Interceptions(self.recorder, wanted)
         steps.catch_up, steps.on_ending = unseen.catch_up, forward.step_ending
         steps.settle_loss, forward.on_pass = criteria.settle, self._libraries.look
@@ -241,7 +241,7 @@ class Hook(BaseHook):
         try:
             self.recorder.end_step()
         finally:
-            patches.detach(self._resets, self._job)
+            patches.detach(self._follower)
             self._forward.detach()
             self._libraries.undo()
             self._job.marks.detach()

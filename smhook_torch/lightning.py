@@ -61,7 +61,7 @@ class LightningHook(Hook, _Callback):
         self._begin_fit(pl_module)
 
     def _register_model(self, trainer: Any, pl_module: Any) -> None:
-        self._register("register_module", pl_module, None, is_loss=False, joins=True)
+        self._register(pl_module, joins=True)
 
     on_validation_start = on_test_start = on_predict_start = _register_model
 

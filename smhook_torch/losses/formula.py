@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from smhook_torch import _private
 from smhook_torch.tensors.devices import Number
+from smhook_torch.tensors.graph import nodes_behind
 
 _MOST_NODES = 10_000
 _KEEP_THE_SUM = (
@@ -141,15 +142,7 @@ def _is_compiled(node: Any) -> bool:
 
 
 def _meet(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    return not set(_operations_behind(second)).isdisjoint(_operations_behind(first))
-
-
-def _operations_behind(nodes: Iterable[Any]) -> Iterator[Any]:
-    pending = list(nodes)
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if earlier := {x for x, _ in node.next_functions if x is not None}:
-            yield node
-            pending += earlier - seen
-            seen |= earlier
+    """Whether they have an operation in common. A parameter's node has nothing behind it."""
+    behind = set(nodes_behind(second))
+    shared = (node for node in nodes_behind(first) if node in behind)
+    return any(x is not None for node in shared for x, _ in node.next_functions)

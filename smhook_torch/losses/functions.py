@@ -92,14 +92,7 @@ def _weight_of_targets(given: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _loss_functions() -> list[LossFunction]:
+def loss_functions() -> list[LossFunction]:
     functions = {x for x in vars(functional).values() if isinstance(x, FunctionType)}
     own = (x for x in functions if x.__globals__ is vars(functional) and not x.__closure__)
     return [LossFunction(x) for x in own if "reduction" in inspect.signature(x).parameters]
-
-
-def wrap_all(ear: Ear) -> list[Callable[[], None]]:
-    """Returns how to undo it."""
-    for function in _loss_functions():
-        function.wrap(ear)
-    return [function.unwrap for function in _loss_functions()]

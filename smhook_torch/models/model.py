@@ -123,21 +123,14 @@ class Model:
         self.parameters, self.buffers, self._tables = [], [], []
         self.has_compiled_parts = False
         seen: set[int] = set()
-        for path, module in self._walk("", self._registered, seen):
+        for path, module in self._walk(seen):
             layer = known.get(path)
             if layer is None or layer.module is not module:
                 layer = Layer(self, path, module, isinstance(module, _private.Loss))
             self.layers[path] = layer
-            tables = (
-                _private.children(module),
-                _private.parameters(module),
-                _private.buffers(module),
-            )
-            self._tables += [table.values() for table in tables]
-            for found, tensors in (
-                (self.parameters, _private.parameters(module)),
-                (self.buffers, _private.buffers(module)),
-            ):
+            parameters, buffers = _private.parameters(module), _private.buffers(module)
+            self._tables += [x.values() for x in (_private.children(module), parameters, buffers)]
+            for found, tensors in ((self.parameters, parameters), (self.buffers, buffers)):
                 for key, tensor in tensors.items():
                     if tensor is not None and id(tensor) not in seen:
                         seen.add(id(tensor))
@@ -150,8 +143,8 @@ class Model:
             is_distributed(each.tensor) for each in self.parameters
         )
 
-    def _walk(self, path: str, outer: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-        pending = [(path, outer)]
+    def _walk(self, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+        pending = [("", self._registered)]
         while pending:
             path, outer = pending.pop()
             module, wrappers = unwrap(outer)

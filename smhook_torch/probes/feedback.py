@@ -25,9 +25,8 @@ class Feedback(Observer):
         self._looks = self._summands = self._first_summands = 0
         self._earlier_weights: tuple[float, ...] | None = None
 
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        step = self._job.recorder.step
-        if step is None or not step.plan.health_due or not Probes.due(step) or self._motion:
+    def backward_began(self, roots: Sequence[Tensor]) -> None:
+        if (step := self._job.probed_step()) is None or self._motion:
             return
         objective = Objective(roots, is_scaled=self._job.signals.loss_scale is not None)
         if (classes := objective.classes) is not None:
@@ -37,18 +36,18 @@ class Feedback(Observer):
             self._motion = "choices"
 
     def step_ending(self, step: OpenStep) -> None:
-        if step.mode is not Mode.TRAIN or not step.plan.health_due or not Probes.due(step):
+        if step.mode is not Mode.TRAIN or self._job.probed_step() is None:
             return
-        passes = self._survey.passes
+        teachers = self._survey.passes.teachers
         self._looks += 1
         if self._looks <= _FIRST_LOOKS:
             self._first_summands = self._summands
         self._motion = self._motion or self._survey.motion
-        if not self._motion and passes.has_teacher_changed():
+        if not self._motion and any(each.has_changed for each in teachers):
             self._motion = "targets"
         if not self._motion and self._summands > _GROWN * self._first_summands > 0:
             self._motion = "length"
-        may_move = passes.has_teacher or self._summands >= _MANY
+        may_move = teachers or self._summands >= _MANY
         if self._motion or may_move:
             self._probes.moving_loss(step, self._motion)
 

@@ -15,7 +15,8 @@ from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, Variable
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
-from smhook_torch.tensors.graph import nodes_behind
+from smhook_torch.steps.optimizers import parameters_of
+from smhook_torch.tensors.graph import leaves_behind
 from smhook_torch.tensors.nested import tensors_in, values_of
 from smhook_torch.tensors.shards import PLAIN
 
@@ -24,7 +25,7 @@ _GRADIENTS_LOOKED_AT = 4
 
 class Loop(Observer):
     def __init__(self, job: Job, probes: Probes, survey: Survey) -> None:
-        self._job = job
+        self._job, self._variables = job, job.variables
         self._probes = probes
         self._survey = survey
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
@@ -60,7 +61,7 @@ class Loop(Observer):
             if not self._has_batch:
                 self._show_batch(step, call)
 
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+    def backward_began(self, roots: Sequence[Tensor]) -> None:
         if self._due_step() is None:
             return
         # With one optimizer there is no rival, and the graph need not be walked.
@@ -101,14 +102,9 @@ class Loop(Observer):
         self._reset()
 
     def _due_step(self) -> OpenStep | None:
-        step = self._job.recorder.step
-        if step is None or not step.plan.health_due or not Probes.due(step):
-            return None
-        self._is_used = True
+        step = self._job.probed_step()
+        self._is_used |= step is not None
         return step
-
-    def _variables(self) -> Iterator[Variable]:
-        return (x for model in self._job.models if not model.is_flattened for x in model.parameters)
 
     def _optimizers(self) -> Sequence[Optimizer | None]:
         """None stands for an update by hand, of all parameters."""
@@ -116,8 +112,8 @@ class Loop(Observer):
 
     def _parameters_of(self, optimizer: Optimizer | None) -> list[Tensor]:
         if optimizer is None:
-            return [each.tensor for each in self._variables()]
-        return [each for group in optimizer.param_groups for each in group["params"]]
+            return [each.tensor for each in self._variables.parameters]
+        return parameters_of(optimizer)
 
     def _show_batch(self, step: OpenStep, call: Call) -> None:
         inputs = [
@@ -134,7 +130,7 @@ class Loop(Observer):
 
     def _reached_from(self, roots: Sequence[Tensor]) -> set[int]:
         """An optimizer whose parameters are all frozen counts: a GAN may rest each half so."""
-        reached = {id(x.variable) for x in nodes_behind(roots) if hasattr(x, "variable")}
+        reached = set(map(id, leaves_behind(roots)))
         for parameters in map(self._parameters_of, self._job.optimizers):
             if not any(each.requires_grad for each in parameters):
                 reached.update(map(id, parameters))
@@ -163,28 +159,21 @@ class Loop(Observer):
             self._staleness.append(not were_clear)
 
     def _note_gradients(self) -> None:
-        reached = {each.name for each in self._variables() if each.tensor.grad is not None}
+        reached = {x.name for x in self._variables.parameters if x.tensor.grad is not None}
         self._with_gradient = reached | (self._with_gradient or set())
 
     def _show_parameters(self, step: OpenStep, with_gradient: set[str]) -> None:
-        optimizers = self._job.optimizers
+        optimizers, variables = self._job.optimizers, self._variables.parameters
         held = {id(x) for each in self._optimizers() for x in self._parameters_of(each)}
         # A layer that runs seldom, as an expert does, may have learnt between the probed steps.
         with_state = {id(x) for each in optimizers for x, state in each.state.items() if state}
         # A target network gets gradients if the script does not trouble to stop them.
-        copies = {
-            x.layer.model for x in self._variables() if id(x.tensor) in self._survey.passes.copies
-        }
+        copies = {x.layer.model for x in variables if id(x.tensor) in self._survey.passes.copies}
         trainable: list[str] = []
         frozen: list[str] = []
-        optimized = []
-        for each in self._variables():
-            tensor, name = each.tensor, each.name
-            has_changed = self._first_versions.setdefault(
-                each, _private.version(tensor)
-            ) != _private.version(tensor)
-            if id(tensor) in held:
-                optimized.append(name)
+        for each in variables:
+            tensor, name, version = each.tensor, each.name, _private.version(each.tensor)
+            has_changed = self._first_versions.setdefault(each, version) != version
             if id(tensor) in with_state or (has_changed and id(tensor) in held):
                 with_gradient.add(name)
             is_learner = each.layer.model in self._learners or tensor.grad is not None
@@ -195,11 +184,9 @@ class Loop(Observer):
             step,
             trainable=trainable,
             frozen=frozen,
-            optimized=optimized,
+            optimized=[each.name for each in variables if id(each.tensor) in held],
             with_gradient=with_gradient,
-            spare=[
-                each.name for each in self._variables() if id(each.tensor) in self._survey.spare
-            ],
+            spare=[each.name for each in variables if id(each.tensor) in self._survey.spare],
         )
 
 

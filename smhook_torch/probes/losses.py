@@ -43,17 +43,13 @@ class Losses(Observer):
         self._takes_turns = False
 
     def forward_ended(self, call: Call, output: Any) -> None:
-        step = self._job.recorder.step
-        if step is None or not step.plan.health_due or not Probes.due(step):
-            return
-        if call.compiled:
+        if call.compiled and self._job.probed_step() is not None:
             for each in list(tensors_in(output).values())[:1]:
                 if each.grad_fn is not None and _is_probabilities(each.detach()):
                     self._compiled_softmaxes.add(_private.node_number(each.grad_fn))
 
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        step = self._job.recorder.step
-        if step is None or not step.plan.health_due or not Probes.due(step):
+    def backward_began(self, roots: Sequence[Tensor]) -> None:
+        if (step := self._job.probed_step()) is None:
             return
         nodes = list(itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS))
         self._judge_logits(step, nodes)
@@ -93,10 +89,7 @@ class Losses(Observer):
 
     def _count_classes(self, step: OpenStep, node: Any) -> None:
         # Whoever weights the classes knows that they are uneven.
-        if (
-            _private.saved(node, "weight") is not None
-            or _private.saved(node, "pos_weight") is not None
-        ):
+        if any(_private.saved(node, name) is not None for name in ("weight", "pos_weight")):
             return
         labels, scores = _private.saved(node, "target"), _private.saved(node, "self")
         if labels is None or scores is None or _compares_tokens(node):
@@ -116,9 +109,8 @@ class Losses(Observer):
 
 def has_bad_targets(roots: Sequence[Tensor]) -> bool:
     nodes = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
-    return any(
-        (x := _private.saved(node, "target")) is not None and worst_value(x) for node in nodes
-    )
+    targets = (_private.saved(node, "target") for node in nodes)
+    return any(each is not None and worst_value(each) for each in targets)
 
 
 def _source_of(node: Any) -> Any:

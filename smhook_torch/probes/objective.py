@@ -58,10 +58,7 @@ class Objective:
         count = 0
         for node in _walk(self._roots, _ADDS):
             is_sum = operation(node) == "Sum" or _private.saved(node, "reduction") == _SUM
-            if is_sum:
-                count += math.prod(_shape_of_input(node))
-            else:
-                count += operation(node) not in _ADDS
+            count += math.prod(_shape_of_input(node)) if is_sum else operation(node) not in _ADDS
         return count
 
     def weights_of_likelihoods(self) -> list[Tensor]:

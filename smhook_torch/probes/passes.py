@@ -62,11 +62,12 @@ class Passes:
         self.has_episodes = False
         #: The ids of weights outside the optimizers that began as copies of some inside.
         self.copies: set[int] = set()
+        #: Layers of another network that runs on every step, and has stood still so far.
+        self.teachers: list[_Layer] = []
         self._layers: dict[int, _Layer] = {}
         self._recent: list[tuple[_Layer, _Call]] = []
         self._counts: Counter[_Layer] = Counter()
         self._trained: set[int | None] = set()
-        self._teachers: list[_Layer] = []
 
     def add(self, module: nn.Module, matrix: Tensor, given: Tensor, result: Tensor) -> None:
         layer = self._layers.get(id(module))
@@ -135,17 +136,9 @@ class Passes:
             if original is None or layer.has_changed or _unlike(calls, trained[original]):
                 return "targets"
             break
-        self._teachers = [x for x in others if _vary(self._aside(x))]
-        self._teachers = self._teachers[:1] + self._teachers[1:][-1:]
+        self.teachers = [x for x in others if _vary(self._aside(x))]
+        self.teachers = self.teachers[:1] + self.teachers[1:][-1:]
         return None
-
-    @property
-    def has_teacher(self) -> bool:
-        """Whether another network runs on every step, and has stood still so far."""
-        return bool(self._teachers)
-
-    def has_teacher_changed(self) -> bool:
-        return any(each.has_changed for each in self._teachers)
 
     def _aside(self, layer: _Layer) -> list[_Call]:
         return [call for call in layer.calls if call.node not in self._trained]
@@ -165,9 +158,8 @@ class Passes:
 
 def matrix_of(module: nn.Module) -> Tensor | None:
     """The module's own weights, if it connects units."""
-    return next(
-        (x for x in _private.parameters(module).values() if x is not None and x.dim() > 1), None
-    )
+    parameters = _private.parameters(module).values()
+    return next((x for x in parameters if x is not None and x.dim() > 1), None)
 
 
 def _sample(tensor: Tensor | None) -> Tensor | None:

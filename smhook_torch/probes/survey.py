@@ -18,7 +18,8 @@ from smhook_torch.models.taps import is_not_a_real_pass
 from smhook_torch.probes.objective import Objective
 from smhook_torch.probes.passes import Passes, matrix_of
 from smhook_torch.steps.job import Call, Job, Observer
-from smhook_torch.tensors.graph import nodes_behind
+from smhook_torch.steps.optimizers import parameters_of
+from smhook_torch.tensors.graph import leaves_behind, nodes_behind
 from smhook_torch.tensors.nested import tensors_in
 
 _STEPS = 8
@@ -59,7 +60,7 @@ class Survey(Observer):
                 self._parents |= {id(x): parent for parent in modules for x in parent.children()}
                 self._parents[id(modules[0])] = modules[0]
 
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+    def backward_began(self, roots: Sequence[Tensor]) -> None:
         if not self._calls:
             return
         reached = set(nodes_behind(roots))
@@ -71,8 +72,7 @@ class Survey(Observer):
         self.draws_from_outputs = self._draws == self._backwards
         for nodes in self._results.values():
             if not reached.isdisjoint(nodes):
-                behind = nodes_behind(nodes, up_to=reached)
-                self.spare.update(id(x.variable) for x in behind if hasattr(x, "variable"))
+                self.spare.update(map(id, leaves_behind(nodes, up_to=reached)))
         self._results.clear()
 
     def backward_ended(self) -> None:
@@ -92,8 +92,7 @@ class Survey(Observer):
         if self.passes.step >= _STEPS or self._is_over:
             self._is_over = True
             self.detach()
-            groups = (group for each in self._job.optimizers for group in each.param_groups)
-            optimized = {id(each) for group in groups for each in group["params"]}
+            optimized = {id(x) for each in self._job.optimizers for x in parameters_of(each)}
             self.motion = self.passes.conclude(self._may_have_targets, optimized)
 
     def detach(self) -> None:

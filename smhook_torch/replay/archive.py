@@ -94,7 +94,7 @@ def reproduce(
     content = unpack(data, device)
     loaded = Model(model, content["name"])
     _load_state(loaded, content)
-    call = TapedCall(loaded, loaded.layers[content["called"]].module, 0)
+    call = TapedCall(loaded, loaded.layers[content["called"]].module, 0, content["training"])
     for key in _SETTINGS:
         setattr(call, key, content[key])
     call.inputs, call.device, call.outputs = content["inputs"], device, {}
@@ -118,9 +118,8 @@ def reproduce(
 
 
 def _choose(trial: Trial, step: int | None, worker: str | None) -> Note:
-    notes = [
-        x for x in trial.notes(names.NON_FINITE) if x.data.get("incident", {}).get("attachment")
-    ]
+    incidents = trial.notes(names.NON_FINITE)
+    notes = [each for each in incidents if each.data.get("incident", {}).get("attachment")]
     if not notes:
         raise TensorUnavailable(
             f'{trial.path} has no incident with a batch: that takes a NaN under incidents="full".'

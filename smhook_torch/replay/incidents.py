@@ -43,20 +43,18 @@ class Incidents(Observer):
         if self._is_taping:
             self._tape.end_call(call, output)
 
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
+    def backward_began(self, roots: Sequence[Tensor]) -> None:
         total = self._job.signals.loss
         if isinstance(total, float) and not math.isfinite(total) and self._is_taping:
             self._has_bad_targets = has_bad_targets(roots)
 
     def backward_ended(self) -> None:
-        job = self._job
+        job, signals = self._job, self._job.signals
         self._tape.backward_passes += 1
         # An accelerator is waited for at the update, unless that may never be seen in time:
         # a scaler skips it in silence, and a loop may do it by hand.
-        is_at_hand = isinstance(job.signals.loss, float) and isinstance(
-            job.signals.gradient_norm, float
-        )
-        self._is_checked = is_at_hand or job.signals.scaler is not None or not job.optimizers
+        is_at_hand = isinstance(signals.loss, float) and isinstance(signals.gradient_norm, float)
+        self._is_checked = is_at_hand or signals.scaler is not None or not job.optimizers
         if self._is_checked:
             self._investigator.check(self._has_bad_targets)
 

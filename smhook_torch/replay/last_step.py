@@ -32,7 +32,7 @@ class LastStep(Observer):
         step, call, self._call = self.step, self._call, None
         if step is None:
             return {}
-        layer = self._layer_that_raised(error)
+        layer, loss = self._layer_that_raised(error), self._job.signals.loss
         arguments = {} if call is None else arguments_in(call.args, call.kwargs)
         inputs = [
             {"name": path, "shape": _shape(x), "dtype": str(x.dtype), "device": str(x.device)}
@@ -50,12 +50,8 @@ class LastStep(Observer):
             layer_type=layer.type if layer else None,
             inputs=inputs[:_MOST_INPUTS],
             # Not those on an accelerator, which may be what has failed.
-            loss=repr(self._job.signals.loss)
-            if isinstance(self._job.signals.loss, float)
-            else None,
-            traceback=[
-                f"{each.filename}:{each.lineno} in {each.name}" for each in frames[-_MOST_FRAMES:]
-            ],
+            loss=repr(loss) if isinstance(loss, float) else None,
+            traceback=[f"{x.filename}:{x.lineno} in {x.name}" for x in frames[-_MOST_FRAMES:]],
         )
         return place
 

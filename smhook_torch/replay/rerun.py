@@ -14,7 +14,7 @@ from smhook_torch.models.model import Layer, Model
 from smhook_torch.replay.sandbox import sandbox
 from smhook_torch.replay.tape import Output, TapedCall, corner
 from smhook_torch.replay.tracer import CannotReplay, Cause, Site, Tracer
-from smhook_torch.tensors.graph import nodes_behind
+from smhook_torch.tensors.graph import leaves_behind
 from smhook_torch.tensors.nested import (
     arguments_in,
     map_tensors,
@@ -50,8 +50,6 @@ def _obstacle_in(model: Model) -> str | None:
             return "SyncBatchNorm needs all ranks"
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             return f"a part of the model is wrapped in {type(module).__name__}"
-    if any(hasattr(each.tensor, "ds_id") for each in model.parameters):
-        return "the model is sharded by DeepSpeed"
     return None
 
 
@@ -74,9 +72,8 @@ def replay(call: TapedCall, loss_scale: float | None = None) -> Replay:
         except CannotReplay:
             raise
         except Exception as error:
-            raise CannotReplay(
-                f"the replay raised {type(error).__name__}: {error}"[:300]
-            ) from error
+            reason = f"the replay raised {type(error).__name__}: {error}"
+            raise CannotReplay(reason[:300]) from error
 
 
 def set_random_state(call: TapedCall) -> None:
@@ -135,14 +132,11 @@ class _Run:
         # A buffer comes last: the faulty pass itself may have spoilt it, as in a batch norm.
         for variables, rank in ((model.parameters, 0), (model.buffers, math.inf)):
             for each in variables:
-                tensor = getattr(each.layer.module, each.key, None)
+                tensor, site = getattr(each.layer.module, each.key, None), Site(each.layer.path)
                 if isinstance(tensor, Tensor):
-                    cause = Cause(
-                        "weights", site=Site(each.layer.path), holder=each.name, rank=rank
-                    )
-                    self._tracer.admit(
-                        tensor, cause, is_copy=bool(rank) and tensor is not each.tensor
-                    )
+                    cause = Cause("weights", site=site, holder=each.name, rank=rank)
+                    is_copy = bool(rank) and tensor is not each.tensor
+                    self._tracer.admit(tensor, cause, is_copy=is_copy)
 
     def _watch_layers(self, undo: contextlib.ExitStack) -> None:
         def measure(layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
@@ -184,7 +178,7 @@ class _Run:
             leaf.grad = None  # so that the replay never holds a second set of gradients
 
         outputs, gradients = zip(*seeds, strict=True)
-        reached = [node.variable for node in nodes_behind(outputs) if hasattr(node, "variable")]
+        reached = leaves_behind(outputs)
         for leaf in leaves.values():
             leaf.register_post_accumulate_grad_hook(judge)
         for output, gradient in seeds:

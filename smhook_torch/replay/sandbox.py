@@ -43,19 +43,15 @@ def sandbox(
 def _swap_tensors(
     model: nn.Module, buffers: Mapping[str, Tensor], undo: contextlib.ExitStack
 ) -> None:
-    stand_ins: dict[int, Tensor] = {
-        id(each): nn.Parameter(each.data, each.requires_grad)
-        for each in model.parameters()
-        if type(each) is nn.Parameter
-    }
+    stand_ins: dict[int, Tensor] = {}
     for each in model.parameters():
-        if id(each) in stand_ins:
+        if type(each) is nn.Parameter:
+            stand_ins[id(each)] = nn.Parameter(each.data, each.requires_grad)
             vars(stand_ins[id(each)]).update(vars(each))
     for path, buffer in model.named_buffers():
         stand_ins[id(buffer)] = buffers.get(path, buffer).detach().clone()
     for module in model.modules():
-        tables: tuple[Any, ...] = (_private.parameters(module), _private.buffers(module))
-        for table in tables:
+        for table in (_private.parameters(module), _private.buffers(module)):
             for name, tensor in list(table.items()):
                 if id(tensor) in stand_ins:
                     undo.callback(table.__setitem__, name, tensor)

@@ -1,5 +1,6 @@
 """What a step's replay needs, kept on every step: references, and hardly any work."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ MOST_INPUT_BYTES = 256 << 20
 MOST_OUTPUT_BYTES = 32 << 20
 MOST_CALLS = 1024
 _SAMPLE_SIDE = 4
+_CPU = torch.device("cpu")
 
 
 class Output:
@@ -58,42 +60,33 @@ def corner(tensor: Tensor) -> Tensor:
     return tensor[(slice(_SAMPLE_SIDE),) * tensor.dim()]
 
 
+@dataclass(eq=False, slots=True)
 class TapedCall:
     """One forward pass of a registered model."""
 
-    __slots__ = (
-        *("model", "module", "micro_batch", "inputs", "watched", "size", "outputs", "buffers"),
-        *("device", "random_state", "device_random_state", "autocast", "grad_enabled", "training"),
-    )
-
-    def __init__(self, model: Model, module: nn.Module, micro_batch: int) -> None:
-        self.model = model
-        self.module = module
-        #: How many backward passes the step had made before this call.
-        self.micro_batch = micro_batch
-        self.inputs: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
-        #: The caller's own tensors with their versions, which show a change in place.
-        self.watched: list[tuple[Tensor, int]] = []
-        self.size = 0
-        #: By path; None until the call returns.
-        self.outputs: dict[str, Output] | None = None
-        #: The buffers as the call found them, if they were kept.
-        self.buffers: dict[str, Tensor] | None = None
-        self.device = _CPU
-        self.random_state = _CPU_GENERATOR.get_state()
-        self.device_random_state: Tensor | None = None
-        self.autocast: torch.dtype | None = None
-        self.grad_enabled = torch.is_grad_enabled()
-        self.training = module.training
+    model: Model
+    module: nn.Module
+    #: How many backward passes the step had made before this call.
+    micro_batch: int
+    training: bool
+    inputs: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    #: The caller's own tensors with their versions, which show a change in place.
+    watched: list[tuple[Tensor, int]] = field(default_factory=list)
+    size: int = 0
+    #: By path; None until the call returns.
+    outputs: dict[str, Output] | None = None
+    #: The buffers as the call found them, if they were kept.
+    buffers: dict[str, Tensor] | None = None
+    device: torch.device = _CPU
+    random_state: Tensor = field(default_factory=torch.default_generator.get_state)
+    device_random_state: Tensor | None = None
+    autocast: torch.dtype | None = None
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
 
     @property
     def awaits_backward(self) -> bool:
         outputs = self.outputs
         return self.grad_enabled and bool(outputs and not any(x.reached for x in outputs.values()))
-
-
-_CPU = torch.device("cpu")
-_CPU_GENERATOR = torch.default_generator
 
 
 class Tape:
@@ -114,7 +107,7 @@ class Tape:
         self._inputs_change = False
 
     def begin_call(self, live: Call) -> None:
-        call = TapedCall(live.model, live.module, self.backward_passes)
+        call = TapedCall(live.model, live.module, self.backward_passes, live.module.training)
         args, kwargs = live.args, live.kwargs
         copies = self._copies_inputs or self.thorough
 

@@ -97,9 +97,7 @@ def _had_bad_output(call: TapedCall) -> bool:
 
 def _first_backward(results: list[tuple[TapedCall, Replay]]) -> Verdict | None:
     """Micro-batches run in order, and the calls within one run backward in reverse."""
-    found = [
-        (call, result, result.backward) for call, result in reversed(results) if result.backward
-    ]
+    found = [(call, x, x.backward) for call, x in reversed(results) if x.backward]
     if not found:
         return None
     first = min(found, key=lambda each: (each[0].awaits_backward, each[0].micro_batch))

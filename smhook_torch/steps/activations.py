@@ -148,16 +148,11 @@ class Activations:
             kind = naming.kind_of_tensor(side == OUTPUT, of_model=not layer.path)
             collections = ("labels",) if is_label and not layer.path else ()
         name = naming.name_of_tensor(self._stem(layer), side == OUTPUT, index)
-        details: dict[str, Any] = {
-            "module": layer.module,
-            "collections": collections,
-            "layer_type": layer.type,
-        }
+        more: dict[str, Any] = {"module": layer.module, "collections": collections}
         if side == INPUT and layer.place.order is None:
-            details["order"] = self._next_order  # a container's inputs come before its children's
-        entry = layer.entries[side, index] = layer.place.declare(
-            self._recorder, name, kind, **details
-        )
+            more["order"] = self._next_order  # a container's inputs come before its children's
+        entry = layer.place.declare(self._recorder, name, kind, layer_type=layer.type, **more)
+        layer.entries[side, index] = entry
         return entry
 
     def _stem(self, layer: Layer) -> str:
@@ -207,9 +202,7 @@ class Activations:
 
     def place_the_rest(self, model: Model) -> None:
         """Layers that were not seen to run go with their parent, or in the order of definition."""
-        saw_layers = any(
-            layer.place.order is not None for layer in model.layers.values() if layer.path
-        )
+        saw_layers = any(x.path and x.place.order is not None for x in model.layers.values())
         for path, layer in model.layers.items():
             if layer.place.order is None and path:
                 parent = model.layers[path.rpartition(".")[0]]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.autograd.function import BackwardCFunction
 
 from smhook.adapter import Kind
@@ -14,9 +15,11 @@ from smhook_torch.models.taps import is_not_a_real_pass
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.criteria import Criteria
 from smhook_torch.steps.job import Job
-from smhook_torch.steps.patches import Scaled
 from smhook_torch.steps.signals import LossOrigin, as_number
 from smhook_torch.steps.unseen import UnseenUpdates
+
+#: A scaler, a loss, and what the scaler made of it.
+Scaled = tuple[GradScaler, Any, Any]
 
 
 class Backward:
@@ -30,6 +33,7 @@ class Backward:
         self._follow_end = job.recorder.guard("following a backward pass", self._after)
 
     def before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
+        """Returns what to call after the pass, if anything."""
         if self._steps.backward_is_light(is_scaled=self.scaled is not None):
             return self._job.marks.backward_begins()
         return self._follow(tensors, gradients)
@@ -44,19 +48,16 @@ class Backward:
             return None
         plan = self._steps.backward_begins().plan
         if scaled is not None:
-            job.signals.scaled_by(as_number(_private.scale(scaled[0])), scaled[0])
+            self._signals.scaled_by(as_number(_private.scale(scaled[0])), scaled[0])
             self._unseen.watch_scaler(scaled[0])
         # A resumed step's pass may turn out to be the next step's.
         wants_loss = plan.health or Kind.LOSS in plan.kinds or self._steps.progress.is_resumed
-        is_observed = job.observers.calls["backward_began"]
-        if wants_loss or is_observed or self._criteria.is_learning:
-            loss = self._loss(roots, gradients, scaled)
-            if loss is not None:
-                self._criteria.backward_begins(loss)
-            if loss is not None and wants_loss:
+        needs_loss = wants_loss or self._criteria.is_learning
+        if needs_loss and (loss := self._loss(roots, gradients, scaled)) is not None:
+            self._criteria.backward_begins(loss)
+            if wants_loss:
                 self._signals.add_loss(LossOrigin.BACKWARD, loss)
-            if is_observed:
-                job.observers.tell("backward_began", None if loss is None else loss.detach(), roots)
+        job.observers.tell("backward_began", roots)
         end_mark = job.marks.backward_begins()
         is_followed = plan.health or not job.optimizers or job.observers.calls["backward_ended"]
         return self._follow_end if is_followed else end_mark
@@ -67,8 +68,8 @@ class Backward:
         if step is None:
             return
         if step.plan.health:
-            self._signals.measure_gradients(self._variables.parameters, job.signals.loss_scale)
-        if not job.optimizers and job.signals.scaler is None:
+            self._signals.measure_gradients(self._variables.parameters, self._signals.loss_scale)
+        if not job.optimizers and self._signals.scaler is None:
             self._unseen.backward_ended(step)
         job.observers.tell("backward_ended")
 
@@ -102,7 +103,7 @@ class Backward:
     def _loss(
         self, roots: Sequence[Tensor], gradients: Any, scaled: Scaled | None
     ) -> Tensor | None:
-        scale = self._job.signals.loss_scale
+        scale = self._signals.loss_scale
         if len(roots) == 1 and gradients is None and roots[0].dim() == 0:
             if scale is None:
                 return roots[0]

@@ -85,9 +85,7 @@ class Criteria:
             loss = output.get("loss") if is_mapping else getattr(output, "loss", None)
             if _is_readable(loss) and loss.numel() == 1:
                 self._signals.add_loss(LossOrigin.RETURNED, loss)
-        numbers = [
-            (key, x) for key, x in keyed_tensors_in(output) if not x.dim() and _is_readable(x)
-        ]
+        numbers = [(k, x) for k, x in keyed_tensors_in(output) if not x.dim() and _is_readable(x)]
         for place, (key, number) in enumerate(numbers):
             self._take(_OUTPUT, f"{_name(layer)}/{place if key is None else key}", number)
 

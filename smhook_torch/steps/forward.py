@@ -163,9 +163,8 @@ class Forward:
 
     def _tap_wrappers(self, model: Model) -> list[Any]:
         """Find what torch.compile made of a model that was registered bare."""
-        found = [
-            x for x in live_instances(_private.OptimizedModule) if unwrap(x)[0] is model.module
-        ]
+        wrappers = live_instances(_private.OptimizedModule)
+        found = [each for each in wrappers if unwrap(each)[0] is model.module]
         for wrapper in found:
             self._stand(wrapper, model.root)
             self._compiled.add(model)
@@ -179,14 +178,11 @@ class Forward:
 
     def _tap_layers(self, model: Model, on: bool) -> None:
         taps = self._passing.get(model)
-        if taps is not None and not (on and self._cover(model, taps)):
+        if taps is not None and not (on and [x.layer for x in taps] == self._bare(model)):
             for tap in self._passing.pop(model):
                 tap.remove()
         if on and model not in self._passing:
             self._passing[model] = [Tap(x.module, x, self._on_layer) for x in self._bare(model)]
-
-    def _cover(self, model: Model, taps: list[Tap]) -> bool:
-        return [tap.layer for tap in taps] == self._bare(model)
 
     def _bare(self, model: Model) -> list[Layer]:
         return [x for x in model.layers.values() if id(x.module) not in self._standing]

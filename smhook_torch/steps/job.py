@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smhook.adapter import Entry, Listeners, OpenStep, Profiler, Recorder
+from smhook.probes import Probes
 from smhook_torch.models.model import Layer, Model, unwrap
 from smhook_torch.profiling.phases import PhaseMarks
 from smhook_torch.steps.optimizers import Optimizers
@@ -45,8 +46,8 @@ class Observer:
     def forward_ended(self, call: Call, output: Any) -> None:
         """Not called if the forward pass raised."""
 
-    def backward_began(self, loss: Tensor | None, roots: Sequence[Tensor]) -> None:
-        """`roots` still have their graph. `loss` is detached and unscaled; None if unknown."""
+    def backward_began(self, roots: Sequence[Tensor]) -> None:
+        """`roots` still have their graph."""
 
     def backward_ended(self) -> None:
         """Gradients are all-reduced, and still scaled and unclipped."""
@@ -92,6 +93,11 @@ class Job:
         """The registered model that this module is, in whatever wrappers."""
         inner = unwrap(module)[0]
         return next((each for each in self.models if each.module is inner), None)
+
+    def probed_step(self) -> OpenStep | None:
+        """The open step, if `health` and its probes are due."""
+        step = self.recorder.step
+        return step if step is not None and step.plan.health_due and Probes.due(step) else None
 
     def claim_thread(self) -> int:
         self.thread = get_ident()

@@ -2,9 +2,10 @@
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smhook.adapter import live_instances
@@ -13,6 +14,19 @@ from smhook_torch.steps.variables import Variables
 
 #: An optimizer that has been idle for this many steps is no longer waited for.
 _PATIENCE = 16
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [x for group in getattr(optimizer, "param_groups", ()) for x in group["params"]]
+
+
+def held_by(optimizer: Optimizer) -> set[int]:
+    """The ids of its parameters. A bare tensor, such as an attack's, belongs to no model."""
+    return {id(each) for each in parameters_of(optimizer) if isinstance(each, nn.Parameter)}
+
+
+def optimizers_holding(identities: set[int]) -> list[Optimizer]:
+    return [x for x in live_instances(Optimizer) if not identities.isdisjoint(held_by(x))]
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +79,7 @@ class Optimizers:
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if sizes != known.sizes:
             self._variables.refresh()
-            held = (id(each) for group in optimizer.param_groups for each in group["params"])
+            held = map(id, parameters_of(optimizer))
             known.sizes, known.identities = sizes, self._variables.identities.intersection(held)
         return known if known.identities else None
 
@@ -75,8 +89,7 @@ class Optimizers:
         It was made for an earlier copy of the model. Its steps must count, or there would be
         none, and no rule could say that nothing is learnt.
         """
-        held = (each for group in optimizer.param_groups for each in group["params"])
-        if self.in_use or any(each.grad is not None for each in held):
+        if self.in_use or any(each.grad is not None for each in parameters_of(optimizer)):
             return None
         known = self._seen[id(optimizer)]
         known.identities = self._variables.identities
@@ -119,20 +132,15 @@ class Optimizers:
         self._expected[known] = self._steps
         # The other parameters may have an optimizer whose turn is still to come in this step.
         # Frozen ones count: a GAN rests each half so.
+        others: list[KnownOptimizer] = []
         if not self._has_searched and known.identities != self._variables.identities:
-            self._has_searched = True
-            self._expect_beside(known, self.search())
-        self._expect_beside(known, map(self.know, self._made))
+            self._has_searched, others = True, self.search()
+        for other in (*others, *filter(None, map(self.know, self._made))):
+            if not other.identities <= known.identities:
+                self._expected.setdefault(other, self._steps)
         self._made.clear()
         self._has_news = False
         self._publish()
-
-    def _expect_beside(
-        self, known: KnownOptimizer, others: Iterable[KnownOptimizer | None]
-    ) -> None:
-        for other in others:
-            if other is not None and not other.identities <= known.identities:
-                self._expected.setdefault(other, self._steps)
 
     def note_turns(self, updated: Sequence[KnownOptimizer | None]) -> None:
         """After an evaluation the order is learnt afresh."""

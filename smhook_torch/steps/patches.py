@@ -3,11 +3,12 @@
 They are in place from the first registered model until the last hook closes.
 """
 
-import functools
+import contextlib
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from threading import get_ident
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch.amp import GradScaler
@@ -23,39 +24,14 @@ from smhook_torch import _private
 from smhook_torch.losses import functions
 from smhook_torch.models.compiler import uncompiled, untraced
 from smhook_torch.models.taps import SLOT
+from smhook_torch.steps.backward import Backward
 from smhook_torch.steps.job import Job
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-#: A scaler, a loss, and what the scaler made of it.
-Scaled = tuple[GradScaler, Any, Any]
-
-
-class FollowsBackward(Protocol):
-    scaled: Scaled | None
-
-    def before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
-        """Returns what to call after the pass, if anything."""
-
-
-class FollowsUpdates(Protocol):
-    after: Callable[[Optimizer], None]
-
-    def before(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Arguments | None:
-        """Returns new arguments for `step`, if any."""
-
-
-class Follower(NamedTuple):
-    backward: FollowsBackward
-    updates: FollowsUpdates
-    losses: functions.Ear
-    #: Knows the thread that last ran the hook's models.
-    job: Job
+from smhook_torch.steps.optimizers import held_by
+from smhook_torch.steps.updates import Updates
 
 
 class Watcher:
-    """Hears of every optimizer in the process, ahead of the followers."""
+    """Hears of every optimizer in the process, before any hook follows its step."""
 
     wants_backward = False
 
@@ -66,43 +42,64 @@ class Watcher:
     def optimizer_steps(self, optimizer: Optimizer) -> None: ...
 
 
+@dataclass(eq=False)
+class Follower(Watcher):
+    """The parts of one hook that are told of PyTorch's calls."""
+
+    #: Knows the thread that last ran the hook's models.
+    job: Job
+    backward: Backward
+    updates: Updates
+    losses: functions.Ear
+    #: Called when an optimizer is made for the job's models.
+    on_new_optimizer: Callable[[], object]
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        held = held_by(optimizer)
+        if any(id(x.tensor) in held for model in self.job.models for x in model.parameters):
+            self.job.known_optimizers.optimizer_made(optimizer)
+            self.on_new_optimizer()
+
+
 #: Replaced and never changed, since a callback or another thread may add to them.
 _followers: list[Follower] = []
 _watchers: list[Watcher] = []
-_undo: list[Callable[[], None]] = []
+_undo = contextlib.ExitStack()
 _changing = threading.RLock()
 #: The threads in a pass, which can reach the wrapper twice: through __torch_function__, or under
 #: another's wrapper.
 _in_backward: set[int] = set()
 
 
-def attach(watcher: Watcher, follower: Follower | None = None) -> None:
+def attach(watcher: Watcher) -> None:
     global _followers, _watchers
     with _changing:
         if not _watchers:
-            patches, unscripted = Patches(), _private.unscripted_attributes
-            _undo.append(patches.undo)
+            patches, unscripted = _undo.enter_context(Patches()), _private.unscripted_attributes
             patches.replace(torch.autograd, "backward", _wrap_backward)
             patches.replace(GradScaler, "scale", _wrap_scale)
             patches.replace(Optimizer, "__init__", _wrap_init)
-            _undo.extend(functions.wrap_all(untraced(_loss_computed)))
+            ear = untraced(_loss_computed)
+            for function in functions.loss_functions():
+                function.wrap(ear)
+                _undo.callback(function.unwrap)
             # TorchScript would fail on the annotation of the attribute that holds a tap.
             unscripted.append(SLOT)
-            _undo.append(functools.partial(unscripted.remove, SLOT))
-            _undo.append(register_optimizer_step_pre_hook(untraced(_before_step)).remove)
-            _undo.append(register_optimizer_step_post_hook(untraced(_after_step)).remove)
+            _undo.callback(unscripted.remove, SLOT)
+            _undo.enter_context(register_optimizer_step_pre_hook(untraced(_before_step)))
+            _undo.enter_context(register_optimizer_step_post_hook(untraced(_after_step)))
         if watcher not in _watchers:
             _watchers = [*_watchers, watcher]
-            _followers = [*_followers, follower] if follower else _followers
+            _followers = [each for each in _watchers if isinstance(each, Follower)]
 
 
-def detach(watcher: Watcher, job: Job | None = None) -> None:
+def detach(watcher: Watcher) -> None:
     global _followers, _watchers
     with _changing:
         _watchers = [each for each in _watchers if each is not watcher]
-        _followers = [each for each in _followers if each.job is not job]
-        while _undo and not _watchers:
-            _undo.pop()()
+        _followers = [each for each in _followers if each is not watcher]
+        if not _watchers:
+            _undo.close()
 
 
 def _here() -> list[Follower]:

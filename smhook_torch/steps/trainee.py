@@ -1,23 +1,16 @@
 """What tells one PyTorch training from another: its weights, and its optimizer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from smhook.adapter import Trainee, live_instances
+from smhook.adapter import Trainee
 from smhook_torch.models.model import Model, class_name
-from smhook_torch.steps.job import Job
-from smhook_torch.steps.patches import Watcher
+from smhook_torch.steps.optimizers import optimizers_holding
 from smhook_torch.tensors.shards import PLAIN
-
-
-def held_by(optimizer: Optimizer) -> set[int]:
-    """The ids of its parameters. A bare tensor, such as an attack's, belongs to no model."""
-    groups = getattr(optimizer, "param_groups", ())
-    return {id(x) for group in groups for x in group["params"] if isinstance(x, nn.Parameter)}
 
 
 class TorchTrainee(Trainee):
@@ -44,7 +37,8 @@ class TorchTrainee(Trainee):
         return tensor.detach().reshape(-1)
 
     def updates(self) -> int | None:
-        for optimizer in self._optimizers or self._search():
+        own = {id(x.tensor) for model in self._models for x in model.parameters}
+        for optimizer in self._optimizers or optimizers_holding(own):
             for state in getattr(optimizer, "state", {}).values():
                 if isinstance(state, Mapping) and "step" in state:
                     return int(state["step"])
@@ -69,10 +63,6 @@ class TorchTrainee(Trainee):
                 found["lr"] = found.pop("initial_lr")
         return found if models else {}
 
-    def _search(self) -> list[Optimizer]:
-        own = {id(x.tensor) for model in self._models for x in model.parameters}
-        return [x for x in live_instances(Optimizer) if not own.isdisjoint(held_by(x))]
-
 
 def _size(parameter: Tensor) -> int:
     """DeepSpeed's third stage leaves a parameter empty between passes."""
@@ -82,16 +72,3 @@ def _size(parameter: Tensor) -> int:
 def _is_readable(tensor: Tensor) -> bool:
     is_plain = type(tensor) in PLAIN and not (tensor.is_meta or tensor.is_sparse)
     return is_plain and tensor.requires_grad and tensor.numel() > 0
-
-
-class Resets(Watcher):
-    """Calls `on_new` when an optimizer is made for the job's models."""
-
-    def __init__(self, job: Job, on_new: Callable[[], object]) -> None:
-        self._job, self._on_new = job, on_new
-
-    def optimizer_made(self, optimizer: Optimizer) -> None:
-        held = held_by(optimizer)
-        if any(id(x.tensor) in held for model in self._job.models for x in model.parameters):
-            self._job.known_optimizers.optimizer_made(optimizer)
-            self._on_new()

@@ -57,7 +57,7 @@ class UnseenUpdates:
                 optimizer = self._optimizers.by_identity(identity)
                 known = None if optimizer is None else self._optimizers.know(optimizer)
                 if optimizer is None or known is not None:
-                    self._updates.note_unseen(optimizer, known, is_skipped=True)
+                    self._updates.note_unseen(known, is_skipped=True)
 
     # Written by hand. These are called only while no optimizer has been seen.
 
@@ -94,7 +94,7 @@ class UnseenUpdates:
             self._steps.was_no_update(is_training=True)
         elif has_changed or progress.is_training or not progress.called:
             self._is_updated_by_hand = True
-            self._updates.note_unseen(None, None, is_skipped=False)
+            self._updates.note_unseen(None, is_skipped=False)
         else:
             self._steps.was_no_update(is_training=False)
 

@@ -13,8 +13,11 @@ from smhook_torch.models.taps import is_capturing_a_graph
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.job import Job
 from smhook_torch.steps.optimizers import KnownOptimizer
-from smhook_torch.steps.patches import Arguments
 from smhook_torch.steps.signals import as_number
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+_Arguments = tuple[_Args, _Kwargs]
 
 
 class Updates:
@@ -33,9 +36,8 @@ class Updates:
         self.after: Callable[[Optimizer], None] = recorder.guard("following an update", self._after)
         self._after_closure = untraced(recorder.guard("following an update", self._begin_update))
 
-    def before(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Arguments | None:
+    def before(self, optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> _Arguments | None:
+        """Returns new arguments for `step`, if any."""
         known = self._optimizers.sole
         is_plain = known is not None and known.optimizer() is optimizer and not (kwargs or args[1:])
         if self._steps.update_is_light(known if is_plain else None) and known:
@@ -44,9 +46,7 @@ class Updates:
             return None
         return self._follow(optimizer, args, kwargs)
 
-    def _before(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Arguments | None:
+    def _before(self, optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> _Arguments | None:
         if self._stepping is not None:
             self._depth += 1  # a call of super().step(), or of an optimizer inside this one
             return None
@@ -105,7 +105,7 @@ class Updates:
         if step.plan.health and (in_backward or self._signals.parameter_norms is None):
             unscale = None if scale is None else as_number(scale)
             self._signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
-        self._note(step, optimizer, known, is_skipped)
+        self._note(step, known, is_skipped)
         if is_skipped:
             self._finish()
             return
@@ -140,24 +140,20 @@ class Updates:
         self._job.marks.phase_ends()
         self._finish()
 
-    def note_unseen(
-        self, optimizer: Optimizer | None, known: KnownOptimizer | None, is_skipped: bool
-    ) -> None:
+    def note_unseen(self, known: KnownOptimizer | None, is_skipped: bool) -> None:
         """An update, or a skipped one, that is already over."""
         step = self._steps.update_begins(known)
-        self._note(step, optimizer, known, is_skipped)
+        self._note(step, known, is_skipped)
         if not is_skipped:
             self._variables.take_updates(step)
             self._job.observers.tell("after_update", None)
         self._finish()
 
-    def begin_hidden(
-        self, optimizer: Optimizer, known: KnownOptimizer, shows_updates: bool
-    ) -> None:
+    def begin_hidden(self, known: KnownOptimizer, shows_updates: bool) -> None:
         """An engine is about to update the model from gradients that only it can see."""
         self._steps.update_is_light(None)
         step = self._steps.update_begins(known)
-        self._note(step, optimizer, known, is_skipped=False)
+        self._note(step, known, is_skipped=False)
         self._stop_if_asked()
         if shows_updates and Kind.UPDATE in step.plan.kinds:
             self._variables.remember(step, self._optimizers.variables_of(known))
@@ -178,14 +174,8 @@ class Updates:
         """The loop has moved on, so a `step` that has not returned must have raised."""
         self._stepping = None
 
-    def _note(
-        self,
-        step: OpenStep,
-        optimizer: Optimizer | None,
-        known: KnownOptimizer | None,
-        is_skipped: bool,
-    ) -> None:
-        signals = self._signals
+    def _note(self, step: OpenStep, known: KnownOptimizer | None, is_skipped: bool) -> None:
+        signals, optimizer = self._signals, known.optimizer() if known else None
         self._steps.was_updated_by(known)
         signals.store_loss(step)
         if Kind.SIGNAL in step.plan.kinds:

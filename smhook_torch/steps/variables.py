@@ -51,9 +51,8 @@ class Variables:
             return
         self._versions, self._values, self._gradients = versions, None, {}
         self.identities = frozenset(id(x.tensor) for model in models for x in model.parameters)
-        self.parameters = [
-            x for model in models if not model.is_flattened for x in model.parameters
-        ]
+        storable = [model for model in models if not model.is_flattened]
+        self.parameters = [x for model in storable for x in model.parameters]
         self.are_sharded = any(model.is_sharded or model.is_flattened for model in models)
         self._buffers = [x for model in models for x in model.buffers]
 

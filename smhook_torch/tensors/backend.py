@@ -79,7 +79,7 @@ class TorchBackend(Backend):
                 zeros[index] = values[-1].numel(), tensor.numel() - values[-1].numel()
             else:
                 values.append(plain(tensor))
-        measured = _mergeable(columns) if zeros else columns
+        measured = statistics.to_measure([*columns, "mean", "abs_mean"]) if zeros else columns
         remote = [index for index, each in enumerate(values) if not devices.is_on_host(each)]
         if not remote:
             return _with_zeros(on_host.measure(values, measured), zeros, measured, columns)
@@ -130,14 +130,11 @@ def _stack(tensors: list[Tensor], out: Tensor) -> None:
             out[place].copy_(tensor)
 
 
-def _dense_copy(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
-
-
 def _snapshot_on_device(tensor: Tensor) -> _Later:
     streams = {devices.current_stream(tensor.device)}
     if 0 < tensor.nbytes <= _BUNDLED_BYTES:
-        return _Later([_dense_copy(tensor)], lambda arrays: arrays[0], streams)
+        dense = tensor.clone(memory_format=torch.contiguous_format)
+        return _Later([dense], lambda arrays: arrays[0], streams)
     copy = devices.start_transfer(tensor)
     return _Later([], lambda _: to_array(copy), streams)
 
@@ -163,10 +160,6 @@ def _transfer(tensors: list[Tensor], streams: set[Any]) -> list[Array]:
             dtype = DTYPES[DTYPE_NAMES[tensor.dtype]]
             arrays[index] = raw[start:end].copy().view(dtype).reshape(tensor.shape)
     return [arrays[index] for index in range(len(tensors))]
-
-
-def _mergeable(columns: tuple[str, ...]) -> tuple[str, ...]:
-    return statistics.to_measure([*columns, "mean", "abs_mean"])
 
 
 def _with_zeros(

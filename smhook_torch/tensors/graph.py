@@ -26,3 +26,8 @@ def nodes_behind(ends: Iterable[Any], up_to: Container[Any] = ()) -> Iterator[An
             if earlier is not None and earlier not in seen and earlier not in up_to:
                 seen.add(earlier)
                 waiting.append(earlier)
+
+
+def leaves_behind(ends: Iterable[Any], up_to: Container[Any] = ()) -> list[Tensor]:
+    """The tensors whose `grad` that backward pass would add to."""
+    return [node.variable for node in nodes_behind(ends, up_to) if hasattr(node, "variable")]

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from smhook.adapter import Function, Kind, Mode, OpenStep
+from smhook.adapter import Function, Kind, Mode, OpenStep, Patches
 from smhook_torch import _private
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.forward import Forward
 from smhook_torch.steps.job import Job
 from smhook_torch.steps.signals import LossOrigin, as_number
-from smhook_torch.trainers.interception import Interception
+from smhook_torch.trainers.interception import Wanted
 
 _LIGHTNING_MODES = {
     "validation_step": Mode.EVAL,
@@ -33,18 +33,16 @@ class Trainers:
         self._end = recorder.guard("ending a step", self._end_batch)
         self.log = recorder.guard("saving metrics", self._log)
 
-    def interceptions(self) -> list[Interception]:
-        wanted: list[tuple[str, str, Function]] = [
-            ("transformers.trainer", "Trainer.evaluation_loop", self._around_evaluation),
-            ("transformers.trainer", "Trainer.training_step", self._around_training),
-            ("transformers.trainer", "Trainer.log", self._around_log),
-        ]
+    def interceptions(self) -> Wanted:
+        wanted: Wanted = {
+            ("transformers.trainer", "Trainer.evaluation_loop"): self._around_evaluation,
+            ("transformers.trainer", "Trainer.training_step"): self._around_training,
+            ("transformers.trainer", "Trainer.log"): self._around_log,
+        }
         for package in ("lightning.pytorch", "pytorch_lightning"):
-            wanted += [
-                (f"{package}.trainer.call", _private.LIGHTNING_STEP, self._around_strategy),
-                (f"{package}.{_LIGHTNING_LOGS}", _private.LIGHTNING_LOG, self._around_logs),
-            ]
-        return [Interception(*each) for each in wanted]
+            wanted[f"{package}.trainer.call", _private.LIGHTNING_STEP] = self._around_strategy
+            wanted[f"{package}.{_LIGHTNING_LOGS}", _private.LIGHTNING_LOG] = self._around_logs
+        return wanted
 
     # The Trainer
 
@@ -52,16 +50,11 @@ class Trainers:
         self, original: Function, trainer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Subclasses replace `prediction_step`, so it is wrapped on the instance."""
-        if not self._follows(trainer.model):
+        with Patches() as patches:
+            if self._follows(trainer.model):
+                run = functools.partial(self._run_batch, Mode.EVAL, _first)
+                patches.wrap(trainer, "prediction_step", run)
             return original(trainer, *args, **kwargs)
-        own, predict = vars(trainer).get("prediction_step"), trainer.prediction_step
-        trainer.prediction_step = functools.partial(self._run_batch, Mode.EVAL, _first, predict)
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            del trainer.prediction_step
-            if own is not None:
-                trainer.prediction_step = own
 
     def _around_training(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A pass without gradients, to sample or for a baseline, is no evaluation here."""

@@ -16,7 +16,9 @@ from smhook_torch.steps.backward import Backward
 from smhook_torch.steps.job import Job
 from smhook_torch.steps.optimizers import KnownOptimizer
 from smhook_torch.steps.updates import Updates
-from smhook_torch.trainers.interception import Interception
+from smhook_torch.trainers.interception import Wanted
+
+_ENGINE = "deepspeed.runtime.engine"
 
 
 class DeepSpeed:
@@ -28,13 +30,12 @@ class DeepSpeed:
         self._before_update = guard("following DeepSpeed", self._begin_update)
         self._after_update = guard("following DeepSpeed", self._end_update)
 
-    def interceptions(self) -> list[Interception]:
-        methods: dict[str, Function] = {
-            "DeepSpeedEngine.forward": self._around_forward,
-            "DeepSpeedEngine.backward": self._around_backward,
-            _private.DEEPSPEED_UPDATE: self._around_update,
+    def interceptions(self) -> Wanted:
+        return {
+            (_ENGINE, "DeepSpeedEngine.forward"): self._around_forward,
+            (_ENGINE, "DeepSpeedEngine.backward"): self._around_backward,
+            (_ENGINE, _private.DEEPSPEED_UPDATE): self._around_update,
         }
-        return [Interception("deepspeed.runtime.engine", *each) for each in methods.items()]
 
     def _around_forward(self, original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or self._claim(engine) is None:
@@ -103,7 +104,7 @@ class DeepSpeed:
         if (claimed := self._claim_optimizer(engine)) is None:
             return None
         model, known = claimed
-        self._updates.begin_hidden(engine.basic_optimizer, known, _shows_updates(model))
+        self._updates.begin_hidden(known, _shows_updates(model))
         return _scale_of(engine)
 
     def _end_update(self, engine: Any, scale: float) -> None:

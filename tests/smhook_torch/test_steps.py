@@ -273,7 +273,7 @@ def test_two_optimizers_for_one_model_and_parameter_groups(out_dir):
             for optimizer in optimizers:
                 optimizer.step()
     trial = create_trial(out_dir)
-    rates = [series(trial, f"learning_rate{suffix}") for suffix in ("", "/1", "/2")]
+    rates = [series(trial, f"learning_rate{suffix}") for suffix in ("", "/1", "_2")]
     assert rates == [[0.2] * 3, [0.3] * 3, [0.1] * 3]
     assert series(trial, "gradient_norm")[2] == pytest.approx(norm(gradients(model).values()))
 
@@ -568,3 +568,14 @@ def test_a_batch_through_two_models_is_one_step(out_dir, calls_eval):
             train(both.train(), 2, optimizer)
             evaluate(both.train(not calls_eval), 3)
     assert modes_of(create_trial(out_dir)) == "TTEEE" * 2
+
+
+def test_a_loop_of_manual_steps_can_evaluate_after_it_was_stopped(out_dir):
+    model = seeded()
+    ((x, y),) = batches(1)
+    with hook_on(out_dir, model, on_finding="stop") as hook:
+        with pytest.raises(smhook.StopTraining), hook.step():
+            (F.cross_entropy(model(x), y) * torch.nan).backward()
+        with torch.no_grad():
+            model.eval()(x)
+    assert modes_of(create_trial(out_dir)) == "TE"

@@ -277,6 +277,7 @@ def test_lazy_layers_and_layers_added_later(out_dir):
     assert_stored(trial, "Sequential_0.weight", 0, truth[0]["weights"]["0.weight"])
     assert_stored(trial, "gradient/Sequential_1.weight", 1, later[0]["grads"]["1.weight"])
     assert trial.tensor("1_output_0").steps() == [1]
+    assert {info.layer_type for info in trial.infos("gradient")} == {"Linear"}
 
 
 def test_one_layers_tensors_can_be_selected(out_dir):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ Function = Callable[..., Any]
 Wrap = Callable[[Function, "Patch"], Function]
 
 _ABSENT = object()
+#: Re-entrant, since a signal's handler may close a hook in the middle of a change.
+_changing = threading.RLock()
 _ending_at_fork: "weakref.WeakSet[Patches]" = weakref.WeakSet()
 
 
@@ -21,31 +24,36 @@ class Patch:
     """
 
     def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
-        self.is_on = self._is_in_place = False
+        self.is_on = self._is_in_place = self._is_over = False
         self._owner, self._name, self._wrap = owner, name, wrap
         self._wrapper: Any = None
 
     def apply(self) -> None:
-        if not self._is_in_place:
-            original = getattr(self._owner, self._name)
-            # The same wrapper if it can be, since a compiler would take a new one for new code.
-            if self._wrapper is None or self._wrapper.__wrapped__ != original:
-                self._wrapper = functools.wraps(original)(self._wrap(original, self))
-                self._wrapper.smhook_patch = self
-            self._displaced = vars(self._owner).get(self._name, _ABSENT)
-            self._put(self._wrapper)
-        self.is_on = self._is_in_place = True
+        with _changing:
+            if not self._is_in_place:
+                original = getattr(self._owner, self._name)
+                # The same wrapper if it can be: a compiler would take a new one for new code.
+                if self._wrapper is None or self._wrapper.__wrapped__ != original:
+                    self._wrapper = functools.wraps(original)(self._wrap(original, self))
+                    self._wrapper.smhook_patch = self
+                self._displaced = vars(self._owner).get(self._name, _ABSENT)
+                self._put(self._wrapper)
+            self.is_on = self._is_in_place = True
 
-    def undo(self) -> None:
-        self.is_on = False
-        while True:
-            outermost = vars(self._owner).get(self._name)
-            # Another library's wrapper may have copied the attribute from ours.
-            patch: Patch | None = getattr(outermost, "smhook_patch", None)
-            if patch is None or patch.is_on or patch._wrapper is not outermost:
-                return
-            patch._is_in_place = False
-            self._put(patch._displaced)
+    def undo(self, for_good: bool = False) -> None:
+        """`for_good` lets go of the wrapper, which would keep the patch in a reference cycle."""
+        with _changing:
+            self.is_on, self._is_over = False, for_good
+            while True:
+                outermost = vars(self._owner).get(self._name)
+                # Another library's wrapper may have copied the attribute from ours.
+                patch: Patch | None = getattr(outermost, "smhook_patch", None)
+                if patch is None or patch.is_on or patch._wrapper is not outermost:
+                    return
+                patch._is_in_place = False
+                self._put(patch._displaced)
+                if patch._is_over:
+                    patch._wrapper = None
 
     def _put(self, value: Any) -> None:
         """On an object this goes past `__setattr__`, where Keras would track the value."""
@@ -95,7 +103,7 @@ class Patches:
 
     def undo(self) -> None:
         while self._patches:
-            self._patches.pop().undo()
+            self._patches.pop().undo(for_good=True)
 
     def __enter__(self) -> "Patches":
         return self
@@ -105,6 +113,8 @@ class Patches:
 
 
 def _undo_inherited() -> None:
+    global _changing
+    _changing = threading.RLock()  # a thread that the child lacks may have held it
     for patches in list(_ending_at_fork):
         patches.undo()
 

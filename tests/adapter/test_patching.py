@@ -1,6 +1,10 @@
+import contextlib
 import functools
+import gc
 import itertools
 import multiprocessing
+import threading
+import weakref
 
 import pytest
 
@@ -67,3 +71,49 @@ def test_only_those_that_ask_end_at_a_fork(kind):
         child.start()
         child.join(60)
         assert (kind().greet(), answers.get()) == ("hello parent all", "hello all")
+
+
+def test_patches_that_have_ended_leave_no_garbage(kind):
+    lower, upper, wrappers = Patches(), Patches(), weakref.WeakSet()
+    gc.disable()
+    try:
+        for patches in (lower, upper):
+            patches.wrap(kind, "greet", adding("ours"))
+            wrappers.add(kind.greet)
+        lower.undo()
+        upper.undo()
+        assert not wrappers
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def halfway_through_a_patch(kind):
+    """Another thread has read the original, and waits a moment before it puts its wrapper there."""
+    has_read, may_go_on = threading.Event(), threading.Event()
+
+    def wait(wrapper):
+        has_read.set()
+        may_go_on.wait(0.3)
+
+    thread = threading.Thread(target=Patches(wait).wrap, args=(kind, "greet", adding("first")))
+    thread.start()
+    assert has_read.wait(60)
+    yield
+    may_go_on.set()
+    thread.join(60)
+
+
+def test_two_threads_that_patch_at_once_lose_no_patch(kind):
+    with halfway_through_a_patch(kind):
+        Patches().wrap(kind, "greet", adding("second"))
+    assert kind().greet() == "hello first second"
+
+
+def test_a_child_forked_while_another_thread_patches_can_patch(kind):
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=Patches().wrap, args=(kind, "greet", adding("child")), daemon=True)
+    with halfway_through_a_patch(kind):
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0

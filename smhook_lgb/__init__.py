@@ -1,28 +1,14 @@
 """smhook for LightGBM: pass a `Hook` in `callbacks`. See docs/lightgbm.md."""
 
-from smhook import (
-    Collection,
-    CollectionKeys,
-    ReductionConfig,
-    SaveConfig,
-    SaveConfigMode,
-    create_trial,
-    modes,
-)
-from smhook.adapter import require
+from typing import TYPE_CHECKING
+
+from smhook.adapter import require, smdebug_names
+from smhook.adapter.smdebug_names import *
 
 require("lightgbm", "LightGBM")
 
-from smhook_lgb.hook import Hook, get_hook
+from smhook_lgb.hook import Hook as Hook
+from smhook_lgb.hook import get_hook as get_hook
 
-__all__ = [
-    "Collection",
-    "CollectionKeys",
-    "Hook",
-    "ReductionConfig",
-    "SaveConfig",
-    "SaveConfigMode",
-    "create_trial",
-    "get_hook",
-    "modes",
-]
+if not TYPE_CHECKING:
+    __all__ = ["Hook", "get_hook", *smdebug_names.__all__]

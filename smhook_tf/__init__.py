@@ -1,31 +1,16 @@
 """smhook for Keras 3 and TensorFlow: `model.fit(..., callbacks=[KerasHook(out_dir)])`."""
 
-from smhook import (
-    Collection,
-    CollectionKeys,
-    ReductionConfig,
-    SaveConfig,
-    SaveConfigMode,
-    create_trial,
-    modes,
-)
-from smhook.adapter import require
+from typing import TYPE_CHECKING
+
+from smhook.adapter import require, smdebug_names
+from smhook.adapter.smdebug_names import *
 
 require("tensorflow", "TensorFlow")
 
-from smhook_tf.hook import KerasHook, get_hook
-from smhook_tf.v1.session import EstimatorHook, SessionHook
+from smhook_tf.hook import KerasHook as KerasHook
+from smhook_tf.hook import get_hook as get_hook
+from smhook_tf.v1.session import EstimatorHook as EstimatorHook
+from smhook_tf.v1.session import SessionHook as SessionHook
 
-__all__ = [
-    "Collection",
-    "CollectionKeys",
-    "EstimatorHook",
-    "KerasHook",
-    "ReductionConfig",
-    "SaveConfig",
-    "SaveConfigMode",
-    "SessionHook",
-    "create_trial",
-    "get_hook",
-    "modes",
-]
+if not TYPE_CHECKING:
+    __all__ = ["EstimatorHook", "KerasHook", "SessionHook", "get_hook", *smdebug_names.__all__]

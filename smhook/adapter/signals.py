@@ -32,11 +32,9 @@ class Signals:
 
     def gradient_norm(self, step: OpenStep, norm: Any, is_sharded: bool = False) -> None:
         """Unscaled, and before clipping. A sharded model's is that of this rank's part."""
-        entry, worker = (
-            self._recorder.declare(names.GRADIENT_NORM, Kind.SIGNAL),
-            self._recorder.worker,
-        )
+        entry = self._recorder.declare(names.GRADIENT_NORM, Kind.SIGNAL)
         if is_sharded and entry.info.shard is None:
+            worker = self._recorder.worker
             shard = Shard((worker.rank or 0,), (worker.world_size,), is_norm=True)
             self._recorder.catalog.amend(entry, shard=shard)
         self.store(step, entry.name, norm)

@@ -313,7 +313,6 @@ class OpenStep:
     def _snapshot_within_bound(self, items: list[_Item], backend: Backend) -> None:
         """A step larger than the queue goes to the writer in parts, as it is copied."""
         bound = self._workspace.reporter.settings.queue_bytes // 2
-        self._open_data()
         start, held = 0, self.held_bytes
         for index, (_, _, spec) in enumerate(items):
             size = _size_in_bytes(spec)

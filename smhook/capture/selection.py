@@ -53,7 +53,7 @@ class Selection:
         #: For each mode, the latest plan, after its first step and the step that it ends before.
         self._spans: dict[Mode, tuple[int, float, Plan]] = {}
         self.configure(settings)
-        self._refuse_unknown(only_typos=True)
+        self.validate(only_typos=True)
 
     def configure(self, settings: Settings) -> None:
         """Take new settings, from the next step on."""
@@ -84,10 +84,6 @@ class Selection:
     def start(self, scope: Scope) -> None:
         self._scope = scope
         self.forget_plans()
-
-    def validate(self) -> None:
-        """Refuse selected collections that are still unknown and empty."""
-        self._refuse_unknown(only_typos=False)
 
     def names(self) -> list[str]:
         """The collections that are saved."""
@@ -176,8 +172,8 @@ class Selection:
         for entry in list(self.catalog.entries.values()):
             self.catalog.amend(entry)
 
-    def _refuse_unknown(self, only_typos: bool) -> None:
-        """A name can be given patterns until the first step, so before it only typos are sure."""
+    def validate(self, only_typos: bool = False) -> None:
+        """Refuse unknown, empty collections. Until the first step, one may yet get patterns."""
         built_in = self.catalog.kinds_of
         for name in self._settings.include_collections:
             is_known = name in built_in or name in self.added

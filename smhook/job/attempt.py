@@ -21,9 +21,8 @@ from smhook.exceptions import ConfigError, SMHookError, StorageError, StoreBusy
 from smhook.format import paths, run_file
 from smhook.job import joining, sigterm
 from smhook.job.announcement import announce
-from smhook.job.history import Evidence
+from smhook.job.history import Evidence, Resume
 from smhook.job.training import Training
-from smhook.model.mode import Mode
 from smhook.reader.journal import Ending
 from smhook.storage import LocalStore, Store, open_store
 from smhook.values.info import TensorInfo
@@ -58,7 +57,6 @@ class Attempt:
         self._store = open_store(settings.out_dir)
         self._training = training
         self._has_replicas = has_replicas
-        self._start = Position()
         self._joining: joining.Joining | None = None
         self._claim: Claim | None = None
         self._cap: SizeCap | None = None
@@ -98,7 +96,6 @@ class Attempt:
 
     def begin(self, evidence: Evidence, is_repeat: bool) -> None:
         """`is_repeat` if the hook has had an attempt before."""
-        self._start = evidence.resume.start if evidence.resume else Position()
         try:
             if self._dry_run is None and self._scope is not Scope.NOTHING:
                 self._join_run(evidence, is_repeat)
@@ -107,7 +104,8 @@ class Attempt:
             self._recorder.failed(f"opening {self._store.url}", error)
         finally:
             number = self._joining.ticket.attempt.number if self._joining else 0
-            self._recorder.begin_attempt(self, self._worker, self._scope, number, self._start)
+            start = (self._joining or evidence.resume or Resume()).start
+            self._recorder.begin_attempt(self, self._worker, self._scope, number, start)
         threading.Thread(target=self._commit_on_time, name="smhook-timer", daemon=True).start()
         if self._joining is not None:
             with contextlib.suppress(OSError, ValueError):  # not every interpreter has signals
@@ -123,7 +121,8 @@ class Attempt:
         if self._dry_run is not None and self._scope is Scope.ALL:
             log.warning("smhook dry run: %s", self._dry_run.summary())
         # A job that is preempted may finish its step, and then leaves in any way it likes.
-        is_preempted = self._signalled_at is not None and self._trained - self._signalled_at <= 1
+        position = self._recorder.position
+        is_preempted = self._signalled_at is not None and position.trained - self._signalled_at <= 1
         try:
             self._close_writer(self._termination if is_preempted else ending, None)
         finally:
@@ -152,11 +151,7 @@ class Attempt:
             self._writer.flush(max(0.0, deadline - time.monotonic()))
 
     def signal_is_handled(self) -> None:
-        self._signalled_at = self._trained
-
-    @property
-    def _trained(self) -> int:
-        return self._recorder.position.mode_steps[Mode.TRAIN]
+        self._signalled_at = self._recorder.position.trained
 
     @property
     def _termination(self) -> Ending:
@@ -226,7 +221,7 @@ class Attempt:
         way_in.find_attempt()
         if self._scope is Scope.ALL:
             self._writer = self._open_writer(way_in, is_committed=False)
-        self._joining, self._start, ticket = way_in, way_in.start, way_in.ticket
+        self._joining, ticket = way_in, way_in.ticket
         if ticket.training != self._training.name:
             self._training.name, self._training.trail = ticket.training, way_in.trail
         if self._is_chief:

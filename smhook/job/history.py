@@ -151,7 +151,7 @@ class History:
             known = earlier.trail
             if not known.samples:  # sharded weights leave no trail, and the optimizer must do
                 if place == 0 and (updates := evidence.updates()):
-                    reached = earlier.timeline.position.mode_steps[Mode.TRAIN]
+                    reached = earlier.timeline.position.trained
                     return earlier, updates if updates <= reached else None
                 continue
             values = evidence.weights(known.names)
@@ -168,7 +168,7 @@ class History:
         counts, after_last_kept = position_at(train_step).mode_steps, 0
         for earlier in self._earlier():
             start = earlier.header.start
-            if earlier.header.training == training and start.mode_steps[Mode.TRAIN] <= train_step:
+            if earlier.header.training == training and start.trained <= train_step:
                 rows = earlier.journal.rows
                 repeated = (rows["mode"] == Mode.TRAIN.value) & (rows["mode_step"] >= train_step)
                 kept = rows[: repeated.argmax()] if repeated.any() else rows

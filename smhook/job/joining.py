@@ -95,7 +95,7 @@ def forecast(store: Store, settings: Settings) -> None:
 
 
 class Joining:
-    """One rank's way into one attempt: `look`, then `sit` before it writes, then `leave`."""
+    """One rank's way into one attempt: `find_attempt`, `take_seat` before it writes, `leave`."""
 
     def __init__(
         self, store: Store, settings: Settings, worker: Worker, evidence: Evidence, is_repeat: bool
@@ -126,7 +126,7 @@ class Joining:
         agreed, visit = self.ticket.start, self._visit
         if self._resume.position is not None:
             return self._resume.position
-        if visit and self._carries_on_from(visit) and _trained(visit.end) == _trained(agreed):
+        if visit and self._carries_on_from(visit) and visit.end.trained == agreed.trained:
             return _furthest(agreed, visit.end)
         return agreed
 
@@ -309,10 +309,6 @@ class Joining:
         except OSError as error:
             log.warning("smhook: overwrite has hidden the earlier attempts, but: %s", error)
         return True
-
-
-def _trained(position: Position) -> int:
-    return position.mode_steps[Mode.TRAIN]
 
 
 def _furthest(one: Position, other: Position) -> Position:

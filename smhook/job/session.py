@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from types import TracebackType
 from typing import Any, ClassVar, TypeVar
 
 from smhook.capture.backend import NUMPY, Backend
@@ -183,12 +182,7 @@ class Session:
     def __enter__(self: H) -> H:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._close(error)
 
     def _start(self) -> None:

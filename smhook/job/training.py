@@ -78,14 +78,13 @@ class Training(Listener):
 
     def was_reset(self) -> bool:
         """Whether the model has been given weights that this training did not make."""
-        step = self._recorder.position.mode_steps[Mode.TRAIN]
-        return self.trail.was_left(self.values(self.trail.names), step)
+        return self.trail.was_left(self.values(self.trail.names), self._recorder.position.trained)
 
     def conclude(self) -> None:
         """Called while the model is still at hand: its final weights may well be trained on."""
         self.describe()
         if self.trail.samples and self._recorder.scope is Scope.ALL:
-            step = self._recorder.position.mode_steps[Mode.TRAIN]
+            step = self._recorder.position.trained
             values = self.values(self.trail.names)
             if step > self.trail.samples[-1].train_step and not self.trail.was_left(values, step):
                 self._add(Sample(step, self.trainee.updates(), values))
@@ -94,7 +93,7 @@ class Training(Listener):
         self._next_sample = self._noted = 0
         self._is_described = False
         if self._first_step is None:
-            self._first_step = self._recorder.position.mode_steps[Mode.TRAIN]
+            self._first_step = self._recorder.position.trained
 
     def step_began(self, step: OpenStep) -> None:
         if step.mode_step < self._next_sample or step.mode is not Mode.TRAIN:

@@ -14,6 +14,10 @@ class Position:
     global_step: int = 0
     mode_steps: Mapping[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
 
+    @property
+    def trained(self) -> int:
+        return self.mode_steps[Mode.TRAIN]
+
     def __add__(self, other: "Position") -> "Position":
         counts = {mode: self.mode_steps[mode] + other.mode_steps[mode] for mode in Mode}
         return Position(self.global_step + other.global_step, counts)

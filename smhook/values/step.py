@@ -156,9 +156,8 @@ def join_parts(parts: Sequence[Step]) -> Step:
         return parts[0]
     last = parts[-1]
     asked = {name: columns for part in parts for name, columns in (part.asked or {}).items()}
-    return Step(
-        *(last.global_step, last.mode, last.mode_step, last.wall_time),
-        *(last.worker, last.attempt, last.infos),
+    return replace(
+        last,
         specs={name: spec for part in parts for name, spec in part.specs.items()},
         scalars={name: value for part in parts for name, value in part.scalars.items()},
         blocks=[block for part in parts for block in part.blocks],

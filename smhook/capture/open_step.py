@@ -18,6 +18,7 @@ from smhook.format import dtypes
 from smhook.model.mode import Mode
 from smhook.values import statistics
 from smhook.values.info import FLOAT, NUMBER_KINDS, Kind, Spec
+from smhook.values.names import LOSS
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Block, Step
 
@@ -337,6 +338,8 @@ class OpenStep:
             waiting.append((copy, deliver))
 
     def _keep_number(self, name: str, array: Array) -> None:
+        if self.recorded_loss is not None and name == LOSS:
+            return  # it was on its way when `record_loss` was called
         if array.size == 1 and _fits_a_float(array):
             self._open_data().scalars[name] = float(array.reshape(()))
         else:

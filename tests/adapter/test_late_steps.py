@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook.adapter import Kind, NumpyBackend
+from smhook.adapter import Kind, NumpyBackend, Signals
 from smhook.capture.commits import MOST_LATE_STEPS
 
 TRAIN = smhook.modes.TRAIN
@@ -119,3 +119,11 @@ def test_how_far_a_device_may_lag(out_dir, arguments, most):
     with Hook(out_dir, strict=True, rules=seeing(seen), **arguments) as hook:
         hook.train([1] * 40)
         assert seen == list(range(40 - most))
+
+
+@pytest.mark.parametrize("recorded", [2.0, np.float32(2)])
+def test_a_recorded_loss_beats_a_detected_one_that_arrives_later(out_dir, recorded):
+    with Hook(out_dir, strict=True) as hook, hook.step():
+        Signals(hook.recorder).loss(hook.recorder.step, np.float32(1))
+        hook.record_loss(recorded)
+    assert smhook.create_trial(out_dir).tensor("loss").value(0) == 2

@@ -1,10 +1,13 @@
 """What a third party's adapter gets from the kit."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import smhook
 from smhook.adapter import Kind, Phase, PrivateNames, Signals, naming
+from smhook.adapter.boosting import BoostingHook
 from smhook.exceptions import MissingFeature
 from smhook.profiler import breakdown
 from tests.helpers import notices
@@ -70,3 +73,8 @@ def test_a_missing_private_name_turns_its_feature_off_with_one_notice(out_dir):
     ]
     with pytest.raises(MissingFeature):
         names.find("also")
+
+
+def test_a_boosting_hooks_copy_can_be_flushed_while_it_sleeps(out_dir):
+    with BoostingHook(out_dir) as hook:
+        assert copy.deepcopy(hook).flush()

@@ -65,7 +65,7 @@ class CopyableHook(BaseHook):
     ) -> None:
         """`recipe` has the arguments. Only a copy has `choices`."""
         self._recipe, self._choices, self._family = recipe, choices, family or _Family()
-        self._attempt = None
+        self._attempt, self._earlier, self._is_whole = None, None, True  # all that `flush` reads
 
     def _snapshot(self) -> tuple[dict[str, Any], tuple[Any, ...] | None]:
         if "recorder" not in vars(self):
@@ -76,8 +76,10 @@ class CopyableHook(BaseHook):
     def _fall_asleep(self) -> None:
         snapshot, family = self._snapshot(), self._family
         self._close(None)
+        is_whole = self._is_whole
         vars(self).clear()
         self._sleep_as(*snapshot, family)
+        self._is_whole = is_whole
 
     def _close(self, error: BaseException | None, at_exit: bool = False) -> None:
         if "recorder" not in vars(self):

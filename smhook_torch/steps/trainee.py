@@ -37,8 +37,8 @@ class TorchTrainee(Trainee):
         return tensor.detach().reshape(-1)
 
     def updates(self) -> int | None:
-        own = {id(x.tensor) for model in self._models for x in model.parameters}
-        for optimizer in self._optimizers or optimizers_holding(own):
+        own = (id(x.tensor) for model in self._models for x in model.parameters)
+        for optimizer in self._optimizers or optimizers_holding(set(own)):
             for state in getattr(optimizer, "state", {}).values():
                 if isinstance(state, Mapping) and "step" in state:
                     return int(state["step"])

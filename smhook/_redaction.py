@@ -6,7 +6,7 @@ import re
 _MOST_CHARACTERS = 1000
 _HIDDEN = "***"
 _SECRET_NAME = r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|key|cookie"
-_SECRET_VARIABLE = re.compile(rf"(?:^|_)(?!PWD$)(?:{_SECRET_NAME}|webhook)(?:_|$)", re.I)
+_SECRET_VARIABLE = re.compile(rf"(?:^|_)(?!PWD$)(?:{_SECRET_NAME}|webhook|notify)(?:_|$)", re.I)
 #: Each keeps its first group, and loses the rest of its match.
 _PATTERNS = [
     re.compile(pattern)
@@ -22,11 +22,24 @@ _PATTERNS = [
         r"\b()eyJ[\w-]+\.[\w-]+\.[\w-]*",
     )
 ]
+_secrets: set[str] = set()
+
+
+class Secret(str):
+    """Text that no `repr` shows, and that `redacted` hides from now on."""
+
+    def __init__(self, text: str) -> None:
+        _secrets.add(self)
+
+    def __repr__(self) -> str:
+        return _HIDDEN
 
 
 def redacted(text: object) -> str:
     """The start of the text, without passwords, tokens or the values of secret variables."""
     kept = str(text)[: 10 * _MOST_CHARACTERS]
+    for secret in sorted(_secrets, key=len, reverse=True):
+        kept = kept.replace(secret, _HIDDEN)
     for name, value in list(os.environ.items()):
         if len(value) >= 8 and _SECRET_VARIABLE.search(name):
             kept = kept.replace(value, _HIDDEN)

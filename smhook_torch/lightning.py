@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -98,7 +99,9 @@ class LightningHook(Hook, _Callback):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Each process that Lightning spawns gets a hook of its own, with the same settings."""
-        return _remade, (type(self), self._arguments, *Choices.of(self.recorder))
+        # Any other pickle may be a checkpoint, which must not hold the URL.
+        arguments = self._arguments | ({} if get_spawning_popen() else {"notify": None})
+        return _remade, (type(self), arguments, *Choices.of(self.recorder))
 
 
 def _remade(kind: type[LightningHook], arguments: dict[str, Any], *choices: Any) -> LightningHook:

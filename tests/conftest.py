@@ -24,6 +24,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
     OMP_NUM_THREADS="1",
     TF_CPP_MIN_LOG_LEVEL="2",
 )

@@ -1,14 +1,15 @@
 """`smhook check`."""
 
-import functools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
 from smhook._messages import printable
+from smhook.alerts.notifier import Notifier
+from smhook.alerts.outbox import wait_for_all
 from smhook.cli.output import JsonOption, RunArgument, TrainingOption, print_json, say
 from smhook.config import values
 from smhook.exceptions import ConfigError, InsufficientInformationForRuleInvocation
@@ -43,6 +44,9 @@ def command(
     timeout: Annotated[
         float, typer.Option(min=0, help="Stop following after this many seconds without a step.")
     ] = 3600.0,
+    notify: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Send findings and a failure there.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say what went wrong in a run, in which layer and at which step.
@@ -59,16 +63,23 @@ def command(
         sys.path.append(os.getcwd())  # for a rule in a file beside the script
     needed = [name for each in required or [] for name in values.as_list("--require", each)]
     needed_names = {choice.name for choice in choose(needed, outside_the_job=True)}
+    notifier = Notifier(values.as_urls("--notify", notify), run)
+
+    def announce(finding: Finding) -> None:
+        notifier.tell(finding)
+        if follow:
+            stream = sys.stderr if as_json else sys.stdout
+            print(printable(f"{finding.severity}: {finding}"), file=stream, flush=True)
+
     result = check(
         run,
         [*chosen, *needed, _parameters(settings or [])],
         training=training,
         follow=follow,
         timeout=timeout,
-        on_finding=functools.partial(_announce, sys.stderr if as_json else sys.stdout)
-        if follow
-        else None,
+        on_finding=announce,
     )
+    wait_for_all()
     if as_json:
         print_json(result.to_json())
     else:
@@ -91,10 +102,6 @@ def _parameters(settings: list[str]) -> dict[str, dict[str, Any]]:
             raise ConfigError(f"--set takes RULE.PARAMETER=VALUE, not {setting!r}.")
         parameters.setdefault(rule, {})[parameter] = value
     return parameters
-
-
-def _announce(stream: TextIO, finding: Finding) -> None:
-    print(printable(f"{finding.severity}: {finding}"), file=stream, flush=True)
 
 
 def print_each(findings: Sequence[Finding]) -> None:

@@ -1,9 +1,11 @@
 """smhook run"""
 
+import os
 from typing import Annotated
 
 import typer
 
+from smhook.config import values
 from smhook.launch.start import start
 
 #: Whatever follows the script is the script's.
@@ -21,6 +23,9 @@ def command(
         str | None, typer.Option(metavar="FILE", help="A smhook.toml or debughookconfig.json.")
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each step's phases.")] = False,
+    notify: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Send findings and a failure there.")
+    ] = None,
 ) -> None:
     """Run an unchanged training script with a hook attached, then print the findings.
 
@@ -31,5 +36,7 @@ def command(
       smhook run --out-dir runs/a train.py --epochs 3
       smhook run torchrun --nproc-per-node 2 train.py
     """
+    if notify:  # not among the arguments, which the verdict's command line shows
+        os.environ["SMHOOK_NOTIFY"] = " ".join(values.as_urls("--notify", notify))
     options = {"out_dir": out_dir, "config_file": config, "profile": profile or None}
     start(script, is_module, args or [], {k: v for k, v in options.items() if v is not None})

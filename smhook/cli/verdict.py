@@ -8,12 +8,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from smhook.alerts.notifier import Notifier
+from smhook.alerts.outbox import wait_for_all
 from smhook.cli.check import print_each
 from smhook.cli.output import say
 from smhook.cluster.launchers import resolve_worker
 from smhook.cluster.process import this_launch
 from smhook.config import switches
 from smhook.config.settings import Settings
+from smhook.config.sources import resolve_settings
 from smhook.exceptions import RunNotFound, SMHookError
 from smhook.hook import BaseHook
 from smhook.job.history import Resume
@@ -23,6 +26,7 @@ from smhook.reader.trainings import of_launch
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules import Findings, verdicts
 from smhook.rules.checking import check_each
+from smhook.rules.failure import failure_of
 
 _NOTHING = "nothing could be judged"
 #: A verdict of fewer than this share of the rules says little.
@@ -59,6 +63,11 @@ def main(order: Order, ending: Ending) -> None:
     if ending.outcome == "exception" and worker.world_size == 1 and not any(runs.values()):
         with contextlib.suppress(SMHookError, OSError):
             runs |= _record_failure(order.arguments, ending)
+    if not runs and ending.outcome == "exception":  # before there was a hook to tell of it
+        with contextlib.suppress(SMHookError):
+            settings = resolve_settings(order.arguments)
+            Notifier(settings.notify, settings.out_dir).tell(failure_of(ending, worker.name))
+            wait_for_all()
     if not runs:
         say(
             "smhook: found nothing to attach to, so nothing was recorded. It attaches when a "

@@ -44,6 +44,7 @@ Incidents = Annotated[
     Literal["summary", "full", "off"],
     Spelling(lambda key, value: "off" if value is False else values.as_word(key, value)),
 ]
+Tracker = Annotated[str, lambda key, value: checks.choice(key, value, ("wandb", "mlflow"))]
 #: The rules and the profiler check their own settings. None means their default.
 OpenEnded = Annotated[Any, Spelling(_switch_table_or_list)]
 
@@ -86,6 +87,8 @@ class Arguments:
     max_overhead: ShareOfStep | None = None
     rules: Annotated[OpenEnded, EDITABLE] = None
     on_finding: Annotated[OnFinding, EDITABLE] = "warn"
+    notify: Annotated[Any, values.as_urls] = ()
+    log_to: tuple[Tracker, ...] = ()
     incidents: Incidents = "summary"
     profile: Annotated[OpenEnded, EDITABLE] = None
     config_file: Annotated[Place | None, NO_KEY] = None

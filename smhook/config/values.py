@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from smhook._messages import nearest
+from smhook._redaction import Secret
 from smhook.config import files
 from smhook.exceptions import ConfigError
 
@@ -68,6 +69,15 @@ def as_list(key: str, value: Any) -> list[Any]:
     items = _split(value) if isinstance(value, str) else value
     items = items if isinstance(items, list | tuple | set) else [items]
     return [text for item in items if (text := as_text(key, item)) not in ("", None)]
+
+
+def as_urls(key: str, value: Any) -> tuple[Secret, ...]:
+    """As `as_list`, but a comma within a URL stays, and no error shows one."""
+    is_plain = isinstance(value, str) and not value.lstrip().startswith("[")
+    urls = as_list(key, re.split(r"[\s,]+(?=\w+://)", value) if is_plain else value)
+    if not all(isinstance(url, str) and "://" in url for url in urls):
+        raise ConfigError(f"{key} must be a URL, such as slack://A/B/C, or a list of them.")
+    return tuple(map(Secret, urls))
 
 
 def as_table(key: str, value: Any) -> Mapping[str, Any]:

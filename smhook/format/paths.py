@@ -6,8 +6,8 @@ from typing import NamedTuple
 RUN_FILE = "run.json"
 CLAIM_FILE = "claim.lock"
 ATTEMPTS, SEATS, STEPS, TENSORS, FILES = "attempts", "seats", "steps", "tensors", "files"
-TENSORBOARD, STOP = "tensorboard", "stop"
-FOLDERS = (STEPS, TENSORS, FILES, TENSORBOARD, STOP, SEATS, ATTEMPTS)
+TENSORBOARD, STOP, ALERTS = "tensorboard", "stop", "alerts"
+FOLDERS = (STEPS, TENSORS, FILES, TENSORBOARD, STOP, ALERTS, SEATS, ATTEMPTS)
 
 _ATTEMPT = r"(?P<generation>[0-9]{3,18})-(?P<attempt>[0-9]{6,18})"
 _WRITER = rf"{_ATTEMPT}-(?P<worker>worker_[0-9]{{1,18}})-[0-9a-f]+"
@@ -19,6 +19,7 @@ _ATTEMPT_FILE = re.compile(rf"{ATTEMPTS}/{_ATTEMPT}\.json")
 _OTHER_FILES = (
     re.compile(rf"{SEATS}/{_ATTEMPT}/[0-9]+"),
     re.compile(rf"{STOP}/(order\.json|(ready|[0-9a-f]+-[0-9]+)/[0-9]+)"),
+    re.compile(rf"{ALERTS}/{_ATTEMPT}/[0-9a-f]{{8}}"),
     re.compile(rf"{FILES}/{_WRITER}/.+"),
     re.compile(rf"{TENSORBOARD}/(.+/)?events\.out\.tfevents\.[0-9]+\.smhook-[^/]+"),
 )

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from smhook._messages import log
+from smhook.alerts.notifier import Notifier
+from smhook.alerts.outbox import wait_for_all
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.cluster.claim import Claim
@@ -20,13 +22,17 @@ from smhook.config.settings import Settings
 from smhook.exceptions import ConfigError, SMHookError, StorageError, StoreBusy
 from smhook.format import paths, run_file
 from smhook.job import joining, sigterm
+from smhook.job.alerting import Alerting
 from smhook.job.announcement import announce
 from smhook.job.history import Evidence
 from smhook.job.training import Training
 from smhook.model.mode import Mode
 from smhook.reader.journal import Ending
+from smhook.rules.failure import failure_of
+from smhook.rules.finding import Finding
 from smhook.storage import LocalStore, Store, open_store
 from smhook.values.info import TensorInfo
+from smhook.values.names import FINDING
 from smhook.values.position import Position
 from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.background import BackgroundWriter
@@ -62,6 +68,7 @@ class Attempt:
         self._joining: joining.Joining | None = None
         self._claim: Claim | None = None
         self._cap: SizeCap | None = None
+        self._alerting: Alerting | None = None
         self._dry_run = DryRun() if settings.dry_run else None
         self._writer: BackgroundWriter | None = None
         self._opening = threading.RLock()
@@ -82,6 +89,7 @@ class Attempt:
     @staticmethod
     def check_destination(settings: Settings) -> None:
         """Raise now what would otherwise go wrong at the first step."""
+        Notifier(settings.notify, settings.out_dir)
         for argument in ("out_dir", "tensorboard_dir"):
             if (location := getattr(settings, argument)) is None:
                 continue
@@ -108,6 +116,10 @@ class Attempt:
         finally:
             number = self._joining.ticket.attempt.number if self._joining else 0
             self._recorder.begin_attempt(self, self._worker, self._scope, number, self._start)
+        if self._settings.notify or self._settings.log_to:
+            attempt = self._joining.ticket.attempt if self._joining else None
+            is_chief = self._is_chief and (self._claim is None or self._claim.is_first)
+            self._alerting = Alerting(self._recorder, self._store, attempt, is_chief)
         threading.Thread(target=self._commit_on_time, name="smhook-timer", daemon=True).start()
         if self._joining is not None:
             with contextlib.suppress(OSError, ValueError):  # not every interpreter has signals
@@ -176,6 +188,8 @@ class Attempt:
             sink.submit_timed(timed)
 
     def note(self, note: Note) -> None:
+        if self._alerting is not None and note.kind == FINDING:
+            self._alerting.tell(Finding.from_json(note.data))
         if writer := self._opened_writer():
             writer.note(note)
 
@@ -276,6 +290,8 @@ class Attempt:
 
     def _close_writer(self, ending: Ending, timeout: float | None) -> None:
         if ending.outcome in ("exception", "signal"):
+            if self._alerting is not None:
+                self._alerting.tell(failure_of(ending, self._worker.name))
             try:
                 self._opened_writer()  # a rank that has stored nothing still tells its fate
             except Exception as error:
@@ -285,6 +301,8 @@ class Attempt:
             self._writer.close(vars(ending), timeout)
             if lost := self._writer.losses:
                 log.warning("smhook: %s is incomplete: %s.", self._store.url, lost)
+        if self._alerting is not None:
+            wait_for_all()
 
     def _wants_histogram(self, info: TensorInfo) -> bool:
         collections = self._recorder.catalog.collections

@@ -12,6 +12,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, ClassVar, TypeVar
 
+from smhook.alerts.trackers import Trackers
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.catalog import NETWORK_COLLECTIONS, Catalog
 from smhook.capture.mismatches import Mismatches
@@ -90,6 +91,7 @@ class Session:
             )
             recorder.listeners.add([self._training, *watchers, self._profiler])
             recorder.listeners.add([LiveRules(recorder), self._stopping])
+            recorder.listeners.add([Trackers(recorder)] if recorder.settings.log_to else [])
 
     @property
     def out_dir(self) -> str:

@@ -1,10 +1,11 @@
 """The verdict on how a job ended, which only a reader can give."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from smhook.model.mode import Mode
-from smhook.reader.journal import Header, Journal
+from smhook.reader.journal import Ending, Header, Journal
 from smhook.reader.timeline import AttemptInfo, Timeline, first_to_fail
 from smhook.rules.finding import JOB_FAILED, STILL_RUNNING, Finding, Findings, Severity, Skipped
 from smhook.rules.rule import Rule
@@ -16,6 +17,8 @@ _PHASES = {
     "step": "during the step",
     "script": "in the script's own code",
 }
+TERMINATED = "The job did not finish: it was interrupted by SIGTERM, as in a preemption."
+_INTERRUPTED = "The job did not finish: it was interrupted by Ctrl-C."
 _MOST_RANKS_NAMED = 4
 _VANISHED = "left no record of its end"
 _KILLED = (
@@ -56,23 +59,20 @@ class JobFailed(Rule):
         if attempt.status in ("finished", "stopped", "running") or is_unknowable:
             return
         cause = first_to_fail(group) or group[0]
-        place = _place_of(cause)
+        found = failure_of(
+            Ending(attempt.status, attempt.detail, 0, _place_of(cause)), cause.worker
+        )
+        worker, severity, message, advice = (
+            cause.worker,
+            found.severity,
+            found.message,
+            found.advice,
+        )
         fates = _fates(timeline, attempt)
         vanished = [worker for worker, fate in fates.items() if fate == _VANISHED]
-        worker = cause.worker
-        severity: Severity = "info" if attempt.status == "signal" else "error"
-        if attempt.status == "exception":
-            where = _PHASES.get(str(place.get("phase")), "" if "step" in place else "before a step")
-            line = f", at {place['line']}" if place.get("line") else ""
-            message = f"The job failed {where}".rstrip() + f"{line}. {attempt.detail}"
-            advice = "Mend the error, then run the job again or resume it from a checkpoint."
-        elif attempt.status == "unknown" or (vanished and attempt.detail == "SIGTERM"):
+        if attempt.status == "unknown" or (vanished and attempt.detail == "SIGTERM"):
             worker, severity, advice = (vanished or [worker])[0], "error", _KILLED
             message = "The job was killed at or after this step, and left no record of its end."
-        else:
-            how = "Ctrl-C" if attempt.detail == "SIGINT" else "SIGTERM, as in a preemption"
-            message = f"The job did not finish: it was interrupted by {how}."
-            advice = "To carry on, resume it from a checkpoint."
         if len(fates) > 1:
             message = f"{message.rstrip('.')}. {_by_fate(fates)}"
         if attempt.number != max(timeline.attempts):
@@ -80,10 +80,25 @@ class JobFailed(Rule):
             message = f"Attempt {attempt.number}, which a later one took over from: {message}"
         elif went_on and attempt.status == "exception":
             severity, message = "info", f"The script handled this, and went on: {message}"
-        mode = Mode.__members__.get(str(place.get("mode")), Mode.TRAIN)
-        steps = (int(place.get("step", 0)), int(place.get("global_step", 0)))
-        layer = place.get("layer")
-        yield Finding(cls.name, severity, mode, *steps, worker, layer, None, message, advice)
+        yield replace(found, severity=severity, worker=worker, message=message, advice=advice)
+
+
+def failure_of(ending: Ending, worker: str) -> Finding:
+    """What one worker's exception or signal says by itself."""
+    place = ending.place
+    severity: Severity = "info" if ending.outcome == "signal" else "error"
+    if ending.outcome == "exception":
+        where = _PHASES.get(str(place.get("phase")), "" if "step" in place else "before a step")
+        line = f", at {place['line']}" if place.get("line") else ""
+        message = f"The job failed {where}".rstrip() + f"{line}. {ending.detail}"
+        advice = "Mend the error, then run the job again or resume it from a checkpoint."
+    else:
+        message = _INTERRUPTED if ending.detail == "SIGINT" else TERMINATED
+        advice = "To carry on, resume it from a checkpoint."
+    mode = Mode.__members__.get(str(place.get("mode")), Mode.TRAIN)
+    steps = (int(place.get("step", 0)), int(place.get("global_step", 0)))
+    layer = place.get("layer")
+    return Finding(JOB_FAILED, severity, mode, *steps, worker, layer, None, message, advice)
 
 
 def _place_of(journal: Journal) -> Mapping[str, Any]:

@@ -28,6 +28,7 @@ _MAY_MEAN_IT = frozenset(
 _SMALLEST_SCALE = 2**-4
 _CUSTOM = Kind.CUSTOM  # looked up for every tensor of every step
 
+ASK_ANOTHER_RANK = "Record every rank, and read that rank's finding."
 _ORIGINS = {
     "forward": (
         "in the forward pass",
@@ -54,7 +55,7 @@ _ORIGINS = {
         "Check the learning rate and its schedule, the optimizer's epsilon and state, and "
         "anything that changes the gradients after the backward pass.",
     ),
-    "other_rank": ("on another rank", "Record every rank, and read that rank's finding."),
+    "other_rank": ("on another rank", ASK_ANOTHER_RANK),
     "unknown": (
         "in this step, and could not be reproduced",
         "Lower the learning rate, clip the gradients, and check this step's batch.",

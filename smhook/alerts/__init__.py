@@ -1,0 +1,1 @@
+"""Telling people of findings while a job runs."""

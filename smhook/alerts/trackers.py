@@ -19,6 +19,7 @@ from smhook.values.info import Kind
 from smhook.values.step import Step
 
 PERIOD_SECS = 1.0
+_MOST_WAITING = 4
 _SERIES = (names.LOSS, names.GRADIENT_NORM, names.LEARNING_RATE, names.LOSS_SCALE)
 
 
@@ -59,7 +60,9 @@ class Trackers(Listener):
     def _post(self, step: int, numbers: dict[str, float], texts: dict[str, str]) -> None:
         for name, run in list(self._runs.items()):
             jobs, write = self._outboxes[name].jobs, _to_wandb if name == "wandb" else _to_mlflow
-            if texts or (numbers and jobs.empty()):  # a slow server gets fewer points
+            if texts or (
+                numbers and jobs.qsize() < _MOST_WAITING
+            ):  # a slow server gets fewer points
                 jobs.put(functools.partial(write, run, step, numbers, texts))
 
 

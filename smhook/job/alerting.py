@@ -13,12 +13,13 @@ from smhook.rules.finding import Finding
 from smhook.storage import Store
 
 _ANSWER_SECS = 2.0
+_MOST_UNAGREED = 8
 #: The head start of the rank that made a NaN, which alone can say where.
 _YIELD_SECS = 2.0
 
 
 class Alerting:
-    """The first rank to claim a rule in the store tells of it. Failing that, the chief does."""
+    """The first rank to claim a rule in the store tells of it. With no store, a few ranks do."""
 
     def __init__(
         self, recorder: Recorder, store: Store, attempt: paths.AttemptId | None, is_chief: bool
@@ -40,4 +41,5 @@ class Alerting:
             store, name = self._store.limited(_ANSWER_SECS, tries=1), self._worker.name.encode()
             with contextlib.suppress(OSError):
                 return store.put_new(path, name) or store.read(path) == name
+            return self._is_chief or (self._worker.rank or 0) < _MOST_UNAGREED
         return self._is_chief

@@ -160,6 +160,15 @@ def test_ranks_that_all_fail_send_one_alert(out_dir, webhook):
     assert "on worker_11" in webhook.posts[0]["message"]
 
 
+def test_ranks_that_cannot_agree_send_a_few(out_dir, webhook):
+    hooks = ranks(out_dir, webhook, 12)
+    Path(out_dir, "alerts").write_text("in the way")
+    for hook in hooks[1:]:
+        hook.recorder.store_note(FINDING, **FOUND.to_json())
+    outbox.wait_for_all()
+    assert webhook.titles == ["a rule"] * 7
+
+
 def test_each_launch_tells_anew_and_overwrite_clears_its_claims(out_dir, webhook):
     for _ in range(2):
         with smhook.BaseHook(out_dir, rank=0, world_size=2, notify=webhook.url) as hook:

@@ -1,6 +1,7 @@
 """The callbacks for Lightning and the Hugging Face Trainer, on the real libraries."""
 
 import pickle
+from multiprocessing import context
 
 import lightning
 import pytest
@@ -108,6 +109,14 @@ def test_the_lightning_hook_pickles_for_spawned_processes(out_dir):
     copy = pickle.loads(pickle.dumps(hook))
     assert (copy.out_dir, copy.get_collection("mine").include_regex) == (out_dir, ["net"])
     assert (copy.recorder.selection.added, copy.recorder.fixed_mode) == (["weights"], modes.GLOBAL)
+
+
+def test_the_lightning_hook_pickles_its_url_only_for_a_spawned_process(out_dir, monkeypatch):
+    url = "json://127.0.0.1:9/s3cret"
+    hook = LightningHook(out_dir, notify=url)
+    assert b"s3cret" not in pickle.dumps(hook)
+    monkeypatch.setattr(context._tls, "spawning_popen", object(), raising=False)
+    assert pickle.loads(pickle.dumps(hook)).recorder.settings.notify == (url,)
 
 
 def make_trainer(folder, callbacks, steps):

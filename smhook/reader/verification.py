@@ -34,13 +34,20 @@ class Verdict:
 
 
 def verify(
-    store: Store, repair: bool = False, progress: Progress = iter, attempts: set[int] | None = None
+    store: Store,
+    repair: bool = False,
+    progress: Progress = iter,
+    attempts: set[int] | None = None,
+    tensors: bool = True,
 ) -> Verdict:
-    """Raises RunNotFound and UnsupportedFormat. `repair` never changes an event file."""
+    """Raises RunNotFound and UnsupportedFormat. `repair` never changes an event file.
+
+    Without `tensors`, only step records and indexes are checked.
+    """
     verdict, writers = Verdict(), list_writers(store)
     has_smdebug = smdebug.is_present(store)
     _check_run_file(store, verdict, bool(writers), has_smdebug, repair)
-    if has_smdebug:
+    if has_smdebug and tensors:
         verdict.damage += [Fault(None, None, line) for line in smdebug.verify(store)]
         verdict.remarks.append("smdebug's records have no checksum, so only their form is checked.")
     writers = {k: x for k, x in writers.items() if attempts is None or x.attempt.number in attempts}
@@ -48,7 +55,7 @@ def verify(
     for name in progress(list(checks)):
         checks[name].check_steps(repair)
     is_capped = any(check.journal.is_capped for check in checks.values())
-    for name in progress(list(checks)):
+    for name in progress(list(checks) if tensors else []):
         checks.pop(name).check_tensors(is_capped)
     return verdict
 

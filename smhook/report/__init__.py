@@ -1,1 +1,1 @@
-"""A run as one HTML file that works offline."""
+"""A run as a page: one HTML file that works offline, or served while its job runs."""

@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from smhook.model.mode import Mode
-from smhook.reader import query
-from smhook.reader.timeline import Timeline
-from smhook.report.thinning import pack, points_to_keep
+import numpy as np
 
-_NUMBERS_AT_ONCE = 8_000_000
+from smhook.reader.timeline import Timeline
+from smhook.report import numbers
+from smhook.report.axis import Axis, firsts, means
+from smhook.report.thinning import pack, points_to_keep
+from smhook.values.info import Kind, TensorInfo
+
+CHARTED = (Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR)
+_NUMBERS_AT_ONCE = 4_000_000
 
 
 def scalar_names(timeline: Timeline) -> set[str]:
@@ -20,28 +24,30 @@ def scalar_names(timeline: Timeline) -> set[str]:
     }
 
 
-def curves(timeline: Timeline, names: Sequence[str], points: int) -> Iterator[dict[str, Any]]:
-    """A thinned curve for each name and mode, over global steps and the mode's own.
+def charts(infos: Sequence[TensorInfo]) -> Iterator[dict[str, Any]]:
+    """Losses share a chart, as do one metric's values on several data sets."""
+    groups: dict[str, list[str]] = {}
+    for info in sorted(infos, key=lambda x: (*CHARTED, Kind.PROBE).index(x.kind)):
+        title = {Kind.LOSS: "Loss", Kind.PROBE: "Tree depth"}.get(info.kind, info.name)
+        if info.kind is Kind.METRIC:
+            title = info.name.partition("-")[2] or info.name
+        groups.setdefault(title, []).append(info.name)
+    for title, names in groups.items():
+        yield {"title": title, "names": names}
 
-    A tensor with several values gives its mean.
-    """
-    at_once = max(1, _NUMBERS_AT_ONCE // max(len(timeline.global_steps), 1))
-    for first in range(0, len(names), at_once):
-        some = names[first : first + at_once]
-        places, values, known = query.table(
-            timeline, some, ["mean"], timeline.in_mode(Mode.GLOBAL), None
-        )
-        for mode in Mode:
-            in_mode = timeline.modes[places] == mode.value
-            for slot, name in enumerate(some if in_mode.any() else ()):
-                has = in_mode & known[:, slot]
+
+def curves(axis: Axis, names: Sequence[str], points: int) -> Iterator[dict[str, Any]]:
+    """A thinned curve for each name and mode. A tensor or an evaluation gives its mean."""
+    for mode in axis.modes:
+        places = np.flatnonzero(axis.in_mode(mode))
+        starts = firsts(axis.steps[places])
+        steps = axis.steps[places[starts]]
+        at_once = max(1, _NUMBERS_AT_ONCE // max(len(places), 1))
+        for first in range(0, len(names), at_once):
+            some = names[first : first + at_once]
+            values, known = means(*numbers.read(axis.timeline, some, ["mean"], places), starts)
+            for name, curve, has in zip(some, values.T[0], known.T[0], strict=True):
                 if has.any():
-                    kept = points_to_keep(values[has, slot, 0], points)
-                    at = places[has][kept]
-                    yield {
-                        "name": name,
-                        "mode": mode.name,
-                        "global_steps": timeline.global_steps[at].tolist(),
-                        "steps": timeline.mode_steps[at].tolist(),
-                        "values": pack(values[has, slot, 0][kept]),
-                    }
+                    kept = np.flatnonzero(has)[points_to_keep(curve[has], points)]
+                    line = {"steps": steps[kept].tolist(), "values": pack(curve[kept])}
+                    yield {"name": name, "mode": mode.name, **line}

@@ -1,6 +1,8 @@
 """Each tensor's statistics over time, and the layer-by-step maps, from one pass over the run."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +11,14 @@ import numpy as np
 from smhook.model.mode import Mode
 from smhook.reader import query
 from smhook.reader.journal import Integers
-from smhook.reader.timeline import Timeline
-from smhook.report.thinning import MISSING, bucket_starts, pack, standouts
+from smhook.report import numbers
+from smhook.report.axis import Axis, firsts, means
+from smhook.report.numbers import COLUMNS
+from smhook.report.thinning import MISSING, pack, standouts
 from smhook.values.info import Kind, TensorInfo
 from smhook.values.names import DEAD
 from smhook.values.statistics import Array, Floats
 
-COLUMNS = ("min", "max", "mean", "std", "l2")
 _MEAN, _STD, _L2 = 2, 3, 4
 _NUMBERS_AT_ONCE = 4_000_000
 
@@ -32,35 +35,71 @@ class _Map:
     is_ratio: bool = False
 
 
-def main_mode(timeline: Timeline) -> Mode:
-    counts = np.bincount(timeline.modes.astype(np.int64), minlength=Mode.GLOBAL.value + 1)
-    return (
-        Mode.TRAIN if counts[Mode.TRAIN.value] or not counts.any() else Mode(int(counts.argmax()))
-    )
-
-
-def histories(
-    timeline: Timeline, infos: Sequence[TensorInfo], buckets: int, progress: Progress
-) -> Iterator[dict[str, Any]]:
-    """A group for the main mode, then one for each other mode that has tensors of its own."""
-    main = main_mode(timeline)
-    for mode in dict.fromkeys([main, *Mode]):
-        in_mode = timeline.in_mode(Mode.GLOBAL) & (timeline.modes == mode.value)
-        present = {
-            name
-            for view in timeline.views
-            for name in query.names_in(view, view.rows["mode"] == mode.value)
-        }
-        here = [info for info in infos if info.name in present]
-        infos = [info for info in infos if info.name not in present]
-        places = np.flatnonzero(in_mode & query.steps_with(timeline, {x.name for x in here}))
-        if len(places):
-            maps = _maps(here) if mode is main else []
-            yield {"mode": mode.name} | _group(timeline, here, maps, places, buckets, progress)
-
-
 def is_mapped_scalar(info: TensorInfo) -> bool:
     return info.name.startswith(DEAD)
+
+
+class History:
+    """One mode's statistics in buckets of steps. As a run grows, full buckets are kept."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+        #: What the buckets were made from.
+        self._recipe: object = None
+        self._steps: list[int] = []
+        #: For the tensors and then for each map, an array whose first axis is the buckets.
+        self._buckets: list[Floats] = []
+
+    def describe(
+        self, axis: Axis, infos: Sequence[TensorInfo], most: int, progress: Progress
+    ) -> dict[str, Any] | None:
+        """At most `most` buckets; None if this mode has none of the tensors."""
+        timeline, names = axis.timeline, [info.name for info in infos]
+        holds, incidents = query.steps_with(timeline, set(names)), numbers.incidents(timeline)
+        holds[list(incidents)] = True
+        places = np.flatnonzero(axis.in_mode(self._mode) & holds)
+        if not (len(places) and names):
+            return None
+        maps = _maps(infos) if self._mode is axis.modes[0] else []
+        starts = firsts(axis.steps[places])
+        width = 2 ** max(0, math.ceil(math.log2(len(starts) / most)))  # so that it seldom changes
+        bounds = np.append(starts[::width], len(places))
+        recipe = names, width, repr(incidents), [view.journal.name for view in timeline.views]
+        steps = timeline.global_steps[places].tolist()
+        has_grown = recipe == self._recipe and steps[: len(self._steps)] == self._steps
+        kept = len(self._buckets[0]) - 1 if has_grown else 0
+        parts = [[each[:kept] for each in self._buckets]] if kept else []
+        at_once = max(
+            1, _NUMBERS_AT_ONCE // (int(np.diff(bounds).max()) * len(names) * len(COLUMNS))
+        )
+        for first in progress(range(kept, len(bounds) - 1, at_once)):
+            edges = bounds[first : first + at_once + 1]
+            values, known = _read(axis, names, places[edges[0] : edges[-1]], incidents)
+            tables = [(values, known), *(_cells(x, names, values, known) for x in maps)]
+            parts.append([standouts(*each, np.arange(0, len(values), width)) for each in tables])
+        self._recipe, self._steps = recipe, steps
+        self._buckets = [np.concatenate(each) for each in zip(*parts, strict=True)]
+        spans = axis.steps[places[bounds[:-1]]], axis.steps[places[bounds[1:] - 1]]
+        return self._packed(names, maps, *spans)
+
+    def _packed(
+        self, names: Sequence[str], maps: Sequence[_Map], steps: Integers, last_steps: Integers
+    ) -> dict[str, Any]:
+        history, *mapped = self._buckets
+        tensors = zip(names, history.transpose(1, 2, 0), strict=True)
+        is_saved = (history != MISSING).any(axis=(0, 2))
+        return {
+            "mode": self._mode.name,
+            "steps": steps.tolist(),
+            "tensors": {name: pack(x) for name, x in itertools.compress(tensors, is_saved)},
+            "maps": [
+                {"key": each.key, "title": each.title, "rows": [x.name for x in each.rows]}
+                | {"steps": steps[used].tolist(), "last_steps": last_steps[used].tolist()}
+                | {"values": pack(cells[used].T)}
+                for each, cells in zip(maps, mapped, strict=True)
+                if (used := (cells != MISSING).any(axis=1)).any()
+            ],
+        }
 
 
 def _maps(infos: Sequence[TensorInfo]) -> list[_Map]:
@@ -69,7 +108,7 @@ def _maps(infos: Sequence[TensorInfo]) -> list[_Map]:
     # A row for each weight is enough to show a layer, and biases are on another scale.
     gradients = [x for x in infos if x.kind is Kind.GRADIENT and x.source not in biases]
     updates = [x for x in infos if x.kind is Kind.UPDATE and x.source in weights]
-    outputs = [x for x in infos if x.kind in (Kind.OUTPUT, Kind.PREDICTION)]
+    outputs = [x for x in infos if x.kind in numbers.OUTPUTS]
     maps = [
         _Map("gradients", "Gradient norm", gradients, _L2),
         _Map("updates", "Update ratio (update norm / weight norm)", updates, _L2, is_ratio=True),
@@ -79,68 +118,24 @@ def _maps(infos: Sequence[TensorInfo]) -> list[_Map]:
     return [each for each in maps if each.rows]
 
 
-def _group(
-    timeline: Timeline,
-    infos: Sequence[TensorInfo],
-    maps: Sequence[_Map],
-    places: Integers,
-    buckets: int,
-    progress: Progress,
-) -> dict[str, Any]:
-    names = [info.name for info in infos]
-    slots = {name: slot for slot, name in enumerate(names)}
-    bounds = np.append(bucket_starts(len(places), buckets), len(places))
-    per_bucket = len(places) // (len(bounds) - 1) * len(names) * len(COLUMNS)
-    at_once = max(1, _NUMBERS_AT_ONCE // per_bucket)
-    thinned, mapped = [], []
-    for first in progress(range(0, len(bounds) - 1, at_once)):
-        edges = bounds[first : first + at_once + 1]
-        values, known = _read(timeline, names, places[edges[0] : edges[-1]])
-        starts = edges[:-1] - edges[0]
-        thinned.append(standouts(values, known, starts))
-        mapped.append([standouts(*_cells(each, slots, values, known), starts) for each in maps])
-    history = np.concatenate(thinned)
-    return {
-        "steps": timeline.mode_steps[places[bounds[:-1]]].tolist(),
-        "last_steps": timeline.mode_steps[places[bounds[1:] - 1]].tolist(),
-        "tensors": {
-            name: pack(history[:, slot].T)
-            for name, slot in slots.items()
-            if (history[:, slot] != MISSING).any()
-        },
-        "maps": [
-            {
-                "key": each.key,
-                "title": each.title,
-                "rows": [{"name": x.name, "layer": x.layer} for x in each.rows],
-                "values": pack(np.concatenate([part[index] for part in mapped]).T),
-            }
-            for index, each in enumerate(maps)
-        ],
-    }
-
-
-def _read(timeline: Timeline, names: Sequence[str], places: Integers) -> tuple[Floats, Array]:
-    """Values by step, name and column, and which of them are known."""
-    mask = np.zeros(len(timeline.global_steps), bool)
-    mask[places] = True
-    shape = len(places), len(names), len(COLUMNS)
-    values, known = np.zeros(shape), np.zeros(shape, bool)
-    found, numbers, has = query.table(timeline, names, COLUMNS, mask, None)
-    rows = places.searchsorted(found)
-    values[rows], known[rows] = numbers, has[:, :, None]
-    # Tensors with only some of the statistics, one column at a time.
-    slots = np.flatnonzero(~has.any(axis=0)).tolist()
-    for index, column in enumerate(COLUMNS if slots else ()):
-        found, numbers, has = query.table(timeline, [names[x] for x in slots], [column], mask, None)
-        at = places.searchsorted(found)[:, None], slots, index
-        values[at], known[at] = numbers[:, :, 0], has
-    return values, known
+def _read(
+    axis: Axis, names: Sequence[str], places: Integers, incidents: numbers.Incidents
+) -> tuple[Floats, Array]:
+    """Values by step or evaluation, name and column, and which of them are known."""
+    values, known = numbers.read(axis.timeline, names, COLUMNS, places)
+    for row in np.flatnonzero(np.isin(places, list(incidents))):
+        for slot, name in enumerate(names):
+            for column, value in enumerate(incidents[places[row]].get(name, ())):
+                at = row, slot, column
+                if value is not None and (math.isnan(value) or not known[at]):
+                    values[at], known[at] = value, True
+    return means(values, known, firsts(axis.steps[places]))
 
 
 def _cells(
-    chosen: _Map, slots: dict[str, int], values: Floats, known: Array
+    chosen: _Map, names: Sequence[str], values: Floats, known: Array
 ) -> tuple[Floats, Array]:
+    slots = {name: slot for slot, name in enumerate(names)}
     rows = [slots[x.name] for x in chosen.rows]
     cells, has = values[:, rows, chosen.column], known[:, rows, chosen.column]
     if chosen.is_ratio:

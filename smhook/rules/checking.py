@@ -13,7 +13,7 @@ from smhook.reader.trial import Trial, create_trial
 from smhook.rules import verdicts
 from smhook.rules.engine import Engine
 from smhook.rules.failure import JobFailed
-from smhook.rules.finding import Finding, Findings
+from smhook.rules.finding import JOB_FAILED, STILL_RUNNING, Finding, Findings, Skipped
 from smhook.rules.registry import choose
 from smhook.values.names import FINDING
 from smhook.values.step import Step
@@ -60,14 +60,14 @@ def check_each(
     on_finding: Callable[[Finding], object] | None = None,
 ) -> dict[int, Findings]:
     """The verdicts on these trainings, by their numbers."""
-    feeds = (_Feed(trial, name, rules, on_finding) for name in trainings)
+    feeds = (Feed(trial, name, rules, on_finding) for name in trainings)
     return {feed.number: feed.finish() for feed in feeds}
 
 
 def _follow(
     trial: Trial, rules: Any, timeout: float, on_finding: Callable[[Finding], object] | None
 ) -> Findings:
-    run, feeds, results = trial._run, dict[str, _Feed](), dict[str, Findings]()
+    run, feeds, results = trial._run, dict[str, Feed](), dict[str, Findings]()
     last_news = time.monotonic()
     while True:
         # Asked first: a process that is dead now has written all that the listing will show.
@@ -76,7 +76,7 @@ def _follow(
             results = {name: x for name, x in results.items() if not feeds[name].has_more()}
         covered = run.covered
         for name in (x for x in covered if x not in results):
-            feed = feeds[name] = feeds.get(name) or _Feed(trial, name, rules, on_finding)
+            feed = feeds[name] = feeds.get(name) or Feed(trial, name, rules, on_finding)
             if feed.catch_up():
                 last_news = time.monotonic()
             if name in had_ended and feed.has_ended:
@@ -91,11 +91,15 @@ def _follow(
         time.sleep(_POLL_SECS)
 
 
-class _Feed:
+class Feed:
     """Gives an engine each step of one training once, with the other workers' after the chief's."""
 
     def __init__(
-        self, whole: Trial, name: str, rules: Any, on_finding: Callable[[Finding], object] | None
+        self,
+        whole: Trial,
+        name: str,
+        rules: Any = None,
+        on_finding: Callable[[Finding], object] | None = None,
     ) -> None:
         self._whole, self._name = whole, name
         self._trial = whole._still_of(name)
@@ -143,6 +147,14 @@ class _Feed:
     def wait(self) -> None:
         if self._engine.attempt == self._newest_attempt:
             self._tell(self._engine.wait(time.time() - self._last_time))
+
+    def so_far(self) -> Findings:
+        """What has been found in a job that goes on. No rule has passed or been skipped yet."""
+        self.catch_up()
+        self.wait()
+        found = Findings(self._engine.result().findings, [], [])
+        found = verdicts.with_recorded(found, self._trial.notes(FINDING), self._rules)
+        return Findings(self._numbered(found.findings), [], [Skipped(JOB_FAILED, STILL_RUNNING)])
 
     def finish(self) -> Findings:
         trial, engine = self._trial, self._engine

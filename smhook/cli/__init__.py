@@ -11,7 +11,10 @@ from smhook._messages import printable
 from smhook._version import __version__
 from smhook.exceptions import SMHookError
 
-COMMANDS = ("run", "inspect", "check", "report", "profile", "diff", "export", "verify", "sync")
+COMMANDS = (
+    *("run", "inspect", "check", "report", "serve"),
+    *("profile", "diff", "export", "verify", "sync"),
+)
 
 
 def _options(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:

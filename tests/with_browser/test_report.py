@@ -1,7 +1,8 @@
-"""The report in headless Chromium, with no network."""
+"""The report and the live page in headless Chromium, with no network but loopback."""
 
 import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from sklearn.datasets import load_breast_cancer
 
 import smhook
 import smhook_xgb
-from smhook.values.info import Kind
-from tests.helpers import record, run_cli
+from smhook.probes import Probes
+from smhook.report.live import app
+from smhook.report.page import render
+from smhook.storage import open_store
+from tests.report.runs import HOSTILE, blocks, declare, falling, step, train, with_losses
 
-HOSTILE = '</script><img src=x onerror="window.hacked=1"><a href="#x">{{7*7}}</a>'
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
 
@@ -27,60 +30,75 @@ def browser():
 
 
 @pytest.fixture
-def report(browser, tmp_path):
-    """Opens the report of some runs. Afterwards, no error and no request may have occurred."""
-    page, complaints = browser.new_context(offline=True).new_page(), []
+def page(browser):
+    """Afterwards, no error may have occurred, and no request but to the page's own server."""
+    page, complaints = browser.new_page(), []
     page.set_default_timeout(60_000)
+    own = ("file:", "data:", "http://127.0.0.1:")
     page.on("console", lambda entry: entry.type == "error" and complaints.append(entry.text))
     page.on("pageerror", complaints.append)
-    page.on("request", lambda x: x.url.startswith(("file:", "data:")) or complaints.append(x.url))
+    page.on("request", lambda x: x.url.startswith(own) or complaints.append(x.url))
+    yield page
+    page.close()
+    assert [x for x in complaints if "ERR_CONNECTION" not in str(x)] == []
 
+
+@pytest.fixture
+def report(page, tmp_path):
     def open_report(*runs):
-        result = run_cli("report", *runs, "--output", tmp_path / "report.html")
-        assert result.returncode == 0, result.stderr
-        page.goto((tmp_path / "report.html").as_uri())
+        file = tmp_path / "report.html"
+        file.write_text(render([smhook.create_trial(run) for run in runs]), encoding="utf-8")
+        page.context.set_offline(True)
+        page.goto(file.as_uri())
         page.wait_for_selector("body[data-ready]")
         return page
 
-    yield open_report
-    page.close()
-    assert complaints == []
+    return open_report
 
 
-def train(out_dir, nan_from=None, layers=("first", "second"), **arguments):
-    random = np.random.default_rng(0)
-    with smhook.BaseHook(out_dir, rules=False, **arguments) as hook:
-        for number in range(60):
-            is_nan = nan_from is not None and number >= nan_from
-            record(hook, {"loss": np.nan if is_nan else 1 / (number + 1)})
-            for order, layer in enumerate(layers):
-                for prefix, kind, scale in [
-                    ("", Kind.WEIGHT, 1),
-                    ("gradient/", Kind.GRADIENT, np.nan if is_nan else 0.1),
-                    ("update/", Kind.UPDATE, 0.001),
-                    ("output/", Kind.OUTPUT, 1),
-                ]:
-                    source = layer if kind in (Kind.GRADIENT, Kind.UPDATE) else None
-                    details = {"layer": layer, "order": order, "source": source}
-                    entry = hook.recorder.declare(prefix + layer, kind, **details)
-                    hook.recorder.step.capture([entry], [scale * random.normal(size=100)])
-    return out_dir
+@pytest.fixture
+def server(tmp_path):
+    server = app.make(open_store(tmp_path), 0)
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+def drawn(page, selector):
+    """A plot is drawn once it is near the screen."""
+    card = page.locator(selector).first
+    card.evaluate("card => card.scrollIntoView()")
+    plot = card.locator(".plot").first
+    expect(plot).to_have_attribute("data-drawn", "true", timeout=60_000)
+    return plot
 
 
 def traces(page, selector):
-    return page.locator(selector).first.evaluate("plot => plot.data")
+    return drawn(page, selector).evaluate("plot => plot.data")
+
+
+def layout(page, selector):
+    return drawn(page, selector).evaluate("plot => plot.layout")
+
+
+def labels(page, selector):
+    return page.locator(f"{selector} .labels button").all_text_contents()
 
 
 def test_a_faulty_run(report, out_dir):
     page = report(train(out_dir, nan_from=25))
     expect(page.locator(".finding").first).to_contain_text("exploding_tensor")
-    loss, bad = traces(page, "#charts .plot")
+    loss, bad = traces(page, "#charts")
     assert loss["y"][:2] == [1, 0.5] and bad["x"] == list(range(25, 60))
     assert page.locator("#charts .scatterlayer path.js-line").count() == 1
-    assert page.locator("#charts .plot").first.evaluate("plot => plot.layout.shapes[0].x0") == 25
+    assert layout(page, "#charts")["shapes"][0]["x0"] == 25
     ratios = traces(page, "#map-updates-0")[0]["z"]
     assert np.allclose(ratios, -3, atol=0.3) and np.shape(ratios) == (2, 12)
+    drawn(page, "#map-gradients-0"), drawn(page, "#map-outputs-0")
     assert page.locator(".heatmaplayer image").count() == 3
+    buttons = drawn(page, "#charts").locator(".modebar-btn")
+    titles = buttons.evaluate_all("all => all.map(each => each.dataset.title)")
+    assert len(titles) == 2 and titles[0] == "Autoscale" and titles[1].startswith("Download")
     link = page.locator(".finding .plot-link").first
     link.click()
     expect(page.locator(link.get_attribute("href"))).to_be_in_viewport()
@@ -92,22 +110,31 @@ def test_search_and_history(report, out_dir):
     page.fill("#search", "GRAD second")
     expect(page.locator("#tensor-rows tr")).to_have_count(1)
     page.click("#tensor-rows button")
-    expect(page.locator("#history .gtitle")).to_have_text("gradient/second")
+    expect(page.locator("#history h3")).to_have_text("gradient/second")
     (norms,) = [trace for trace in traces(page, "#history") if trace["name"] == "l2"]
     steps, stored = smhook.create_trial(out_dir).tensor("gradient/second").series("l2")
     assert (norms["x"], norms["y"]) == (steps.tolist(), pytest.approx(stored))
 
 
 def test_runs_overlay_and_the_profile_shows(report, tmp_path):
-    page = report(train(tmp_path / "a"), train(tmp_path / "b", profile=True))
-    assert [trace["name"] for trace in traces(page, "#charts .plot")] == ["a: TRAIN", "b: TRAIN"]
+    page = report(train(tmp_path / "a", profile=True), train(tmp_path / "b", profile=True))
+    assert [trace["name"] for trace in traces(page, "#charts")] == ["a: TRAIN", "b: TRAIN"]
     assert "other" in [trace["name"] for trace in traces(page, "#time-1")]
+    assert layout(page, "#time-0")["xaxis"]["range"] == layout(page, "#time-1")["xaxis"]["range"]
+    page.select_option("#axis", "time")
+    seconds = traces(page, "#charts")[0]["x"]
+    first, *_, last = smhook.create_trial(tmp_path / "a").iter_steps()
+    assert seconds[0] == 0 and seconds[-1] == pytest.approx(
+        last.wall_time - first.wall_time, abs=1e-3
+    )
 
 
 def test_names_stay_text(report, out_dir):
     page = report(train(out_dir, nan_from=3, layers=[HOSTILE]))
     page.click("#tensor-rows button")
-    expect(page.locator("#history .gtitle")).to_have_text(HOSTILE)
+    expect(page.locator("#history h3")).to_have_text(HOSTILE)
+    assert labels(page, "#map-gradients-0") == [HOSTILE]
+    drawn(page, "#history"), drawn(page, "#map-gradients-0").hover()
     assert page.locator("img, svg a").count() == 0
     assert page.evaluate("window.hacked") is None
 
@@ -128,11 +155,108 @@ def test_xgboost(report, out_dir):
             {"objective": "binary:logistic"}, data, 10, evals=[(data, "train")], callbacks=[hook]
         )
     page = report(out_dir)
-    assert page.locator("#charts .gtitle").all_text_contents() == ["logloss", "Tree depth"]
+    assert page.locator("#charts h3").all_text_contents() == ["logloss", "Tree depth"]
     gains = booster.get_score(importance_type="total_gain")
     (bars,) = traces(page, "#bars-importance-0")
     assert bars["x"][0] == pytest.approx(max(gains.values()) / sum(gains.values()), rel=1e-4)
-    assert page.locator("#bars-shap-0 .bars path").count() > 5
+    assert drawn(page, "#bars-shap-0").locator(".bars path").count() > 5
     magnitudes = abs(booster[:1].predict(data, pred_contribs=True)[:, :-1]).mean(axis=0)
     (bars,) = traces(page, "#bars-magnitude-0")
     assert bars["x"][0] == pytest.approx(magnitudes.max(), rel=1e-4)
+
+
+def test_a_deep_model_is_folded_and_a_finding_opens_its_evidence(report, page, out_dir):
+    culprit = "blocks.7.mlp.0"
+    with smhook.BaseHook(out_dir, rules=False) as hook:
+        entries = declare(hook, blocks(24))
+        for number, loss in enumerate(falling(12)):
+            opened = step(hook, loss, entries if number % 4 == 0 else ())
+            if number == 6:  # a step that saved no statistics
+                replay = {"layers": [{"layer": culprit, "nans": 64, "infs": 0}], "micro_batch": 2}
+                Probes.non_finite(
+                    opened, "forward", layer=culprit, operation="div", incident=replay
+                )
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.emulate_media(color_scheme="dark")
+    report(out_dir)
+    evidence = page.locator(".evidence").first
+    for text in (culprit, "TRAIN step 6", "micro-batch 2", "div", "64"):
+        expect(evidence).to_contain_text(text)
+    assert [6] in [x["x"] for x in traces(page, ".evidence") if x["name"] == "NaN or infinite"]
+    page.click(".plot-link")
+    expect(page.locator("#map-outputs-0")).to_be_in_viewport()
+    names = labels(page, "#map-outputs-0")
+    assert names[:3] == ["embed", "blocks", "0"] and len(names) == 27 + 3 + 2
+    (row,) = traces(page, "#map-outputs-0")[1]["y"]
+    button = page.locator("#map-outputs-0 .labels button").nth(row)
+    expect(button).to_have_attribute("title", culprit)
+    label, cross = button.bounding_box(), page.locator("#map-outputs-0 .point").bounding_box()
+    assert label["y"] < cross["y"] + cross["height"] / 2 < label["y"] + label["height"]
+    page.click("#map-outputs-0 [title='blocks.7']")
+    assert traces(page, "#map-outputs-0")[1]["y"] == [labels(page, "#map-outputs-0").index("7")]
+    page.fill("#layer-search", "blocks.23 attention")
+    assert labels(page, "#map-outputs-0") == ["blocks.23.attention", "query", "out"]
+    # On a narrow, dark screen.
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("#tensor-rows tr").last.bounding_box()["height"] < 35
+    assert layout(page, "#charts")["paper_bgcolor"] == "#1a212b"
+    title, tools = (page.locator(f"#charts {x}").first.bounding_box() for x in ("h3", ".modebar"))
+    assert title["y"] + title["height"] <= tools["y"]
+
+
+def test_compared_runs_share_colours_and_scales_and_nothing_vanishes(report, tmp_path):
+    wild = with_losses(tmp_path / "a/run", [1, 2, 1e3, 1e9], ["layer"], scale=1000)
+    with smhook.BaseHook(tmp_path / "b/run", rules=False) as hook:
+        for loss in (1, 0.5, 0.25, 0):
+            step(hook, loss, declare(hook, ["layer"]))
+            for number in range(13):
+                hook.save_scalar(f"scalar {number:02}", loss)
+    page = report(wild, tmp_path / "b/run")
+    _, sound, above = traces(page, "#charts")
+    assert (sound["name"], above["x"]) == ("b/run: TRAIN", [2, 3])
+    assert layout(page, "#charts")["yaxis"]["range"][1] < 3
+    page.click("#more summary")
+    assert page.locator("#more h3").all_text_contents() == ["scalar 11", "scalar 12"]
+    assert traces(page, "#more-charts")[0]["line"]["color"] == sound["line"]["color"]
+    page.check("#log-scale")
+    assert {x["name"]: x["x"] for x in traces(page, "#charts")}["b/run: zero or negative"] == [3]
+    maps = [traces(page, f"#map-gradients-{index}")[0] for index in (0, 1)]
+    assert [(each["zmin"], each["zmax"]) for each in maps] == [(0, 3)] * 2
+
+
+def test_a_nan_reaches_the_open_page_and_disturbs_nothing(page, server, out_dir):
+    assert server.socket.getsockname()[0] == "127.0.0.1"
+    page.goto(f"http://127.0.0.1:{server.port}/")
+    expect(page.locator("#runs")).to_contain_text("No runs yet")
+    with smhook.BaseHook(out_dir, rules=False) as hook:
+        entries = declare(hook, [HOSTILE, *blocks(3)])
+        for loss in falling(25):
+            step(hook, loss, entries)
+        page.click("#runs a")
+        page.fill("#search", "update head")
+        page.click("#tensor-rows button")
+        page.wait_for_selector("#history .legend button")
+        box = drawn(page, "#history").bounding_box()
+        page.mouse.move(box["x"] + 300, box["y"] + 100)
+        page.mouse.down()
+        page.mouse.move(box["x"] + 600, box["y"] + 100, steps=2)
+        page.mouse.up()
+        zoom = layout(page, "#history")["xaxis"]["range"]
+        top = page.locator("#history").bounding_box()["y"]
+        assert 0 < zoom[0] < zoom[1] < 9
+        step(hook, np.nan, entries)
+        hook.recorder.end_step()  # not flushed: the hook's own timers must bring it
+        expect(page.locator("#verdict .error")).to_be_in_viewport(timeout=15_000)
+    expect(page.locator(".facts")).to_contain_text("finished", timeout=60_000)
+    assert page.locator("#history").bounding_box()["y"] == pytest.approx(top, abs=2)
+    assert traces(page, "#history")[0]["x"] == [*range(10), 25]
+    assert layout(page, "#history")["xaxis"]["range"] == zoom
+    expect(page.locator("#history h3")).to_have_text("update/head")
+    expect(page.locator("#tensor-rows tr")).to_have_count(1)
+    assert page.locator("img").count() == 0
+    page.evaluate("window.changes = 0; show = () => window.changes++; 0")
+    for _ in range(2):
+        page.wait_for_event("requestfinished")
+    assert page.evaluate("changes") == 0
+    server.shutdown()
+    expect(page.locator("#trouble")).to_contain_text("out of date", timeout=60_000)

@@ -1,0 +1,1 @@
+"""The report as a page that follows running jobs: `smhook serve`."""

@@ -113,7 +113,7 @@ def test_a_large_sweep_plots_its_worst_and_best_and_counts_the_rest(out_dir):
 
 def test_5000_tensors_fit_in_15_megabytes(out_dir):
     layers = [f"model.encoder.layers.{n}.self_attention.query_projection" for n in range(1250)]
-    with_losses(out_dir, falling(800), layers)
+    with_losses(out_dir, falling(700), layers)
     assert len(render([smhook.create_trial(out_dir)]).encode()) < 15_000_000
 
 

@@ -66,11 +66,11 @@ def test_the_list_has_each_run_and_training(tmp_path):
     ]
 
 
-def test_news_is_only_what_changed(any_run):
-    with smhook.BaseHook(any_run, rules=False) as hook:
+def test_news_is_only_what_changed(out_dir):
+    with smhook.BaseHook(out_dir, rules=False) as hook:
         step(hook, 1.0, declare(hook, ["a", "b"]))
         commit(hook)
-        client = client_of(any_run)
+        client = client_of(out_dir)
         page = Follower(client, client.get("/").location)
         first = page.news(tensor="gradient/a")
         assert list(first["histories"][0][0]["tensors"]) == ["gradient/a"]

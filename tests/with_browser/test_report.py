@@ -20,36 +20,55 @@ from tests.report.runs import HOSTILE, blocks, declare, falling, step, train, wi
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
+REPLACE_PAGE = """html => {
+    const id = "plotly.js-style-global", { cssRules } = document.getElementById(id).sheet;
+    const style = [...cssRules].map((rule) => rule.cssText).join("");
+    document.open();
+    document.write(html.replace("</head>", `<style id="${id}">${style}</style></head>`));
+    document.close();
+    scrollTo(0, 0);
+}"""
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests: a new one costs seconds."""
     with sync_playwright() as playwright:
         path = os.environ.get("SMHOOK_TEST_CHROMIUM") or shutil.which("chromium")
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        page, complaints = browser.new_page(color_scheme="dark"), []
+        page.set_default_timeout(60_000)
+        own = ("file:", "data:", "http://127.0.0.1:")
+        page.on("console", lambda entry: entry.type == "error" and complaints.append(entry.text))
+        page.on("pageerror", complaints.append)
+        page.on("request", lambda x: x.url.startswith(own) or complaints.append(x.url))
+        yield page, complaints
 
 
 @pytest.fixture
-def page(browser):
+def page(tab):
     """Afterwards, no error may have occurred, and no request but to the page's own server."""
-    page, complaints = browser.new_page(), []
-    page.set_default_timeout(60_000)
-    own = ("file:", "data:", "http://127.0.0.1:")
-    page.on("console", lambda entry: entry.type == "error" and complaints.append(entry.text))
-    page.on("pageerror", complaints.append)
-    page.on("request", lambda x: x.url.startswith(own) or complaints.append(x.url))
+    page, complaints = tab
+    page.set_viewport_size({"width": 1300, "height": 500})
+    page.context.set_offline(False)
+    complaints.clear()
     yield page
-    page.close()
     assert [x for x in complaints if "ERR_CONNECTION" not in str(x)] == []
 
 
 @pytest.fixture
-def report(page, tmp_path):
+def report(page, tmp_path, monkeypatch):
+    """The first is opened as a file. Later ones take over its Plotly, which is slow to load."""
+
     def open_report(*runs):
-        file = tmp_path / "report.html"
-        file.write_text(render([smhook.create_trial(run) for run in runs]), encoding="utf-8")
-        page.context.set_offline(True)
-        page.goto(file.as_uri())
+        trials, file = [smhook.create_trial(run) for run in runs], tmp_path / "report.html"
+        if page.url.startswith("file:"):
+            monkeypatch.setattr("smhook.report.page.get_plotlyjs", str)
+            page.evaluate(REPLACE_PAGE, render(trials))
+        else:
+            file.write_text(render(trials), encoding="utf-8")
+            page.context.set_offline(True)
+            page.goto(file.as_uri())
         page.wait_for_selector("body[data-ready]")
         return page
 
@@ -69,7 +88,7 @@ def drawn(page, selector):
     card = page.locator(selector).first
     card.evaluate("card => card.scrollIntoView()")
     plot = card.locator(".plot").first
-    expect(plot).to_have_attribute("data-drawn", "true", timeout=60_000)
+    page.wait_for_function("plot => plot.dataset.drawn == 'true'", arg=plot.element_handle())
     return plot
 
 
@@ -177,7 +196,6 @@ def test_a_deep_model_is_folded_and_a_finding_opens_its_evidence(report, page, o
                     opened, "forward", layer=culprit, operation="div", incident=replay
                 )
     page.set_viewport_size({"width": 390, "height": 800})
-    page.emulate_media(color_scheme="dark")
     report(out_dir)
     evidence = page.locator(".evidence").first
     for text in (culprit, "TRAIN step 6", "micro-batch 2", "div", "64"):
@@ -216,7 +234,7 @@ def test_compared_runs_share_colours_and_scales_and_nothing_vanishes(report, tmp
     assert (sound["name"], above["x"]) == ("b/run: TRAIN", [2, 3])
     assert layout(page, "#charts")["yaxis"]["range"][1] < 3
     page.click("#more summary")
-    assert page.locator("#more h3").all_text_contents() == ["scalar 11", "scalar 12"]
+    assert page.locator("#more h3").all_text_contents() == ["scalar/scalar 11", "scalar/scalar 12"]
     assert traces(page, "#more-charts")[0]["line"]["color"] == sound["line"]["color"]
     page.check("#log-scale")
     assert {x["name"]: x["x"] for x in traces(page, "#charts")}["b/run: zero or negative"] == [3]
@@ -254,9 +272,10 @@ def test_a_nan_reaches_the_open_page_and_disturbs_nothing(page, server, out_dir)
     expect(page.locator("#history h3")).to_have_text("update/head")
     expect(page.locator("#tensor-rows tr")).to_have_count(1)
     assert page.locator("img").count() == 0
-    page.evaluate("window.changes = 0; show = () => window.changes++; 0")
+    page.evaluate("window.changes = 0; Plotly.react = () => window.changes++; 0")
     for _ in range(2):
         page.wait_for_event("requestfinished")
     assert page.evaluate("changes") == 0
     server.shutdown()
     expect(page.locator("#trouble")).to_contain_text("out of date", timeout=60_000)
+    page.goto("about:blank")

@@ -30,6 +30,7 @@ const resized = new ResizeObserver((entries) => {
   }
 });
 
+addEventListener("load", () => cards.forEach((card) => card.isNear && drawSoon(card)));
 addEventListener("beforeprint", () => cards.forEach(draw));
 
 function newCard(id) {
@@ -69,7 +70,7 @@ const drawSoon = (card) => setTimeout(draw, 0, card);
 
 function draw(card) {
   const { plot, figure } = card;
-  if (plot.dataset.drawn === "true" || !plot.offsetWidth) return;
+  if (plot.dataset.drawn === "true" || !plot.offsetWidth || !window.Plotly) return;
   const isFirst = !plot.data;
   const traces = figure.traces.map((trace) => ({ ...trace, visible: !card.hidden.has(trace.name) }));
   Plotly.react(plot, traces, layoutOf(card), CONFIG);

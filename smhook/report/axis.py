@@ -30,7 +30,7 @@ class Axis:
         if mode is self.modes[0] or not len(self.steps):
             return step
         after = self.timeline.global_steps.searchsorted(global_step, "right")
-        return int(self.steps[max(after - 1, 0)])
+        return int(self.steps[max(int(after) - 1, 0)])
 
     def clock(self) -> dict[str, list[float]]:
         """Seconds since the first step, at some of the steps. No time passes between attempts."""

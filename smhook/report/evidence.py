@@ -25,7 +25,7 @@ _MAP_OF_RULE = {"dead_relu": "dead", "weight_update_ratio": "updates"}
 
 def tensor_of(finding: Finding, infos: Mapping[str, TensorInfo]) -> TensorInfo | None:
     """The one that it names, else its layer's output, else the loss."""
-    if finding.tensor in infos:
+    if finding.tensor and finding.tensor in infos:
         return infos[finding.tensor]
     own = [x for x in infos.values() if finding.layer and x.layer == finding.layer]
     own.sort(key=lambda x: (x.kind not in OUTPUTS, x.kind is not Kind.GRADIENT))

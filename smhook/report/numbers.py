@@ -40,7 +40,7 @@ def read(
     # Tensors with only some of the statistics, one column at a time.
     slots = np.flatnonzero(~has.any(axis=0))
     for index, column in enumerate(columns if len(slots) and len(columns) > 1 else ()):
-        some, has = read(timeline, [names[x] for x in slots], [column], places)
+        some, has = read(timeline, [names[x] for x in slots.tolist()], [column], places)
         values[:, slots, index], known[:, slots, index] = some[:, :, 0], has[:, :, 0]
     return values, known
 

@@ -15,6 +15,7 @@ WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "DeepSpeedEngine": "module",
 }
+TOTAL_NORM = "_get_total_norm"
 DEEPSPEED_UPDATE = "DeepSpeedEngine._take_model_step"
 LIGHTNING_STEP, LIGHTNING_LOG = "_call_strategy_hook", "_LoggerConnector.log_metrics"
 
@@ -56,6 +57,7 @@ NAMES = PrivateNames(
         },
         "Measuring some tensors": {
             "foreach_norm": "torch:_foreach_norm",
+            "total_norm": (f"torch.nn.utils.clip_grad:{TOTAL_NORM}", None),
             "sparse_values": "._values()",
             "local_place": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
         },

@@ -19,7 +19,7 @@ class Signals:
     def __init__(self, recorder: Recorder, dtype: str = "float64") -> None:
         self._recorder = recorder
         self._dtype = dtype
-        self._scaling: tuple[OpenStep | None, Any, bool] = (None, None, False)
+        self._scaling: tuple[OpenStep | None, Any, Any] = (None, None, False)
 
     def loss(self, step: OpenStep, loss: Any, dtype: str | None = None) -> None:
         """The step's total so far, without any loss scale. `record_loss` beats it."""
@@ -48,11 +48,11 @@ class Signals:
         name = f"{names.LEARNING_RATE}_{optimizer + 1}" if optimizer else names.LEARNING_RATE
         return f"{name}/{group}" if group else name
 
-    def scaling(self, step: OpenStep, scale: Any, was_skipped: bool) -> None:
+    def scaling(self, step: OpenStep, scale: Any, was_skipped: Any) -> None:
         """After each update under a loss scaler. Of several, the least scale and any skip count."""
         earlier, least, any_skipped = self._scaling
         if earlier is step:
-            was_skipped |= any_skipped
+            was_skipped = bool(was_skipped or any_skipped)
             scale = min(scale, least) if isinstance(scale, float | int) else scale
         self._scaling = (step, scale, was_skipped)
         self.store(step, names.LOSS_SCALE, scale)

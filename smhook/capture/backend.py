@@ -45,8 +45,14 @@ class Backend(ABC):
         `columns` are among `statistics.MEASURED`; `statistics.measure` is their reference.
         """
 
+    def send(self, pending: Sequence[Any]) -> None:  # noqa: B027
+        """Start the transfer of those not yet on their way, when their step's work is done."""
+
     def is_ready(self, pending: Sequence[Any]) -> bool:
-        """Whether `fetch` would return at once. Until it would, an ended step is set aside."""
+        """Whether `fetch` would return at once. Until it would, an ended step is set aside.
+
+        Other threads ask, and then fetch, so neither may call the device once this is true.
+        """
         return True
 
     def fetch(self, pending: Sequence[Any]) -> list[Array]:

@@ -44,6 +44,7 @@ class Commits:
         """Take a step that has ended, and commit all that are ready. Call it with the lock."""
         late = self._late
         late.append(step)
+        step.send()
         while late and (late[0].has_arrived or self._must_wait()):
             self._commit(late.popleft())
 

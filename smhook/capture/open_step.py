@@ -106,6 +106,8 @@ class OpenStep:
                 self._attempt(self._reduce, items, backend, columns)
             if whole:
                 self._snapshot_within_bound(whole, backend)
+            if self.finished_at is not None:
+                self.send()
 
     def repeat(self, entry: Entry, same_as: Entry) -> bool:
         """Give `entry` the statistics of the same tensor, just captured. False if that won't do."""
@@ -190,6 +192,8 @@ class OpenStep:
             self._open_data()
             copies = backend.snapshot(tensors, fresh_memory)
             self._pending.setdefault(backend, []).extend((copy, deliver) for copy in copies)
+            if self.finished_at is not None:
+                self.send()
 
     def note(self, kind: str, /, **data: Any) -> None:
         """Add a note that is committed with this step, and that rules see with it."""
@@ -197,6 +201,16 @@ class OpenStep:
             self._open_data().notes.append(
                 self._workspace.reporter.make_note(kind, data, self.global_step)
             )
+
+    def send(self) -> None:
+        """Start its values on their way to the host, so that any thread can commit the step."""
+        if self._pending:
+            with self._workspace.lock:
+                for backend, waiting in self._pending.items():
+                    try:
+                        backend.send([pending for pending, _ in waiting])
+                    except Exception as error:
+                        self._workspace.reporter.failed_in_background("sending values", error)
 
     @property
     def is_empty(self) -> bool:

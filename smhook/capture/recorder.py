@@ -174,6 +174,7 @@ class Recorder(Reporter):
         if self.step is not None:
             self.step.finished_at = time.monotonic()
             self.listeners.tell("step_finished", self.step)
+            self.step.send()
 
     def end_step(self) -> None:
         """Close the open step, if any. It is committed once its values are on the host."""

@@ -222,7 +222,7 @@ class Session:
             resume = replace(resume or Resume(), is_evidence=True)
         if self._is_known_new and resume is None:
             return Evidence()
-        return Evidence(resume, None, training.values, training.trainee.updates)
+        return Evidence(resume, None, training.values, training.updates)
 
     def _end_attempt(self, ending: Ending) -> None:
         """Write everything. The next step, if there is one, starts a new attempt."""

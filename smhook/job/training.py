@@ -34,8 +34,8 @@ class Trainee:
         """One of those as a vector that can be sliced."""
         return tensor.reshape(-1)
 
-    def updates(self) -> int | None:
-        """How many updates the optimizer has counted. None if it has none, or does not count."""
+    def updates(self) -> Any | None:
+        """The optimizer's count of updates, as a number or a tensor. None if it keeps none."""
         return None
 
     def hyperparameters(self) -> Mapping[str, object]:
@@ -73,6 +73,10 @@ class Training(Listener):
         copies = backend.snapshot(list(picked.values()), fresh_memory)
         return _as_row(names, dict(zip(picked, backend.fetch(copies), strict=True)))
 
+    def updates(self) -> int | None:
+        """This may wait for the device."""
+        return None if (updates := self.trainee.updates()) is None else int(updates)
+
     def is_copied_by(self, trainee: Trainee) -> bool:
         return self.trail.nearest(self.values(self.trail.names, trainee)) is not None
 
@@ -87,7 +91,7 @@ class Training(Listener):
             step = self._recorder.position.trained
             values = self.values(self.trail.names)
             if step > self.trail.samples[-1].train_step and not self.trail.was_left(values, step):
-                self._add(Sample(step, self.trainee.updates(), values))
+                self._add(Sample(step, self.updates(), values))
 
     def attempt_began(self) -> None:
         self._next_sample = self._noted = 0
@@ -109,12 +113,14 @@ class Training(Listener):
         names = self.trail.names = self.trail.names or _spread(list(self.trainee.weights()))
         if picked := _pick(self.trainee, names):
             updates = self.trainee.updates() if self.steps else None
+            count = [updates] if self._recorder.backend.owns(updates) else []
 
             def add(*arrays: Array) -> None:
-                values = _as_row(names, dict(zip(picked, arrays, strict=True)))
-                self._add(Sample(number, updates, values))
+                values = _as_row(names, dict(zip(picked, arrays, strict=False)))
+                counted = arrays[-1] if count else updates
+                self._add(Sample(number, None if counted is None else int(counted), values))
 
-            step.on_host(list(picked.values()), add)
+            step.on_host([*picked.values(), *count], add)
 
     def step_finished(self, step: OpenStep) -> None:
         if self.on_update is not None and step.mode is Mode.TRAIN:

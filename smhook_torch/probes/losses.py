@@ -17,7 +17,7 @@ from smhook_torch.probes.activations import Activations
 from smhook_torch.probes.objective import REARRANGES, operation
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors.graph import nodes_behind
-from smhook_torch.tensors.nested import tensors_in, worst_value
+from smhook_torch.tensors.nested import tensors_in
 from smhook_torch.tensors.shards import PLAIN
 
 _NODES_NEAR_THE_LOSS = 100
@@ -105,12 +105,6 @@ class Losses(Observer):
             if 0 <= ignored < 2**62:
                 labels = labels.masked_fill(labels == ignored, -1)
             self._probes.classes(step, labels, scores)
-
-
-def has_bad_targets(roots: Sequence[Tensor]) -> bool:
-    nodes = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
-    targets = (_private.saved(node, "target") for node in nodes)
-    return any(each is not None and worst_value(each) for each in targets)
 
 
 def _source_of(node: Any) -> Any:

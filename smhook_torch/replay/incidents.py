@@ -1,15 +1,12 @@
 """The first NaN: tapes each training step, and has it checked while its weights are intact."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from smhook.adapter import FirstNaN, Mode, OpenStep
-from smhook_torch.probes.losses import has_bad_targets
 from smhook_torch.replay.investigator import Investigator
 from smhook_torch.replay.tape import Tape
 from smhook_torch.steps.job import Call, Job, Observer
@@ -22,7 +19,7 @@ class Incidents(Observer):
         self._tape = Tape()
         self._first_nan = first_nan
         self._investigator = Investigator(job, self._tape, first_nan)
-        self._is_taping = self._was_updated = self._has_bad_targets = False
+        self._is_taping = self._was_updated = False
         #: Whether the latest backward pass has been checked.
         self._is_checked = False
 
@@ -43,20 +40,11 @@ class Incidents(Observer):
         if self._is_taping:
             self._tape.end_call(call, output)
 
-    def backward_began(self, roots: Sequence[Tensor]) -> None:
-        total = self._job.signals.loss
-        if isinstance(total, float) and not math.isfinite(total) and self._is_taping:
-            self._has_bad_targets = has_bad_targets(roots)
-
     def backward_ended(self) -> None:
-        job, signals = self._job, self._job.signals
         self._tape.backward_passes += 1
-        # An accelerator is waited for at the update, unless that may never be seen in time:
-        # a scaler skips it in silence, and a loop may do it by hand.
-        is_at_hand = isinstance(signals.loss, float) and isinstance(signals.gradient_norm, float)
-        self._is_checked = is_at_hand or signals.scaler is not None or not job.optimizers
-        if self._is_checked:
-            self._investigator.check(self._has_bad_targets)
+        # Finding an update by hand takes a wait for the device in any case.
+        is_by_hand = not self._job.optimizers
+        self._is_checked = self._investigator.check(is_final=is_by_hand, may_wait=is_by_hand)
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._check_once()
@@ -77,7 +65,7 @@ class Incidents(Observer):
         self._start_afresh(carry=True)
 
     def update_skipped(self, optimizer: Optimizer | None) -> None:
-        self._check_once()
+        self._check_once(may_wait=True)  # the scaler has waited already
         self.after_update(optimizer)
 
     def step_ending(self, step: OpenStep) -> None:
@@ -92,10 +80,9 @@ class Incidents(Observer):
     def detach(self) -> None:
         self._start_afresh(carry=False)
 
-    def _check_once(self) -> None:
+    def _check_once(self, may_wait: bool = False) -> None:
         if not self._is_checked:
-            self._is_checked = True
-            self._investigator.check(self._has_bad_targets)
+            self._is_checked = self._investigator.check(is_final=True, may_wait=may_wait)
 
     def _write_incident(self) -> None:
         """Not before the update, which alone may show the step that a pass belongs to."""
@@ -106,7 +93,7 @@ class Incidents(Observer):
     def _start_afresh(self, carry: bool) -> None:
         self._write_incident()
         self._tape.clear(carry)
-        self._is_checked = self._has_bad_targets = False
+        self._is_checked = False
 
 
 def _has_bad_rate(optimizer: Optimizer) -> bool:

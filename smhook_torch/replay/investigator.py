@@ -1,13 +1,13 @@
 """Decides whether a step's loss and gradient norm show a fault, and makes an incident of it."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from smhook.adapter import Blame, FirstNaN, OpenStep, naming
+from smhook.adapter import Blame, FirstNaN, Floats, OpenStep, naming
 from smhook_torch.models.model import Variable
 from smhook_torch.replay import archive
 from smhook_torch.replay.tape import Tape, TapedCall
@@ -16,6 +16,7 @@ from smhook_torch.replay.verdict import Verdict, judge, not_replayed
 from smhook_torch.steps.job import Job
 from smhook_torch.tensors.devices import Number
 from smhook_torch.tensors.nested import worst_value
+from smhook_torch.tensors.norms import norm_of_norms
 
 _MOST_LAYERS = 200
 #: Replays that find nothing, as after a scaler's overflow: so many at once, then one per period.
@@ -23,6 +24,10 @@ _SPARE_REPLAYS = 20
 _STEPS_PER_REPLAY = 200
 #: What is still not finite at this loss scale is nothing that a scaler can cure.
 _HOPELESS_SCALE = 2.0**-8
+_TOO_LATE = (
+    "its gradients reached the host only after the update "
+    '(incidents="full" or on_finding="stop" waits for them)'
+)
 
 
 class _Signs(NamedTuple):
@@ -31,6 +36,13 @@ class _Signs(NamedTuple):
     scale: float | None = None
     #: The parameter with the first bad gradient.
     gradient: Variable | None = None
+
+    def with_norms(self, variables: Sequence[Variable], norms: Floats) -> "_Signs":
+        """The first bad gradient is that nearest to the loss, where the backward pass began."""
+        if math.isfinite(norm := norm_of_norms(norms)):
+            return _Signs(self.loss, norm, self.scale)
+        bad = [each for each, own in zip(variables, norms, strict=True) if not math.isfinite(own)]
+        return self._replace(norm=norm, gradient=max(bad, key=_place_in_the_pass, default=None))
 
     @property
     def may_be_harmless(self) -> bool:
@@ -48,31 +60,63 @@ class Investigator:
         self.write_note: Callable[[OpenStep], None] | None = None
         self._replays_left = float(_SPARE_REPLAYS)
         self._last_replayed = -1
+        self._is_wary = False
 
-    def check(self, has_bad_targets: bool) -> None:
-        """Waits for the loss and the norm, if they are on an accelerator."""
-        job, step = self._job, self._recorder.step
-        loss, norm = _on_host(job.signals.loss), _on_host(job.signals.gradient_norm)
-        if _is_finite(loss) and _is_finite(norm):
+    def check(self, is_final: bool, may_wait: bool = False) -> bool:
+        """Returns whether that is settled. It is once the update is due, which `is_final` says.
+
+        Norms on an accelerator are waited for only if there is cause. Else they are judged later.
+        """
+        signals, step = self._job.signals, self._recorder.step
+        loss, measured = _on_host(signals.backpropagated), signals.norms
+        may_wait |= self._is_wary or self._recorder.settings.may_stop or self._tape.thorough
+        if step is None:
+            return True
+        if not _is_finite(loss):
+            self._recorder.commits.commit_all()  # an earlier step's gradients may be the cause
+            if measured is None:
+                signals.measure_gradients(self._job.variables.parameters, signals.loss_scale)
+        elif measured is None and not is_final:
+            return False
+        elif measured is not None and measured.remote and not may_wait:
+            if is_final:
+                signs = _Signs(loss, scale=_curing(measured.loss_scale))
+                measured.then(step, partial(self._judge_late, step, signs, measured.variables))
+            return is_final
+        signs = _Signs(loss, scale=_curing(_on_host(signals.loss_scale)))
+        if (measured := signals.norms) is not None:
+            signs = signs.with_norms(measured.variables, measured.wait())
+        self._judge(step, signs)
+        return True
+
+    def _judge(self, step: OpenStep, signs: _Signs) -> None:
+        if _is_finite(signs.loss) and _is_finite(signs.norm):
+            self._is_wary = False
             self._first_nan.is_news(False)
-            return
-        if step is None or not self._first_nan.is_on_watch:
-            return
-        scale = _on_host(job.signals.loss_scale)
-        if scale is not None and scale <= _HOPELESS_SCALE:
-            scale = None
-        signs = _Signs(loss, norm, scale, self._first_bad_gradient())
-        if signs.may_be_harmless and not self._take_spare_replay(step):
-            return
-        verdict = self._investigate(signs, has_bad_targets)
-        if not signs.may_be_harmless or verdict.cause != Cause("unknown"):
-            self._report(verdict, signs)
+        elif self._first_nan.is_on_watch and (
+            not signs.may_be_harmless or self._take_spare_replay(step)
+        ):
+            verdict = self._investigate(signs)
+            if not signs.may_be_harmless or verdict.cause != Cause("unknown"):
+                self.write_note = self._report(verdict, signs)
+
+    def _judge_late(
+        self, step: OpenStep, signs: _Signs, variables: Sequence[Variable], norms: Floats
+    ) -> None:
+        """The update has been made by now, and this may be any thread."""
+        signs = signs.with_norms(variables, norms)
+        if _is_finite(signs.norm):
+            self._first_nan.is_news(False)
+        elif signs.may_be_harmless:
+            self._is_wary = True  # a scaler kept the weights intact, so a repeat can be replayed
+        elif self._first_nan.is_on_watch:
+            self._report(not_replayed(_TOO_LATE), signs)(step)
 
     def check_abandoned(self, calls: Iterable[TapedCall]) -> None:
         """A script that tests its loss itself may give up before the backward pass."""
         outputs = [x for call in calls for x in (call.outputs or {}).values()]
         if self._first_nan.is_on_watch and any(worst_value(x.value) == "nan" for x in outputs):
-            self._report(self._investigate(_Signs(), False), _Signs())
+            self.write_note = self._report(self._investigate(_Signs()), _Signs())
 
     def check_weights(self) -> None:
         """After an update from a finite loss and norm. Reads every parameter, and waits for it."""
@@ -97,7 +141,7 @@ class Investigator:
         self._last_replayed = step.global_step
         return True
 
-    def _investigate(self, signs: _Signs, has_bad_targets: bool) -> Verdict:
+    def _investigate(self, signs: _Signs) -> Verdict:
         tape, world_size = self._tape, self._recorder.worker.world_size
         if self._recorder.settings.incidents == "off":
             return not_replayed('incidents="off" is set')
@@ -110,7 +154,7 @@ class Investigator:
             verdict = judge(calls, signs.loss, signs.scale)
         if tape.is_partial and (verdict.is_clean or verdict.cause == Cause("loss")):
             return not_replayed("its first micro-batches were too large to keep")
-        if verdict.cause == Cause("loss") and has_bad_targets:
+        if verdict.cause == Cause("loss") and any(map(worst_value, self._job.signals.targets)):
             verdict.cause = Cause("batch")
             verdict.detail = "The targets that the loss function was given are not finite."
         if verdict.is_clean and not signs.may_be_harmless and world_size > 1:
@@ -118,20 +162,7 @@ class Investigator:
             verdict.detail = "This rank's own forward and backward passes are finite on replay."
         return verdict
 
-    def _first_bad_gradient(self) -> Variable | None:
-        """The one nearest to the loss, which the backward pass reached first."""
-        variables = [each for model in self._job.models for each in model.parameters]
-        variables.sort(key=lambda each: each.layer.place.order or 0)
-        norms = self._job.signals.parameter_norms or {}
-        for each in reversed(variables):
-            # Clipping may have spread a NaN since the norms were taken.
-            norm, gradient = float(norms.get(id(each.tensor), 0)), each.tensor.grad
-            is_overflow = math.isinf(norm) and gradient is not None and worst_value(gradient)
-            if math.isnan(norm) or is_overflow:
-                return each
-        return None
-
-    def _report(self, verdict: Verdict, signs: _Signs) -> None:
+    def _report(self, verdict: Verdict, signs: _Signs) -> Callable[[OpenStep], None]:
         self._first_nan.is_news(True)
         loss, norm, scale, gradient = signs
         cause, call, layer, detail = verdict.cause, verdict.call, verdict.layer, verdict.detail
@@ -161,7 +192,16 @@ class Investigator:
             incident["attachment"] = keep(self._recorder, name, call, loss, scale)
         path, kind = (layer.name, layer.type) if layer else (None, None)
         blame = Blame(cause.origin, tensor, path, kind, detail)
-        self.write_note = functools.partial(blame.record, operation=cause.op, incident=incident)
+        return partial(blame.record, operation=cause.op, incident=incident)
+
+
+def _place_in_the_pass(variable: Variable) -> tuple[int, int]:
+    listed = variable.layer.model.parameters
+    return variable.layer.place.order or 0, listed.index(variable) if variable in listed else 0
+
+
+def _curing(scale: float | None) -> float | None:
+    return scale if scale is not None and scale > _HOPELESS_SCALE else None
 
 
 def _is_finite(number: float | None) -> bool:

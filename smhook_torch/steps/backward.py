@@ -11,12 +11,14 @@ from torch.autograd.function import BackwardCFunction
 
 from smhook.adapter import Kind
 from smhook_torch import _private
+from smhook_torch.models.compiler import untraced
 from smhook_torch.models.taps import is_not_a_real_pass
 from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.criteria import Criteria
 from smhook_torch.steps.job import Job
 from smhook_torch.steps.signals import LossOrigin, as_number
 from smhook_torch.steps.unseen import UnseenUpdates
+from smhook_torch.tensors import devices, shards
 
 #: A scaler, a loss, and what the scaler made of it.
 Scaled = tuple[GradScaler, Any, Any]
@@ -29,6 +31,11 @@ class Backward:
         self._criteria = criteria
         self._unseen = unseen
         self.scaled: Scaled | None = None
+        #: The running pass's loss and its scale, on their way from an accelerator.
+        self._coming: list[devices.Transfer] = []
+        self._is_unmeasured = False
+        self.before_change = untraced(job.recorder.guard("measuring gradients", self._measure))
+        self.before_rescale = untraced(job.recorder.guard("following a scaler", self._find_skip))
         self._follow = job.recorder.guard("following a backward pass", self._before)
         self._follow_end = job.recorder.guard("following a backward pass", self._after)
 
@@ -43,7 +50,7 @@ class Backward:
         if job.is_suspended or is_not_a_real_pass():
             return None
         roots = [tensors] if isinstance(tensors, Tensor) else _tensors_among(tensors)
-        scaled, self.scaled = self.scaled, None
+        scaled, self.scaled, self._coming = self.scaled, None, []
         if not self._is_ours(roots):
             return None
         plan = self._steps.backward_begins().plan
@@ -55,7 +62,10 @@ class Backward:
         needs_loss = wants_loss or self._criteria.is_learning
         if needs_loss and (loss := self._loss(roots, gradients, scaled)) is not None:
             self._criteria.backward_begins(loss)
-            if wants_loss:
+            if plan.health and not devices.is_on_host(loss):
+                numbers = (shards.local(loss), self._signals.loss_scale)
+                self._coming = [devices.Transfer(x) for x in numbers if isinstance(x, Tensor)]
+            elif wants_loss:
                 self._signals.add_loss(LossOrigin.BACKWARD, loss)
         job.observers.tell("backward_began", roots)
         end_mark = job.marks.backward_begins()
@@ -67,11 +77,32 @@ class Backward:
         job.marks.backward_ends()
         if step is None:
             return
+        signals = self._signals
+        if self._coming:
+            # This waits for the forward pass alone, while the device has the backward pass to do.
+            loss, *scale = [each.wait() for each in self._coming]
+            signals.add_loss(LossOrigin.BACKWARD, loss.tolist(), loss.dtype)
+            signals.loss_scale = scale[0].tolist() if scale else signals.loss_scale
         if step.plan.health:
-            self._signals.measure_gradients(self._variables.parameters, self._signals.loss_scale)
+            signals.norms, self._is_unmeasured = None, True
+            if signals.meter.pass_may_be_last() or not job.optimizers:
+                self._measure()
         if not job.optimizers and self._signals.scaler is None:
             self._unseen.backward_ended(step)
         job.observers.tell("backward_ended")
+        signals.targets.clear()
+
+    def _measure(self) -> None:
+        """Also called as the loop unscales or clips, for an update that comes unusually early."""
+        progress = self._steps.progress
+        if self._is_unmeasured and progress.backwards and self._signals.norms is None:
+            self._signals.measure_gradients(self._variables.parameters, self._signals.loss_scale)
+        self._is_unmeasured = False
+
+    def _find_skip(self) -> None:
+        """Now, while the loop has changed nothing that a replay of the step needs."""
+        if self._recorder.step is not None and not self._job.is_suspended:
+            self._unseen.catch_up(self._recorder.step)
 
     def _is_ours(self, roots: Sequence[Tensor]) -> bool:
         """Whether the graph leads to a registered parameter: other models train here too."""

@@ -313,6 +313,7 @@ class Steps(Listener):
 
     def step_began(self, step: OpenStep) -> None:
         self._signals.reset()
+        self._signals.meter.passes_ended(in_update=False)
         self._activations.reset()
         self._variables.step_began()
         self.progress = Progress()

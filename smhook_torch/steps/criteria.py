@@ -65,6 +65,9 @@ class Criteria:
     ) -> None:
         if self._job.is_suspended or is_not_a_real_pass() or not _is_readable(result):
             return
+        target = args[1] if len(args) > 1 else kwargs.get("target")
+        if result.grad_fn is not None and _is_readable(target):
+            self._signals.targets.append(target.detach())
         if not (self._learns_from(result) or self._needs_a_loss):
             return
         mean = function.mean_of(args, kwargs, result)

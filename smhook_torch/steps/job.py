@@ -61,7 +61,7 @@ class Observer:
     def update_skipped(self, optimizer: Optimizer | None) -> None:
         """A GradScaler skipped the update, so the weights are intact.
 
-        Unless the optimizer is fused, this is noticed only at the next forward pass, when the
+        Unless the optimizer is fused, this is noticed only at the scaler's `update`, when the
         gradients may be gone. None if the optimizer has not been seen yet.
         """
 

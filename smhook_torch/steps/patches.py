@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -78,6 +79,11 @@ def attach(watcher: Watcher) -> None:
             patches, unscripted = _undo.enter_context(Patches()), _private.unscripted_attributes
             patches.replace(torch.autograd, "backward", _wrap_backward)
             patches.replace(GradScaler, "scale", _wrap_scale)
+            patches.replace(GradScaler, "update", _preceded_by(lambda x: x.before_rescale))
+            measure_first = _preceded_by(lambda x: x.before_change)
+            patches.replace(GradScaler, "unscale_", measure_first)
+            if _private.total_norm is not None:
+                patches.replace(clip_grad, _private.TOTAL_NORM, measure_first)
             patches.replace(Optimizer, "__init__", _wrap_init)
             ear = untraced(_loss_computed)
             for function in functions.loss_functions():
@@ -148,6 +154,19 @@ def _wrap_scale(original: Callable[..., Any], patch: Patch) -> Callable[..., Any
         return scaled
 
     return scale
+
+
+def _preceded_by(callback_of: Callable[[Backward], Callable[[], object]]) -> Callable[..., Any]:
+    def wrap(original: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                for follower in _here():
+                    callback_of(follower.backward)()
+            return original(*args, **kwargs)
+
+        return call
+
+    return wrap
 
 
 def _wrap_init(original: Callable[..., None], patch: Patch) -> Callable[..., None]:

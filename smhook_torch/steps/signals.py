@@ -1,17 +1,20 @@
 """The numbers of a step: its loss, gradient norm, learning rates and loss scale."""
 
-from collections.abc import Collection, Iterable, Sequence
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from smhook.adapter import Kind, Mode, OpenStep, Recorder, Signals, names
+from smhook.adapter import Floats, Kind, Mode, OpenStep, Recorder, Signals, names
 from smhook_torch.models.model import Model, Variable
+from smhook_torch.steps.gradient_norms import GradientNorms, Measured
 from smhook_torch.tensors import devices, shards
 from smhook_torch.tensors.devices import Number
-from smhook_torch.tensors.norms import norm_of_norms, norms
+from smhook_torch.tensors.norms import norm_of_norms
 
 _RECORD_IT = "Call hook.record_loss(loss) to store it."
 
@@ -46,27 +49,27 @@ class StepSignals:
         self._loss_dtype = "float32"
         self._is_stored = True
         self._sees_backward = False
-        self._scale: Number | None = None
-        #: Parameters whose gradients another rank counts.
-        self._replicas: Collection[int] = ()
+        self.meter = GradientNorms(models)
+        #: Each is given an update's unscaled norms once they are on the host: perhaps steps later,
+        #: and on another thread, but before their step is committed.
+        self.on_norms: list[Callable[[OpenStep, Sequence[Variable], Floats], None]] = []
         self.reset()
 
     def reset(self) -> None:
         #: The open step's loss so far.
         self.loss: Number | None = None
-        #: Of the gradients that this process holds, unscaled and before clipping, as of the
-        #: latest backward pass. Measured on every rank, but only if `health` is selected.
-        self.gradient_norm: Number | None = None
-        #: The parts of that norm, still scaled, by the id of their parameter.
-        self.parameter_norms: dict[int, Number] | None = None
+        #: As of the latest backward pass, if it was measured: on every rank, under `health`.
+        self.norms: Measured | None = None
+        #: The targets that loss functions were given since the last backward pass.
+        self.targets: deque[Tensor] = deque(maxlen=16)
         #: The scaler that scaled the open step's loss, and the scale that it used.
         self.scaler: torch.amp.GradScaler | None = None
         self.loss_scale: Number | None = None
         self._losses: Losses = {}
         #: The losses from before the last update, while it is unsure where the later belong.
         self._settled: Losses | None = None
-        #: The norm of what the step's optimizers have got so far.
-        self._norm: Number | None = None
+        #: The norms of what the step's optimizers have got so far.
+        self._parts: list[float] = []
 
     def scaled_by(self, scale: Number | None, scaler: torch.amp.GradScaler | None = None) -> None:
         self.loss_scale, self.scaler = scale, scaler or self.scaler
@@ -80,18 +83,24 @@ class StepSignals:
             return False
         return step.plan.health or Kind.LOSS in step.plan.kinds
 
+    @property
+    def backpropagated(self) -> Number | None:
+        """The loss, but not one that the script has recorded and an accelerator still holds."""
+        is_held = isinstance(self.loss, Tensor)
+        return self._losses.get(LossOrigin.BACKWARD, self.loss) if is_held else self.loss
+
     def set_loss(self, source: LossOrigin, number: Number | None) -> None:
         self._losses.pop(source, None)
         if number is not None:
             self._losses[source] = number
         self._total_up()
 
-    def add_loss(self, source: LossOrigin, value: Any) -> None:
+    def add_loss(self, source: LossOrigin, value: Any, dtype: torch.dtype | None = None) -> None:
         number, earlier = as_number(value), self._losses.get(source)
         self._losses[source] = number if earlier is None else add(earlier, number)
         self._sees_backward |= source is LossOrigin.BACKWARD
-        is_single = isinstance(value, Tensor) and value.dtype is not torch.float64
-        self._loss_dtype = "float32" if is_single else "float64"
+        dtype = value.dtype if isinstance(value, Tensor) else dtype
+        self._loss_dtype = "float64" if dtype in (None, torch.float64) else "float32"
         self._total_up()
 
     def _total_up(self) -> None:
@@ -130,49 +139,47 @@ class StepSignals:
 
     def take_unsettled(self) -> tuple[Any, ...]:
         """Remove what came after `set_aside`, for `restore` to put in the next step."""
-        taken = self._losses, self.parameter_norms, self.gradient_norm, self.scaler, self.loss_scale
-        self._losses, self.parameter_norms = {}, None
+        taken = self._losses, self.norms, self.scaler, self.loss_scale
+        self._losses, self.norms = {}, None
         self._total_up()
         return taken
 
     def restore(self, taken: tuple[Any, ...]) -> None:
-        self._losses, self.parameter_norms, self.gradient_norm, self.scaler, self.loss_scale = taken
+        self._losses, self.norms, self.scaler, self.loss_scale = taken
         self._total_up()
 
     # The gradient norm
 
     def measure_gradients(self, variables: Sequence[Variable], scale: Number | None) -> None:
-        if any(model.hides_gradients for model in self._models):
-            variables = [each for each in variables if not each.layer.model.hides_gradients]
-        found = {id(x.tensor): grad for x in variables if (grad := x.tensor.grad) is not None}
-        if any(model.is_sharded for model in self._models):
-            # A gradient that is still a partial sum belongs to an unfinished accumulation.
-            found = {key: x for key, x in found.items() if not shards.is_partial(x)}
-            self._replicas = {key for key, x in found.items() if not shards.is_first_replica(x)}
-        self.parameter_norms = dict(zip(found, norms(list(found.values())), strict=True))
-        self._scale = scale
-        self.gradient_norm = self._norm_of(found) if found else None
+        self.norms = self.meter.measure(variables, None if scale is None else float(scale))
 
-    def count_gradients(self, step: OpenStep, identities: Collection[int] | None) -> None:
+    def count_gradients(self, step: OpenStep, identities: frozenset[int] | None) -> None:
         """Add to the step's norm the gradients of these parameters, or of all."""
-        latest, whole = self.parameter_norms, self.gradient_norm
-        if not latest or whole is None or Kind.SIGNAL not in step.plan.kinds:
+        if (measured := self.norms) is None:
             return
-        keys = [
-            key
-            for key in latest
-            if (identities is None or key in identities) and key not in self._replicas
-        ]
-        self.add_gradient_norm(step, whole if len(keys) == len(latest) else self._norm_of(keys))
+        parts, counted = self._parts, measured.identities
+        if identities is not None and identities != counted:
+            counted &= identities
+
+        def count(norms: Floats) -> None:
+            for call in self.on_norms:
+                call(step, measured.variables, norms)
+            if counted is not measured.identities or measured.replicas:
+                ids = [id(each.tensor) for each in measured.variables]
+                norms = norms[[each in counted and each not in measured.replicas for each in ids]]
+            self._add_norm(step, parts, norm_of_norms(norms))
+
+        measured.then(step, count)
 
     def add_gradient_norm(self, step: OpenStep, part: Number) -> None:
-        self._norm = part if self._norm is None else norm_of_norms([self._norm, part])
-        self.stored.gradient_norm(step, self._norm, any(x.is_sharded for x in self._models))
+        add_part = functools.partial(self._add_norm, step, self._parts)
+        step.on_host([part], add_part) if isinstance(part, Tensor) else add_part(part)
 
-    def _norm_of(self, keys: Iterable[int]) -> Number:
-        latest = self.parameter_norms or {}
-        norm = norm_of_norms([latest[key] for key in keys])
-        return norm if self._scale is None else norm / self._scale
+    def _add_norm(self, step: OpenStep, parts: list[float], part: Any) -> None:
+        parts.append(float(part))
+        if Kind.SIGNAL in step.plan.kinds:
+            is_sharded = any(each.is_sharded for each in self._models)
+            self.stored.gradient_norm(step, norm_of_norms(parts), is_sharded)
 
     # The optimizer's and the scaler's
 
@@ -181,7 +188,7 @@ class StepSignals:
             if (rate := group.get("lr")) is not None:
                 self.stored.learning_rate(step, as_number(rate), optimizer, index)
 
-    def store_scaling(self, step: OpenStep, was_skipped: bool) -> None:
+    def store_scaling(self, step: OpenStep, was_skipped: bool | Tensor) -> None:
         if self.loss_scale is not None:
             self.stored.scaling(step, self.loss_scale, was_skipped)
 

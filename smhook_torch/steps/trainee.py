@@ -36,12 +36,12 @@ class TorchTrainee(Trainee):
     def flat(self, tensor: Any) -> Any:
         return tensor.detach().reshape(-1)
 
-    def updates(self) -> int | None:
+    def updates(self) -> Any | None:
         own = (id(x.tensor) for model in self._models for x in model.parameters)
         for optimizer in self._optimizers or optimizers_holding(set(own)):
             for state in getattr(optimizer, "state", {}).values():
                 if isinstance(state, Mapping) and "step" in state:
-                    return int(state["step"])
+                    return state["step"]
         return None
 
     def hyperparameters(self) -> Mapping[str, object]:

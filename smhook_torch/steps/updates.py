@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from smhook.adapter import Kind, OpenStep, Stopping
@@ -14,6 +15,7 @@ from smhook_torch.steps.clock import Steps
 from smhook_torch.steps.job import Job
 from smhook_torch.steps.optimizers import KnownOptimizer
 from smhook_torch.steps.signals import as_number
+from smhook_torch.tensors import devices
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
@@ -101,11 +103,16 @@ class Updates:
             owned = self._optimizers.variables_of(known)
         # A fused optimizer is given the scaler's verdict and scale, and applies them itself.
         overflow, scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
-        is_skipped = overflow is not None and bool(overflow)
-        if step.plan.health and (in_backward or self._signals.parameter_norms is None):
-            unscale = None if scale is None else as_number(scale)
-            self._signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
-        self._note(step, known, is_skipped)
+        # An accelerator's verdict is stored unread, unless this step's tensors depend on it.
+        is_unread = isinstance(overflow, Tensor) and not devices.is_on_host(overflow)
+        is_unread = is_unread and not owned and known is self._optimizers.sole
+        is_skipped = overflow is not None and not is_unread and bool(overflow)
+        signals = self._signals
+        if step.plan.health and (in_backward or signals.norms is None):
+            unscale = scale if scale is None or signals.loss_scale is None else signals.loss_scale
+            signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
+        signals.meter.passes_ended(in_update=True)
+        self._note(step, known, is_skipped, overflow if is_unread else None)
         if is_skipped:
             self._finish()
             return
@@ -143,6 +150,7 @@ class Updates:
     def note_unseen(self, known: KnownOptimizer | None, is_skipped: bool) -> None:
         """An update, or a skipped one, that is already over."""
         step = self._steps.update_begins(known)
+        self._signals.meter.passes_ended(in_update=False)
         self._note(step, known, is_skipped)
         if not is_skipped:
             self._variables.take_updates(step)
@@ -174,13 +182,15 @@ class Updates:
         """The loop has moved on, so a `step` that has not returned must have raised."""
         self._stepping = None
 
-    def _note(self, step: OpenStep, known: KnownOptimizer | None, is_skipped: bool) -> None:
+    def _note(
+        self, step: OpenStep, known: KnownOptimizer | None, is_skipped: bool, unread: Any = None
+    ) -> None:
         signals, optimizer = self._signals, known.optimizer() if known else None
         self._steps.was_updated_by(known)
         signals.store_loss(step)
+        signals.count_gradients(step, known.identities if known else None)
         if Kind.SIGNAL in step.plan.kinds:
-            signals.count_gradients(step, known.identities if known else None)
-            signals.store_scaling(step, is_skipped)
+            signals.store_scaling(step, is_skipped if unread is None else unread)
             if optimizer is not None and known is not None:
                 signals.store_learning_rates(step, optimizer.param_groups, known.number or 0)
         if is_skipped:

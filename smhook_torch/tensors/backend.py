@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,10 +22,11 @@ from smhook_torch.tensors.plain import DTYPE_NAMES, plain, to_array
 _STACKED_BYTES = 64 << 10
 #: On an accelerator, tensors up to this size wait there for the step's one transfer.
 _BUNDLED_BYTES = 4 << 10
+_TRANSFERS_KEPT = 64
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Later:
     """A result that an accelerator is still working on."""
 
@@ -32,9 +34,25 @@ class _Later:
     bundled: list[Tensor]
     finish: Callable[[list[Array]], Array]
     streams: set[Any] = field(default_factory=set)
+    #: Once it is on its way: the copies that it needs, and the places of `bundled` in them.
+    transfers: list[devices.Transfer] | None = None
+    places: list[tuple[int, int, torch.dtype, torch.Size]] = field(default_factory=list)
+
+    def result(self) -> Array:
+        arrays = []
+        copies = [each.wait() for each in self.transfers or ()]
+        for copy, (start, end, dtype, shape) in zip(copies, self.places, strict=False):
+            values = copy.numpy()[start:end].copy()
+            arrays.append(values.view(DTYPES[DTYPE_NAMES[dtype]]).reshape(shape))
+        return self.finish(arrays)
 
 
 class TorchBackend(Backend):
+    def __init__(self) -> None:
+        #: Freeing pinned memory is a call to the device, so it is left to the thread that sends.
+        self._sent: deque[devices.Transfer] = deque(maxlen=_TRANSFERS_KEPT)
+        self._devices: set[torch.device] = set()
+
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
@@ -96,22 +114,45 @@ class TorchBackend(Backend):
         return _Later(matrices, finish, {devices.current_stream(x.device) for x in matrices})
 
     def wait(self) -> None:
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
+        for device in self._devices:
+            if (stream := devices.current_stream(device)) is not None:
+                stream.synchronize()
 
     def detached(self, tensor: Any) -> Any:
         return plain(tensor).detach()
 
-    def fetch(self, pending: Sequence[Any]) -> list[Array]:
-        later = [each for each in pending if isinstance(each, _Later)]
-        if not later:
-            return list(pending)
-        streams = set().union(*(each.streams for each in later))
-        arrived = iter(_transfer([x for each in later for x in each.bundled], streams))
-        return [
-            each.finish([next(arrived) for _ in each.bundled]) if isinstance(each, _Later) else each
+    def send(self, pending: Sequence[Any]) -> None:
+        unsent = {x: None for x in pending if isinstance(x, _Later) and x.transfers is None}
+        bundles: dict[torch.device, list[Tensor]] = {}
+        ends: dict[torch.device, int] = {}
+        for later in unsent:
+            for tensor in later.bundled:
+                bundles.setdefault(tensor.device, []).append(tensor.view(-1).view(torch.uint8))
+                start = ends.get(tensor.device, 0)
+                end = ends[tensor.device] = start + tensor.nbytes
+                later.places.append((start, end, tensor.dtype, tensor.shape))
+        for stream in {stream for later in unsent for stream in later.streams} - {None}:
+            if stream != (current := devices.current_stream(stream.device)):
+                current.wait_stream(stream)
+        sent = {
+            device: devices.Transfer(torch.cat(parts) if parts[1:] else parts[0])
+            for device, parts in bundles.items()
+        }
+        self._sent.extend(sent.values())
+        self._devices.update(sent)
+        for later in unsent:
+            later.transfers, later.bundled = [sent[x.device] for x in later.bundled], []
+
+    def is_ready(self, pending: Sequence[Any]) -> bool:
+        return all(
+            each.transfers is not None and all(x.is_complete for x in each.transfers)
             for each in pending
-        ]
+            if isinstance(each, _Later)
+        )
+
+    def fetch(self, pending: Sequence[Any]) -> list[Array]:
+        self.send(pending)
+        return [each.result() if isinstance(each, _Later) else each for each in pending]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -131,35 +172,11 @@ def _stack(tensors: list[Tensor], out: Tensor) -> None:
 
 
 def _snapshot_on_device(tensor: Tensor) -> _Later:
-    streams = {devices.current_stream(tensor.device)}
     if 0 < tensor.nbytes <= _BUNDLED_BYTES:
         dense = tensor.clone(memory_format=torch.contiguous_format)
-        return _Later([dense], lambda arrays: arrays[0], streams)
-    copy = devices.start_transfer(tensor)
-    return _Later([], lambda _: to_array(copy), streams)
-
-
-def _transfer(tensors: list[Tensor], streams: set[Any]) -> list[Array]:
-    """Bring small tensors to the host, in one copy from each device, and wait for `streams`."""
-    by_device: dict[torch.device, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        by_device.setdefault(tensor.device, []).append(index)
-    current = set(map(devices.current_stream, by_device))
-    devices.wait(streams - current)
-    bundles = [
-        devices.start_transfer(torch.cat([tensors[x].view(-1).view(torch.uint8) for x in indices]))
-        for indices in by_device.values()
-    ]
-    devices.wait(current)
-    arrays: dict[int, Array] = {}
-    for indices, bundle in zip(by_device.values(), bundles, strict=True):
-        raw, end = bundle.numpy(), 0
-        for index in indices:
-            tensor = tensors[index]
-            start, end = end, end + tensor.nbytes
-            dtype = DTYPES[DTYPE_NAMES[tensor.dtype]]
-            arrays[index] = raw[start:end].copy().view(dtype).reshape(tensor.shape)
-    return [arrays[index] for index in range(len(tensors))]
+        return _Later([dense], lambda arrays: arrays[0], {devices.current_stream(tensor.device)})
+    transfer = devices.Transfer(tensor)
+    return _Later([], lambda _: to_array(transfer.host), transfers=[transfer])
 
 
 def _with_zeros(

@@ -1,6 +1,7 @@
 """What differs between the CPU and an accelerator."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,17 +34,41 @@ def current_stream(device: torch.device) -> Any:
     return module.current_stream(device)  # type: ignore[union-attr]
 
 
-def start_transfer(tensor: Tensor) -> Tensor:
-    """A host copy that is complete after `wait`. Later work on the stream cannot change it."""
-    is_queued = current_stream(tensor.device) is not None
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_queued)
-    return host.copy_(tensor, non_blocking=is_queued)
+class Transfer:
+    """A copy to the host, queued on the current stream. Later work there cannot change it.
+
+    A second copy, of one byte, tells that it is complete. So any thread can ask without a call to
+    the device, which would break a CUDA graph that is being captured.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._stream = stream = current_stream(tensor.device)
+        is_queued = stream is not None
+        self.host = torch.empty(
+            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_queued
+        )
+        self.host.copy_(tensor.detach(), non_blocking=is_queued)
+        if is_queued:
+            flag = torch.zeros(1, dtype=torch.bool, device="cpu", pin_memory=True)
+            self._flag = flag.copy_(_true_on(tensor.device), non_blocking=True).numpy()
+            self._event = stream.record_event()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._stream is None or bool(self._flag[0])
+
+    def wait(self) -> Tensor:
+        """For this copy alone, and not for what was queued after it."""
+        if not self.is_complete:
+            self._event.synchronize()
+        return self.host
 
 
-def wait(streams: Iterable[Any]) -> None:
-    for stream in streams:
-        if stream is not None:
-            stream.synchronize()
+@functools.cache
+def _true_on(device: torch.device) -> Tensor:
+    true = torch.ones(1, dtype=torch.bool, device=device)
+    current_stream(device).synchronize()  # once, so that any stream may read it
+    return true
 
 
 def has_room_for(tensors: Sequence[Tensor]) -> bool:

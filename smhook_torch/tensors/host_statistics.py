@@ -43,7 +43,7 @@ _scratch = _Scratch()
 
 
 def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
-    """A row for each plain tensor. Call this and `norms` under `no_grad`."""
+    """A row for each plain tensor. Call this under `no_grad`."""
     rows = np.empty((len(tensors), len(columns)))
     is_fast = _FAST_COLUMNS.issuperset(columns)
     small: _Alike = {}
@@ -66,33 +66,6 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
     for index in hard:
         rows[index] = _measure_exactly(tensors[index], columns)
     return rows
-
-
-def norms(tensors: Sequence[Tensor]) -> Floats:
-    """The l2 norms of plain tensors of one dtype, none of them empty."""
-    squares = np.empty(len(tensors))
-    dtype = tensors[0].dtype
-    if dtype not in _FAST_DTYPES and dtype is not torch.float64:
-        return np.array([_measure_exactly(tensor, ("l2",))[0] for tensor in tensors])
-    exact = {}
-    small: _Alike = {}
-    with np.errstate(all="ignore"):
-        for index, tensor in enumerate(tensors):
-            if (size := tensor.numel()) <= _SMALL and dtype is not torch.float64:
-                small.setdefault((dtype, tensor.shape), {})[index] = tensor
-                continue
-            flat = flat_view(tensor)
-            pieces = _pieces(flat) if dtype.itemsize < 4 else [flat]
-            total = squares[index] = sum(_sum_of_squares(borrow(each)) for each in pieces)
-            if not _SAFE_LOW**2 * size < total < math.inf and flat.any():
-                (exact[index],) = _measure_exactly(tensor, ("l2",))
-        for batch, sizes, values in _joined(small):
-            wide = _widened(values)
-            squares[batch] = np.add.reduceat(np.square(wide, out=wide), _starts(sizes))
-        found = np.sqrt(squares)
-    for index, norm in exact.items():
-        found[index] = norm
-    return found
 
 
 def _joined(groups: _Alike) -> Iterator[tuple[list[int], Array, Array]]:

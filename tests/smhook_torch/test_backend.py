@@ -12,7 +12,7 @@ from smhook.adapter import reductions
 from smhook.values import statistics
 from smhook_torch.tensors import devices
 from smhook_torch.tensors.backend import TorchBackend
-from smhook_torch.tensors.norms import norm_of_norms, norms
+from smhook_torch.tensors.norms import Norms, norm_of_norms
 from smhook_torch.tensors.plain import DTYPE_NAMES
 from tests.smhook_torch.helpers import batches, hook_on, norm, seeded, series, sgd, train
 
@@ -22,9 +22,9 @@ BACKEND = TorchBackend()
 @pytest.fixture
 def accelerator(monkeypatch):
     """Takes CPU tensors through the accelerator's code. Gives the list of its transfers."""
-    transfers, start = [], devices.start_transfer
+    transfers, start = [], devices.Transfer
     monkeypatch.setattr(devices, "is_on_host", lambda tensor: False)
-    monkeypatch.setattr(devices, "start_transfer", lambda x: transfers.append(x) or start(x))
+    monkeypatch.setattr(devices, "Transfer", lambda x: transfers.append(x) or start(x))
     monkeypatch.setattr(reductions, "PIECE", 50_000)
     return transfers
 
@@ -51,6 +51,12 @@ def samples(size):
     ]
 
 
+def norms(tensors):
+    meter = Norms(tensors)
+    at_hand, remote = meter.measure([tensors[index] for index in meter.order])
+    return np.concatenate([at_hand, *remote])[np.argsort(meter.order)]
+
+
 def in_double(tensor):
     dense = tensor.to_dense().resolve_conj()
     return (dense.cdouble() if dense.is_complex() else dense.double()).numpy()
@@ -75,6 +81,8 @@ def test_norms_neither_overflow_nor_vanish(route, size):
     expected = [statistics.measure(in_double(tensor), ["l2"])[0] for tensor in tensors]
     measured = norms(tensors)
     assert list(map(float, measured)) == pytest.approx(expected, rel=1e-6, abs=0, nan_ok=True)
+    alone = [norms([tensor])[0] for tensor in tensors]
+    assert alone == pytest.approx(expected, rel=1e-6, abs=0, nan_ok=True)
     assert float(norm_of_norms(measured[:3])) == pytest.approx(math.hypot(*expected[:3]))
 
 

@@ -1,6 +1,6 @@
 """Each parameter's gradient norm: once for an update, and before the loop clips."""
 
-import itertools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from smhook.adapter import Floats, OpenStep
 from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import shards
 from smhook_torch.tensors.norms import Norms
+
+_gradient = operator.attrgetter("grad")
+_PLANS_KEPT = 2
 
 
 class Measured(NamedTuple):
@@ -42,17 +45,27 @@ class Measured(NamedTuple):
 
 
 class _Plan:
-    def __init__(self, variables: Sequence[Variable], gradients: list[Tensor]) -> None:
-        self.norms = Norms(gradients)
-        self.variables = [variables[index] for index in self.norms.order]
-        self.identities = frozenset(id(each.tensor) for each in variables)
-        is_sharded = any(each.layer.model.is_sharded for each in variables)
-        pairs = zip(variables, gradients, strict=True) if is_sharded else ()
-        self.replicas = {id(x.tensor) for x, grad in pairs if not shards.is_first_replica(grad)}
+    """How to measure these parameters while just the same ones have gradients."""
 
-    def measure(self, gradients: list[Tensor], scale: float | None) -> Measured:
-        norms = self.norms.measure([gradients[index] for index in self.norms.order])
-        return Measured(self.variables, self.identities, self.replicas, *norms, scale)
+    def __init__(self, given: Sequence[Variable]) -> None:
+        self.given = given
+        self._without = [each.tensor for each in given if each.tensor.grad is None]
+        found = {x: grad for x in given if (grad := x.tensor.grad) is not None}
+        self._norms, listed = Norms(list(found.values())), list(found)
+        self._variables = [listed[index] for index in self._norms.order]
+        self._tensors = [each.tensor for each in self._variables]
+        self._identities = frozenset(map(id, self._tensors))
+        pairs = found.items() if any(x.layer.model.is_sharded for x in found) else ()
+        self._replicas = {id(x.tensor) for x, grad in pairs if not shards.is_first_replica(grad)}
+
+    def measure(self, scale: float | None) -> Measured | None:
+        for each in self._without:
+            if each.grad is not None:
+                raise ValueError("another parameter has a gradient")
+        if not self._tensors:
+            return None
+        norms = self._norms.measure(list(map(_gradient, self._tensors)))
+        return Measured(self._variables, self._identities, self._replicas, *norms, scale)
 
 
 class GradientNorms:
@@ -62,7 +75,7 @@ class GradientNorms:
         self._counts: set[int] = set()
         self._passes = 0
         #: By the parameters that had gradients. Optimizers that take turns each need one.
-        self._plans: list[tuple[Sequence[Variable], _Plan]] = []
+        self._plans: list[_Plan] = []
 
     def pass_may_be_last(self) -> bool:
         """Counts a backward pass. Only the last one of an accumulated update need be measured."""
@@ -75,23 +88,18 @@ class GradientNorms:
         self._passes = 0
 
     def measure(self, variables: Sequence[Variable], scale: float | None) -> Measured | None:
-        if any(model.hides_gradients or model.is_sharded for model in self._models):
-            variables = [each for each in variables if _is_whole(each)]
-        found = [each.tensor.grad for each in variables]
-        gradients = [each for each in found if each is not None]
-        if not gradients:
-            return None
-        if len(gradients) < len(found):
-            variables = list(itertools.compress(variables, [each is not None for each in found]))
-        for known, plan in self._plans:
-            if known == variables:
+        for model in self._models:
+            if model.hides_gradients or model.is_sharded:
+                variables = [each for each in variables if _is_whole(each)]
+                break
+        for plan in self._plans:
+            if plan.given is variables or plan.given == variables:
                 try:
-                    return plan.measure(gradients, scale)
-                except Exception:  # moved, resized or made sparse; any other cause comes again
-                    break
-        plan = _Plan(variables, gradients)
-        self._plans = [(variables, plan), *self._plans[:3]]
-        return plan.measure(gradients, scale)
+                    return plan.measure(scale)
+                except Exception:  # missing, moved or resized; any other cause comes again
+                    continue
+        self._plans = [_Plan(variables), *self._plans[:_PLANS_KEPT]]
+        return self._plans[0].measure(scale)
 
 
 def _is_whole(variable: Variable) -> bool:

@@ -90,10 +90,12 @@ class StepSignals:
         return self._losses.get(LossOrigin.BACKWARD, self.loss) if is_held else self.loss
 
     def set_loss(self, source: LossOrigin, number: Number | None) -> None:
+        before, was_stored = self.loss, self._is_stored
         self._losses.pop(source, None)
         if number is not None:
             self._losses[source] = number
         self._total_up()
+        self._is_stored = was_stored and self.loss is before
 
     def add_loss(self, source: LossOrigin, value: Any, dtype: torch.dtype | None = None) -> None:
         number, earlier = as_number(value), self._losses.get(source)

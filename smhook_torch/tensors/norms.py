@@ -1,8 +1,8 @@
 """Gradient norms, which are taken on every step and must neither overflow nor drift."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +16,30 @@ from smhook_torch.tensors.plain import borrow, flat_view, plain
 _SMALL, _JOINED, _PIECE = 1 << 14, 1 << 17, 1 << 20
 #: float32 sums are exact enough over this many values; float64 adds up the rows.
 _ROW = 1 << 11
+_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 #: Below this sum, squares may have vanished in float32.
 _LEAST_SQUARES = 1e-24
 
 
-class _Joined(NamedTuple):
-    """Small tensors on the host that one `cat` can put end to end."""
+class _Batch:
+    """Small tensors on the host, put end to end by one `cat` for each shape of row."""
 
-    members: slice
-    starts: Array
-    size: int
+    def __init__(self, tensors: list[Tensor], first: int, memory: Tensor) -> None:
+        self.members = slice(first, first + len(tensors))
+        sizes = np.array([each.numel() for each in tensors])
+        self._starts, self._values = sizes.cumsum() - sizes, memory[: sizes.sum()].numpy()
+        self._parts: list[tuple[slice, Tensor, int]] = []
+        for shape, alike in itertools.groupby(range(len(tensors)), lambda x: tensors[x].shape[1:]):
+            places = list(alike)
+            start, size = self._starts[places[0]], int(sizes[places].sum())
+            members = slice(first + places[0], first + places[-1] + 1)
+            self._parts.append((members, memory[start : start + size].view(-1, *shape), size))
+
+    def squares(self, tensors: list[Tensor]) -> Array:
+        for members, place, size in self._parts:
+            if torch.cat(tensors[members], out=place).numel() != size:
+                raise ValueError("a tensor was resized")
+        return np.add.reduceat(np.square(self._values, out=self._values), self._starts)
 
 
 class Norms:
@@ -37,25 +51,26 @@ class Norms:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         values = list(map(_values, tensors))
         self._are_plain = all(x is y for x, y in zip(values, tensors, strict=True))
-        alike: dict[object, list[int]] = {}
-        remote: dict[object, list[int]] = {}
+        small: list[int] = []
         alone: list[int] = []
+        remote: dict[object, list[int]] = {}
         for index, each in enumerate(values):
             if not devices.is_on_host(each):
                 remote.setdefault((each.device, each.dtype), []).append(index)
-            elif each.dim() and 0 < each.numel() <= _SMALL and not tensors[index].is_sparse:
-                alike.setdefault((each.dtype, each.shape[1:]), []).append(index)
             else:
-                alone.append(index)
+                is_small = each.dim() and 0 < each.numel() <= _SMALL and each.dtype in _SINGLE
+                (small if is_small and not tensors[index].is_sparse else alone).append(index)
+        small.sort(key=lambda index: values[index].shape[1:])
+        ends = np.cumsum([values[index].numel() for index in small], dtype=int)
+        with torch.inference_mode(False):
+            memory = torch.empty(_JOINED + _SMALL, dtype=torch.float32, device="cpu")
         #: The order in which `measure` takes the tensors and gives their norms.
         self.order: list[int] = []
-        self._joined: list[_Joined] = []
-        for indices in alike.values():
-            sizes = np.array([values[index].numel() for index in indices])
-            batches = sizes.cumsum() // _JOINED
-            for chosen in (batches == number for number in np.unique(batches)):
-                members, own = self._place(np.array(indices)[chosen].tolist()), sizes[chosen]
-                self._joined.append(_Joined(members, own.cumsum() - own, own.sum()))
+        self._batches: list[_Batch] = []
+        for number in np.unique(ends // _JOINED):
+            indices = np.compress(ends // _JOINED == number, small).tolist()
+            first = self._place(indices).start
+            self._batches.append(_Batch([values[index] for index in indices], first, memory))
         self._alone = self._place(alone)
         self._remote = [self._place(indices) for indices in remote.values()]
 
@@ -71,14 +86,14 @@ class Norms:
         if not self._are_plain:
             tensors = list(map(_values, tensors))
         remote = [_queue(tensors[members]) for members in self._remote]
-        if not self._alone.stop:
-            return np.empty(0), remote
         squares = np.empty(self._alone.stop)
+        if not len(squares):
+            return squares, remote
         with np.errstate(all="ignore"):
-            for members, starts, size in self._joined:
-                values = _real(torch.cat(tensors[members]).detach()).numpy().reshape(size)
-                squares[members] = np.add.reduceat(np.square(values, out=values), starts)
-            squares[self._alone] = [_sum_of_squares(each) for each in tensors[self._alone]]
+            for batch in self._batches:
+                squares[batch.members] = batch.squares(tensors)
+            for index in range(self._alone.start, self._alone.stop):
+                squares[index] = _sum_of_squares(tensors[index])
         norms = np.sqrt(squares)
         if not _LEAST_SQUARES < squares.sum() < math.inf:
             for index in np.flatnonzero((squares <= _LEAST_SQUARES) | (squares == math.inf)):
@@ -93,7 +108,8 @@ def norm_of_norms(norms: Sequence[float] | Floats) -> float:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    return tensor.detach().coalesce().values() if tensor.is_sparse else plain(tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor  # as after create_graph=True
+    return tensor.coalesce().values() if tensor.is_sparse else plain(tensor)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -102,7 +118,6 @@ def _real(tensor: Tensor) -> Tensor:
     return _real(tensor.abs()) if tensor.is_complex() else tensor.float()
 
 
-@torch.no_grad()
 def _queue(tensors: list[Tensor]) -> Tensor:
     first = tensors[0]
     members = [each.abs() for each in tensors] if first.is_complex() else tensors

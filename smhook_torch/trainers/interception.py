@@ -13,8 +13,12 @@ class Interceptions(Patches):
         super().__init__()
         self._recorder = recorder
         self._waiting = wanted
+        self._imported = 0
 
     def look(self) -> None:
+        if self._imported == len(sys.modules):
+            return
+        self._imported = len(sys.modules)
         for module, path in [x for x in self._waiting if x[0] in sys.modules]:
             around = self._waiting.pop((module, path))
             class_name, _, name = path.rpartition(".")

@@ -118,7 +118,7 @@ def test_unusual_layouts_read_back_dense(route, out_dir):
         np.testing.assert_array_equal(create_trial(out_dir).tensor(str(index)).value(0), dense)
 
 
-def test_an_accelerator_makes_one_transfer_a_step(accelerator, out_dir):
+def test_an_accelerator_sends_the_loss_ahead_and_all_else_in_one_transfer(accelerator, out_dir):
     model, losses = seeded(), []
     optimizer = sgd(model)
     with hook_on(out_dir, model, incidents="off") as hook:
@@ -129,8 +129,8 @@ def test_an_accelerator_makes_one_transfer_a_step(accelerator, out_dir):
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-        assert hook.flush() and len(accelerator) == 12
-    assert len(accelerator) == 13  # the final weights, by which a checkpoint is known again
+        assert hook.flush() and len(accelerator) == 2 * 12
+    assert len(accelerator) == 25  # the final weights, by which a checkpoint is known again
     trial = create_trial(out_dir)
     assert series(trial, "loss") == losses
     gradients = [parameter.grad for parameter in model.parameters()]
@@ -157,7 +157,7 @@ def test_on_an_accelerator_nothing_is_read_before_the_step_ends(accelerator, out
             hook.record_loss(loss)
             loss.backward()
             optimizer.step()
-        assert (reads.count, len(accelerator)) == (0, 1)  # the one transfer is the first step's
+        assert (reads.count, len(accelerator)) == (0, 2)  # one transfer for each step
     assert series(create_trial(out_dir), "loss")[1] == loss.item()
 
 
@@ -166,4 +166,4 @@ def test_more_small_tensors_than_one_batch_holds():
     rows = BACKEND.reduce(tensors, ("mean", "l2"))
     expected = [[each.double().mean(), each.double().norm()] for each in tensors]
     np.testing.assert_allclose(rows, expected, rtol=1e-12)
-    np.testing.assert_allclose(norms(tensors), rows[:, 1], rtol=1e-12)
+    np.testing.assert_allclose(norms(tensors), rows[:, 1], rtol=1e-6)

@@ -9,6 +9,7 @@ def same_seed():
 
 @pytest.fixture(params=["host", "accelerator"])
 def anywhere(request, monkeypatch):
-    """An accelerator's loss is not read until the update, so the whole step is replayed there."""
+    """Takes CPU tensors through the accelerator's code too."""
     if request.param == "accelerator":
         monkeypatch.setattr("smhook_torch.tensors.devices.is_on_host", lambda tensor: False)
+    return request.param

@@ -31,6 +31,11 @@ LOOPS = {
 }
 
 
+def kept_to_replay(place, origin):
+    """By default an accelerator's gradients are not waited for."""
+    return "full" if (place, origin) == ("accelerator", "backward") else "summary"
+
+
 def spoiling(value, at=BAD, in_part=0):
     def plant(step, part, x):
         if (step, part) == (at, in_part):
@@ -52,7 +57,8 @@ def spoiling(value, at=BAD, in_part=0):
 )
 def test_names_step_module_and_operator(out_dir, anywhere, loop, fault, origin, operation):
     model = Net()
-    train(out_dir, model, arming(model.block.trap, fault), **LOOPS[loop]())
+    kept = kept_to_replay(anywhere, origin) if loop != "scaled" else "summary"
+    train(out_dir, model, arming(model.block.trap, fault), incidents=kept, **LOOPS[loop]())
     assert the_incident(out_dir) == (BAD, origin, "block.trap")
     data = incidents(out_dir)[0].data
     assert (data["operation"], data["layer_type"]) == (operation, "Trap")
@@ -170,8 +176,14 @@ def test_outputs_too_large_to_keep(out_dir, monkeypatch, fault, origin):
 
 def test_micro_batches_too_large_to_keep_are_not_blamed_on_the_loss(out_dir, monkeypatch):
     monkeypatch.setattr(tape, "MOST_INPUT_BYTES", 0)
-    monkeypatch.setattr("smhook_torch.tensors.devices.is_on_host", lambda tensor: False)
-    train(out_dir, Net(), spoiling(math.nan), parts=3)
+    model = Net()
+
+    def in_the_first_part(step, part, x):
+        model.block.trap.armed = FAULTS["sqrt_at_0"] if (step, part) == (BAD, 0) else None
+        return x
+
+    train(out_dir, model, in_the_first_part, parts=3)
+    assert "too large to keep" in incidents(out_dir)[0].data["detail"]
     assert the_incident(out_dir)[:2] == (BAD, "unknown")
 
 
@@ -352,7 +364,7 @@ def test_a_language_model_that_returns_its_loss(out_dir, fault, origin):
 def test_a_gans_generator(out_dir, anywhere, fault, origin):
     generator, critic = Net(), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
     of_generator, of_critic = (torch.optim.Adam(x.parameters()) for x in (generator, critic))
-    with hooked(out_dir, generator, critic):
+    with hooked(out_dir, generator, critic, incidents=kept_to_replay(anywhere, origin)):
         for step in range(5):
             generator.block.trap.armed = FAULTS[fault] if step == 3 else None
             fake = generator(batch(step)[0])

@@ -1,9 +1,12 @@
 """What recording a PyTorch job costs, beside smdebug, tensorboardX and wandb.
 
-    python benchmarks/overhead.py                     the cases that have a peer
-    python benchmarks/overhead.py read limits         opening a long run; the machine's limits
-    python benchmarks/overhead.py resnet18 distilgpt2 the default hook
+    python benchmarks/overhead.py                      the cases that have a peer
+    python benchmarks/overhead.py read limits          opening a long run; the machine's limits
+    python benchmarks/overhead.py mlp gpt              each tool's defaults, on short steps
+    python benchmarks/overhead.py resnet18 distilgpt2  the default hook, on long steps
+    python benchmarks/overhead.py cuda                 the default hook, on a GPU
 
+A figure is the median of --runs. It exits with 1 if a target is missed.
 Each tool runs in a process of its own, with one compute thread. Run nothing else meanwhile.
 wandb must be installed; smdebug gets an environment of its own.
 """
@@ -11,6 +14,7 @@ wandb must be installed; smdebug gets an environment of its own.
 import argparse
 import importlib.util
 import json
+import math
 import os
 import pathlib
 import statistics
@@ -20,6 +24,7 @@ import tempfile
 from typing import NamedTuple
 
 HERE = pathlib.Path(__file__).resolve().parent
+MISSED = ", missed"
 TOOLS = ("smhook", "smdebug", "tensorboardX", "wandb")
 
 #: By tool, then case.
@@ -72,12 +77,28 @@ PEERS = {
     ),
 }
 READ = Case("open 10,000 steps and read the loss", 50, dict.fromkeys(TOOLS[:2], ("reading",)))
-#: How many periods of 25 steps each is timed for.
-DEFAULT_HOOK = {"resnet18": 4, "distilgpt2": 1}
+
+
+def _by_default(model: str, steps: int, turn: int, route: str, target: float, *peers: str) -> Case:
+    """Its target is the most that smhook may add, as a share of a step."""
+    run = ("by_default", model, steps, turn, route)
+    title = model if route in ("host", "cuda") else f"{model}, by the {route}'s route"
+    return Case(title, target, dict.fromkeys(("smhook", *peers), run))
+
+
+DEFAULTS = {
+    "mlp": _by_default("mlp", 500, 5, "host", 0.10, "smdebug", "wandb"),
+    "gpt": _by_default("gpt", 500, 5, "host", 0.04, "smdebug", "wandb"),
+    "mlp-route": _by_default("mlp", 500, 5, "accelerator", math.inf),
+    "gpt-route": _by_default("gpt", 500, 5, "accelerator", math.inf),
+    "resnet18": _by_default("resnet18", 100, 1, "host", 0.01),
+    "distilgpt2": _by_default("distilgpt2", 100, 1, "host", 0.01),
+    "resnet18-cuda": _by_default("resnet18-cuda", 1000, 25, "cuda", 0.03),
+    "gpt2-cuda": _by_default("gpt2-cuda", 200, 25, "cuda", 0.01),
+}
 RUNS = {
-    **{name: case.runs for name, case in {**PEERS, "read": READ}.items()},
+    **{name: case.runs for name, case in {**PEERS, "read": READ, **DEFAULTS}.items()},
     "limits": {"smhook": ("limits",)},
-    **{model: {"smhook": ("default_hook", model, n)} for model, n in DEFAULT_HOOK.items()},
 }
 
 
@@ -88,7 +109,7 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
         return {}
     print(f"timing {tool}", file=sys.stderr)
     environment = os.environ | {
-        "PYTHONPATH": str(HERE),
+        "PYTHONPATH": os.pathsep.join(map(str, (HERE, HERE.parent))),
         "OMP_NUM_THREADS": "1",
         # smdebug imports boto3, which must find no real account.
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
@@ -115,7 +136,7 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
 
 def at_one_speed(results: Results) -> None:
     """Scale each case's times to one plain step: a shared machine's speed drifts by half."""
-    for name in PEERS:
+    for name in (*PEERS, *DEFAULTS):
         found = [figures[name] for figures in results.values() if name in figures]
         plain = statistics.median(each["plain"] for each in found) if found else 0.0
         for each in found:
@@ -135,11 +156,31 @@ def comparison(results: Results, name: str, case: Case) -> list[str]:
         else ""
         for tool in TOOLS
     ]
-    ratio = ""
+    ratio, verdict = "", f"{case.target:g}x"
     if "smhook" in found and "smdebug" in found:
         ours, theirs = found["smhook"]["added"], found["smdebug"]["added"]
         ratio = f"{theirs / ours:.1f}x" if ours > 0 else "below the noise"
-    return [case.title, plain, *cells, ratio, f"{case.target:g}x"]
+        verdict += MISSED * (ours * case.target > theirs)
+    return [case.title, plain, *cells, ratio, verdict]
+
+
+def shares(results: Results, name: str, case: Case) -> list[str]:
+    found = {tool: results[tool][name] for tool in results if name in results[tool]}
+    share = {tool: each["added"] / each["plain"] for tool, each in found.items()}
+    cells = [f"{share[tool]:+.1%}" if tool in share else "" for tool in TOOLS]
+    target = f"{case.target:.0%}" if case.target < math.inf else ""
+    plain = next((ms(each["plain"]) for each in found.values()), "")
+    return [case.title, plain, *cells, target + MISSED * (share.get("smhook", 0) > case.target)]
+
+
+def medians(runs: list[Results]) -> Results:
+    return {
+        tool: {
+            name: {key: statistics.median(x[tool][name][key] for x in runs) for key in figures}
+            for name, figures in cases.items()
+        }
+        for tool, cases in runs[0].items()
+    }
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -149,12 +190,13 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         print()
 
 
-def report(results: Results, cases: list[str]) -> None:
+def report(results: Results, cases: list[str]) -> bool:
+    """Returns whether any target was missed."""
     compared = {**PEERS, "read": READ}
-    print_table(
-        ["Case", "Plain step", *TOOLS, "Less than smdebug", "Target"],
-        [comparison(results, name, compared[name]) for name in cases if name in compared],
-    )
+    ratios = [comparison(results, name, compared[name]) for name in cases if name in compared]
+    print_table(["Case", "Plain step", *TOOLS, "Less than smdebug", "Target"], ratios)
+    added = [shares(results, name, DEFAULTS[name]) for name in cases if name in DEFAULTS]
+    print_table(["With no settings", "Plain step", *TOOLS, "Target"], added)
     ours = results.get("smhook", {})
     if limits := ours.get("limits"):
         costs = [
@@ -177,41 +219,40 @@ def report(results: Results, cases: list[str]) -> None:
                 for title, cost, limit in costs
             ],
         )
-    print_table(
-        ["Default hook on", "Plain step", "Added", "The hook's own time"],
-        [
-            [name, ms(x["plain"]), *(f"{x[key] / x['plain']:.2%}" for key in ("added", "own"))]
-            for name, x in ours.items()
-            if name in DEFAULT_HOOK
-        ],
-    )
+    return any(row[-1].endswith(MISSED) for row in (*ratios, *added))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all, {', '.join(RUNS)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all, cuda, {', '.join(RUNS)}")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument(
         "--clock", choices=("wall", "cpu"), default="wall", help="cpu, on a busy machine"
     )
-    parser.add_argument("--json", action="store_true", help="print the raw figures, in seconds")
+    parser.add_argument("--json", action="store_true", help="also print each run's figures")
+    parser.add_argument("--runs", type=int, default=1)
     options = parser.parse_args()
-    cases = list(RUNS) if "all" in options.cases else options.cases or [*PEERS, "limits"]
+    on_cuda = [name for name in RUNS if name.endswith("-cuda")]
+    groups = {"cuda": on_cuda, "all": [name for name in RUNS if name not in on_cuda]}
+    cases = [x for name in options.cases or [*PEERS, "limits"] for x in groups.get(name, [name])]
     if unknown := set(cases) - RUNS.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}. Choose from {', '.join(RUNS)}.")
     needs_wandb = "wandb" in options.tools and any("wandb" in RUNS[case] for case in cases)
     if needs_wandb and importlib.util.find_spec("wandb") is None:
         parser.error("wandb is not installed: pip install wandb, or leave it out of --tools.")
-    outcomes = {tool: run_tool(tool, cases, options.clock) for tool in options.tools}
-    results = {tool: figures for tool, figures in outcomes.items() if figures is not None}
+    runs = []
+    for _ in range(options.runs):
+        outcomes = {tool: run_tool(tool, cases, options.clock) for tool in options.tools}
+        runs.append({tool: figures for tool, figures in outcomes.items() if figures is not None})
+        at_one_speed(runs[-1])
+        if len(runs[-1]) < len(outcomes):
+            report(runs[-1], cases)
+            sys.exit(1)
     if options.json:
-        print(json.dumps(results, indent=2))
-    else:
-        at_one_speed(results)
-        report(results, cases)
-    sys.exit(results.keys() != outcomes.keys())
+        print(json.dumps(runs, indent=2))
+    sys.exit(report(medians(runs), cases))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Runs one tool's measurements in this process, and writes them to a JSON file."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -7,7 +8,7 @@ import pathlib
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 
 import torch
@@ -22,6 +23,7 @@ _WARM_UP_STEPS = 3
 #: Over its first steps smhook checks its cost and the selection, which a long job does not notice.
 _SETTLING_STEPS = 105
 _LONG_RUN = 10_000
+_FIRST_STEPS = 25
 
 
 def _timed(clock: Clock, *actions: Callable[[], object]) -> float:
@@ -102,32 +104,53 @@ def limits(tool: str, clock: Clock) -> Result:
     return {"read": read, "copy": copy, "pause": pause(), "pause alone": pause(rules=False)}
 
 
-def default_hook(tool: str, clock: Clock, model: str, periods: int) -> Result:
-    """Two copies of a model take steps in turn, one of them hooked, for periods of `health`."""
-    import smhook_torch
+def by_default(tool: str, clock: Clock, model: str, steps: int, turn: int, route: str) -> Result:
+    """Two copies of a model take turns. One is recorded by the tool with no settings.
 
-    steps, plain, hooked = 25 * periods, 0.0, 0.0
-    bare, job = MODELS[model](), MODELS[model]()
-    bare.train(2)
-    with tempfile.TemporaryDirectory() as folder, smhook_torch.Hook(folder) as hook:
-        hook.load_state_dict({"steps": {"global_step": 24, "TRAIN": 24}})
-        hook.register_module(job.model)
-        job.train(3)
-        hook.flush()
-        before = hook.recorder.own_seconds
-        for _ in range(steps):
-            plain += _timed(clock, lambda: bare.train(1))
-            hooked += _timed(clock, lambda: job.train(1))
-        hooked += _timed(clock, hook.flush)
-        own = hook.recorder.own_seconds - before
-    return {"plain": plain / steps, "added": (hooked - plain) / steps, "own": own / steps}
+    On the CPU, the tool is charged with all the time of other threads, such as its writer's.
+    """
+    if route == "accelerator":
+        importlib.import_module("smhook_torch.tensors.devices").is_on_host = lambda tensor: False
+    is_cuda, jobs = route == "cuda", []
+    for _ in range(2):
+        torch.manual_seed(0)
+        with torch.device("cuda" if is_cuda else "cpu"):
+            jobs.append(MODELS[model]())
+    clock, settle = (clock, [torch.cuda.synchronize]) if is_cuda else (time.thread_time, [])
+    plain, hooked = [], []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        TOOLS[tool](jobs[1], "default", folder) as written,
+    ):
+        for number in range((_FIRST_STEPS + steps) // turn):
+            if number == _FIRST_STEPS // turn:
+                written()
+                plain, hooked, elsewhere = [], [], time.process_time() - time.thread_time()
+            with _unpatched():
+                plain.append(_timed(clock, functools.partial(jobs[0].train, turn), *settle))
+            hooked.append(_timed(clock, functools.partial(jobs[1].train, turn), *settle))
+        written()
+        elsewhere = 0 if is_cuda else time.process_time() - time.thread_time() - elsewhere
+    return {"plain": sum(plain) / steps, "added": (sum(hooked) + elsewhere - sum(plain)) / steps}
+
+
+@contextlib.contextmanager
+def _unpatched() -> Iterator[None]:
+    """smhook wraps some of PyTorch for the whole process, which would slow the plain copy too."""
+    patches = sys.modules.get("smhook_torch.steps.patches")
+    followers = list(patches._followers) if patches else []
+    for each in followers:
+        patches.detach(each)
+    yield
+    for each in followers:
+        patches.attach(each)
 
 
 def main(tool: str, clock_name: str, requests: str, result_file: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     clock = {"wall": time.perf_counter, "cpu": time.process_time}[clock_name]
-    measures = {each.__name__: each for each in (added, reading, limits, default_hook)}
+    measures = {each.__name__: each for each in (added, reading, limits, by_default)}
     results = {
         case: measures[measure](tool, clock, *arguments)
         for case, (measure, *arguments) in json.loads(requests).items()

@@ -20,13 +20,13 @@ def make_hook(package: Any, job: Job, saves: str, folder: str, every: int = 1, *
     """smhook and smdebug take the same calls, and save the same: smdebug has no `health`."""
     is_smdebug = package.__name__.startswith("smdebug")
     reductions = package.ReductionConfig(["min", "max", "mean", "std"], norms=["l2"])
-    hook = package.Hook(
-        folder,
-        include_collections=["losses"] if saves == "loss" else _PARAMETERS,
-        save_config=package.SaveConfig(save_interval=_NEVER if saves == "nothing" else every),
-        reduction_config=reductions if saves == "statistics" else None,
+    chosen = {
+        "include_collections": ["losses"] if saves == "loss" else _PARAMETERS,
+        "save_config": package.SaveConfig(save_interval=_NEVER if saves == "nothing" else every),
+        "reduction_config": reductions if saves == "statistics" else None,
         **(more if is_smdebug else {"health": False, **more}),
-    )
+    }
+    hook = package.Hook(folder, **({} if saves == "default" else chosen))
     hook.register_module(job.model)
     if is_smdebug:  # smhook finds the loss by itself
         hook.register_loss(job.criterion)
@@ -76,7 +76,9 @@ def wandb(job: Job, saves: str, folder: str) -> Attached:
     import wandb
 
     with wandb.init(mode="offline", dir=folder, settings=wandb.Settings(silent=True)) as run:
-        if saves != "loss":
+        if saves == "default":
+            run.watch(job.model)
+        elif saves != "loss":
             run.watch(job.model, log="all", log_freq=1)
         job.after_step.append(lambda loss: run.log({"loss": loss.item()}))
         yield lambda: None

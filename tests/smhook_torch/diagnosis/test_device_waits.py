@@ -91,6 +91,7 @@ def added_to_a_quiet_step(out_dir, depth, parts=1, is_scaled=False):
             with Operations() as operations:
                 step(model, optimizer, parts, scaler)
         counts.append(operations.counts)
+    del counts[1]["detach"]  # it asks nothing of a device
     return counts[1] - counts[0]
 
 

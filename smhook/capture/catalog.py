@@ -61,6 +61,7 @@ class Catalog:
         self.collections = {name: Collection(name) for name in self.kinds_of}
         self.entries: dict[str, Entry] = {}
         self.infos: dict[str, TensorInfo] = {}
+        self.has_shards = False
         #: The time last given for a scalar. Kept here, as a graph yields its value after the call.
         self.timestamps: dict[str, float] = {}
 
@@ -96,6 +97,7 @@ class Catalog:
         info = replace(entry.info, collections=members, **details)
         if info != self.infos.get(entry.name):
             entry.info = self.infos[entry.name] = info
+            self.has_shards |= info.shard is not None
 
     def possible_kinds(self, name: str) -> frozenset[Kind]:
         """The kinds of tensor that a collection could hold."""

@@ -43,10 +43,13 @@ class Plan:
         scope: Scope,
         health: bool,
         health_is_added: bool,
+        is_extra_look: bool = False,
     ) -> None:
         #: Whether `health` is selected, and whether its statistics are due, on any worker.
         self.health = health
         self.health_due = HEALTH in due
+        #: Whether they are due only because this process asked, so that other ranks may not look.
+        self.is_extra_look = is_extra_look
         self.collections = frozenset(due)
         #: If `health` runs beside a selection: as `Step.asked`, for the entries requested so far.
         self.asked: dict[str, tuple[str, ...] | None] | None = {} if health_is_added else None
@@ -54,7 +57,9 @@ class Plan:
         self._scope = scope
         self._requests: dict[Entry, Request | None] = {}
         # Parameters stand still outside training, so `health` does not measure them there.
-        self._health_skips = _OF_PARAMETERS if mode in (Mode.EVAL, Mode.PREDICT) else frozenset()
+        # Nor does a rank that looks alone, if it holds only shards of them.
+        is_moot = mode in (Mode.EVAL, Mode.PREDICT) or (is_extra_look and catalog.has_shards)
+        self._health_skips = _OF_PARAMETERS if is_moot else frozenset()
         kinds = set(_EVERY_STEP & catalog.kinds_of[HEALTH]) if health else set()
         for name in due:
             possible = catalog.possible_kinds(name)

@@ -16,6 +16,7 @@ from smhook.capture.sink import Sink
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.model.mode import Mode
+from smhook.values import names
 from smhook.values.position import Position
 
 
@@ -83,7 +84,7 @@ class Recorder(Reporter):
         self._counts = {mode: at.mode_steps.get(mode, 0) for mode in Mode}
         self._global_step, self._described = at.global_step, (-1, None)
         self._last = self.stop_reason = self.stop_request = None
-        self.selection.start(scope)
+        self.selection.start(scope, at)
         self._connect(sink, worker, scope, attempt)
         self.listeners.tell("attempt_began")
 
@@ -130,6 +131,20 @@ class Recorder(Reporter):
         else:
             self.stop_request = self.stop_request or reason
 
+    def look_closely(self, count: int) -> None:
+        """Have `health` look at each of the next `count` steps of training, on this rank.
+
+        Not if the user has set its schedule, and not beyond an allowance: see `AskedLooks`.
+        """
+        mode = Mode.GLOBAL if self.fixed_mode is Mode.GLOBAL else Mode.TRAIN
+        now = self.next_step(mode)
+        for step in range(now, now + count):
+            self.selection.ask_for_look(mode, step, now, self.selection.looks.for_events)
+
+    def next_step(self, mode: Mode) -> int:
+        """The number of the mode's first step that has not begun."""
+        return self._counts[mode] + (self.step is not None and self.step.mode is mode)
+
     # For adapters
 
     def ensure_started(self) -> None:
@@ -140,8 +155,7 @@ class Recorder(Reporter):
         """The plan of a coming step, without beginning it."""
         self.ensure_started()
         mode = self.fixed_mode or mode
-        is_open = self.step is not None and self.step.mode is mode
-        return self.selection.plan(mode, self._counts[mode] + is_open + ahead)
+        return self.selection.plan(mode, self.next_step(mode) + ahead)
 
     def begin_step(self, mode: Mode) -> OpenStep:
         """End the open step, if any, and begin the next. `mode` is the adapter's inference."""
@@ -181,6 +195,8 @@ class Recorder(Reporter):
         if step is None:
             return
         self.listeners.tell("step_ending", step)
+        if step.plan.is_extra_look:
+            step.probe(names.EXTRA_LOOK, 1)
         with self.commits.lock:
             self.step, self._last, step.ended_at = None, step, time.time()
             self._counts[step.mode] = step.mode_step + 1

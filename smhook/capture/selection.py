@@ -2,11 +2,13 @@
 
 import copy
 import difflib
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from smhook._messages import nearest
 from smhook.capture.catalog import HEALTH, Catalog
+from smhook.capture.looks import WATCHFUL, Allowance, AskedLooks, default_schedule
 from smhook.capture.plan import Plan, Scope
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig
@@ -14,8 +16,7 @@ from smhook.config.schedule import SaveConfig, Schedule
 from smhook.config.settings import Settings
 from smhook.exceptions import InvalidCollectionConfiguration
 from smhook.model.mode import Mode
-
-_HEALTH_SCHEDULE = SaveConfig(save_interval=25, save_steps=range(10))
+from smhook.values.position import Position
 
 
 class Stretch(NamedTuple):
@@ -45,6 +46,9 @@ class Selection:
         self.always = always
         self._default = SaveConfig(save_interval=default_interval)
         self._scope = Scope.ALL
+        self.looks = AskedLooks()
+        self._first_steps: Mapping[Mode, int] = {}
+        self._is_sharded = False
         self.added: list[str] = []
         #: The collections as the settings alone give them.
         self._stated: dict[str, Collection] = {}
@@ -81,8 +85,8 @@ class Selection:
     def forget_plans(self) -> None:
         self._built_at = None
 
-    def start(self, scope: Scope) -> None:
-        self._scope = scope
+    def start(self, scope: Scope, at: Position) -> None:
+        self._scope, self._first_steps, self.looks = scope, at.mode_steps, AskedLooks()
         self.forget_plans()
 
     def names(self) -> list[str]:
@@ -103,7 +107,7 @@ class Selection:
         return list(dict.fromkeys([*names, *self.added, self.always]))
 
     def due(self, mode: Mode, mode_step: int, stretch: Stretch) -> list[str]:
-        if self._built_at != Collection.edits:
+        if self._built_at != Collection.edits or self._is_sharded != self.catalog.has_shards:
             self._rebuild()
         return [
             name
@@ -117,16 +121,31 @@ class Selection:
             if first <= mode_step < end:
                 return plan
         due = self.due(mode, mode_step, self.stretch)
-        key = (mode, *due)
+        asked_at = self.looks.next_from(mode, mode_step)
+        is_extra = asked_at == mode_step and HEALTH not in due and self._may_ask()
+        key = (mode, is_extra, *due)
         if key not in self._plans:
-            reductions = {name: self._reductions(name) for name in due}
+            reductions = {name: self._reductions(name) for name in [*due, *[HEALTH] * is_extra]}
             health = self._settings.health
             is_added = health and HEALTH not in self.asked()
-            self._plans[key] = Plan(self.catalog, reductions, mode, self._scope, health, is_added)
+            self._plans[key] = Plan(
+                self.catalog, reductions, mode, self._scope, health, is_added, is_extra
+            )
         schedules = self._schedules[mode]
         end = min(when.next_change(mode_step, self.stretch.of(name)) for name, when in schedules)
-        self._spans[mode] = (mode_step, end, self._plans[key])
+        self._spans[mode] = (mode_step, min(end, max(asked_at, mode_step + 1)), self._plans[key])
         return self._plans[key]
+
+    def ask_for_look(self, mode: Mode, step: int, now: int, allowance: Allowance | None) -> None:
+        """Have `health` look at a coming step, if `allowance` lasts. `now` is the mode's next."""
+        if self._may_ask() and HEALTH not in self.due(mode, step, self.stretch):
+            self.looks.add(mode, step, now, allowance)
+            self._spans.pop(mode, None)
+
+    def _may_ask(self) -> bool:
+        """A schedule or a budget that the user has set is kept."""
+        is_default = self.catalog.collections[HEALTH].save_config is None
+        return self._settings.health and is_default and self.stretch.health == 1
 
     def set_stretch(self, stretch: Stretch) -> None:
         self.stretch = stretch
@@ -135,7 +154,8 @@ class Selection:
     def schedule(self, name: str, mode: Mode) -> Schedule:
         own = self.catalog.collections[name].save_config
         if name == HEALTH:
-            return Schedule.resolve(mode, own or _HEALTH_SCHEDULE, SaveConfig(save_interval=25))
+            own = own or default_schedule(self._first_steps.get(mode, 0), self._is_sharded)
+            return Schedule.resolve(mode, own, SaveConfig(save_interval=WATCHFUL))
         return Schedule.resolve(mode, own, self._settings.save_config, self._default)
 
     def describe(self) -> dict[str, Any]:
@@ -161,7 +181,7 @@ class Selection:
         return own if name == HEALTH else own or self._settings.reduction_config or _WHOLE
 
     def _rebuild(self) -> None:
-        self._built_at = Collection.edits
+        self._built_at, self._is_sharded = Collection.edits, self.catalog.has_shards
         self.version += 1
         self._plans.clear()
         self._spans.clear()

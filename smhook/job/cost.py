@@ -209,7 +209,7 @@ class CostMeter(Listener):
 
     def _hold(self, budget: float) -> None:
         recorder = self._recorder
-        if any(info.shard for info in recorder.catalog.infos.values()):
+        if recorder.catalog.has_shards:
             recorder.notice(
                 "max_overhead:sharded",
                 "max_overhead is not applied to a sharded model: every rank must save the same "

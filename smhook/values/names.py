@@ -14,6 +14,7 @@ SHORT_BATCH = "short_batch"  # only where the batch is half of the last one, or 
 # Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
 DEAD = "probe/dead/"
 SATURATED = "probe/saturated/"
+EXTRA_LOOK = "probe/extra_look"
 FINGERPRINT = "probe/batch/fingerprint"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"

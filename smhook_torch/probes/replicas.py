@@ -32,7 +32,8 @@ class Replicas(Observer):
         self._turn = 0
 
     def begin(self, step: OpenStep) -> None:
-        if not (step.plan.health_due and step.mode is Mode.TRAIN and GroupChannel.is_possible()):
+        is_common = step.plan.health_due and not step.plan.is_extra_look
+        if not (is_common and step.mode is Mode.TRAIN and GroupChannel.is_possible()):
             return
         if self._channel is None or not self._channel.is_open:
             self._channel = GroupChannel("replicas")

@@ -1,7 +1,8 @@
 """One training of the zoo, and the verdict that it should get."""
 
+import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from smhook.rules import Findings
@@ -16,9 +17,17 @@ class Case:
     #: The rule that should lead, or None for a healthy run, and the layer that it should name.
     rule: str | None = None
     layer: str | None = None
+    #: Whether something changes in mid-run. `train` is then told the step, as `onset`.
+    begins_later: bool = False
+
+    def onset(self, seed: int) -> int | None:
+        """From 110 to 209, so that it falls anywhere between two looks."""
+        drawn = zlib.crc32(f"{self.name} {seed}".encode())
+        return 110 + drawn % 100 if self.begins_later else None
 
     def run(self, out_dir: str, seed: int) -> None:
-        self.train(out_dir, seed, **self.options)
+        timing = {"onset": self.onset(seed)} if self.begins_later else {}
+        self.train(out_dir, seed, **self.options, **timing)
 
 
 def healthy(name: str, train: Callable[..., None], **options: Any) -> Case:
@@ -29,6 +38,10 @@ def fault(name: str, expected: str, train: Callable[..., None], **options: Any) 
     """`expected` is a rule, or "rule in layer"."""
     rule, _, layer = expected.partition(" in ")
     return Case(name, train, options, rule, layer or None)
+
+
+def in_mid_run(*cases: Case) -> list[Case]:
+    return [replace(case, name=f"later_{case.name}", begins_later=True) for case in cases]
 
 
 def is_right(result: Findings, rule: str | None, layer: str | None) -> bool:

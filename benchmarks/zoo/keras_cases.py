@@ -8,7 +8,7 @@ from keras import layers, optimizers
 
 import smhook_tf
 from benchmarks.zoo import data as datasets
-from benchmarks.zoo.case import fault, healthy
+from benchmarks.zoo.case import fault, healthy, in_mid_run
 
 
 def mlp(depth=2, activation="relu", last=None, special=None, **options):
@@ -33,7 +33,17 @@ def conv(rescales=False):
     ]
 
 
-def fit(out_dir, seed, model=mlp, change=None, optimizer=None, epochs=5, from_logits=True):
+def fit(
+    out_dir,
+    seed,
+    model=mlp,
+    change=None,
+    optimizer=None,
+    epochs=5,
+    from_logits=True,
+    tamper=None,
+    onset=0,
+):
     keras.backend.clear_session()
     keras.utils.set_random_seed(seed)
     data = datasets.load("digits", seed)
@@ -42,9 +52,14 @@ def fit(out_dir, seed, model=mlp, change=None, optimizer=None, epochs=5, from_lo
     usual = (partial(optimizers.Adam, 2e-3), partial(optimizers.SGD, 0.05, 0.9), optimizers.RMSprop)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=from_logits)
     net.compile((optimizer or usual[seed % 3])(), loss)
-    with smhook_tf.KerasHook(out_dir, rules=False) as hook:
+    with smhook_tf.KerasHook(out_dir) as hook:
         options = {"validation_data": data[2:], "validation_batch_size": 180, "verbose": 0}
-        net.fit(data.x, data.y, 48, epochs, callbacks=[hook], **options)
+        planted = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_: int(net.optimizer.iterations) == onset and tamper(net)
+        )
+        net.fit(
+            data.x, data.y, 48, epochs, callbacks=[planted, hook] if tamper else [hook], **options
+        )
 
 
 def with_a_nan(data):
@@ -95,5 +110,13 @@ CASES = [
         change=datasets.few_and_noisy,
         optimizer=partial(optimizers.Adam, 0.02),
         epochs=40,
+    ),
+    *in_mid_run(
+        bad(
+            "dies",
+            "dead_relu in fc2",
+            epochs=14,
+            tamper=lambda net: net.get_layer("fc2").bias.assign(np.full(48, -99.0)),
+        )
     ),
 ]

@@ -41,7 +41,7 @@ def train(
     parameters = list(net.collect_params().values())[left_out:]
     trainer = gluon.Trainer(parameters, name, {"learning_rate": rate or usual_rate})
     cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()
-    with smhook_mx.Hook(out_dir, rules=False) as hook:
+    with smhook_mx.Hook(out_dir) as hook:
         hook.register_block(net)
         for rows in itertools.islice(datasets.batches(len(data.x), 32, seed), 150):
             with autograd.record():

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler as schedules
 
 from benchmarks.zoo import data
 from benchmarks.zoo import torch_models as models
-from benchmarks.zoo.case import fault, healthy
+from benchmarks.zoo.case import fault, healthy, in_mid_run
 from benchmarks.zoo.torch_models import Apply, mlp
 from benchmarks.zoo.torch_training import (
     characters,
@@ -55,6 +55,19 @@ def at(step, change):
 
 def set_rate(rate):
     return lambda job: job.optimizer.param_groups[0].update(lr=rate)
+
+
+def repeat_the_batch(job):
+    job.x, job.y = job.kept.setdefault("batch", (job.x, job.y))
+
+
+def halve_the_batch(job):
+    job.x, job.y = job.x[::2], job.y[::2]
+
+
+def two_tasks_in_turn(job):
+    """The branch rests for 15 steps in 30, with a gradient of 0."""
+    job.model.share = 0.05 * (job.step // 15 % 2)
 
 
 def with_adapters(net):
@@ -303,4 +316,58 @@ FAULTS = [
     fault("ranks_drift", "replica_divergence in fc1", two_ranks, bypasses_wrapper=True),
 ]
 
-CASES = [*HEALTHY, *FAULTS]
+LATER = in_mid_run(
+    ok("rate_drops", tamper=at(0, set_rate(1e-4))),
+    ok("smaller_batches", batch=32, tamper=halve_the_batch),
+    ok("noisier_data", tamper=lambda job: job.x.add_(0.1 * torch.randn_like(job.x))),
+    ok(
+        "unfrozen",
+        prepare=lambda net: net.fc1.requires_grad_(False),
+        tamper=at(0, lambda job: job.model.fc1.requires_grad_()),
+    ),
+    ok("fixed_statistics", model=regularised, tamper=lambda job: job.model.bn1.eval()),
+    ok("tasks_in_turn", model=models.SideBranch, tamper=two_tasks_in_turn),
+    bad("nan_in_batch", "exploding_tensor", tamper=at(0, lambda job: job.x[0].fill_(np.nan))),
+    bad("dies", "dead_relu in act2", tamper=at(0, lambda job: job.model.fc2.bias.data.fill_(-99))),
+    bad(
+        "mostly_dies",
+        "dead_relu in act1",
+        tamper=at(0, lambda job: job.model.fc1.bias.data[:56].fill_(-99)),
+    ),
+    bad(
+        "branch_dies",
+        "dead_relu in side.act1",
+        model=models.SideBranch,
+        tamper=at(0, lambda job: job.model.side.fc1.bias.data.fill_(-99)),
+    ),
+    bad(
+        "saturates",
+        "saturated_activation in act1",
+        model=tanh,
+        tamper=at(0, lambda job: job.model.fc1.weight.data.mul_(300)),
+    ),
+    bad("blank_inputs", "all_zero", tamper=lambda job: job.x.zero_()),
+    bad("no_zero_grad", "missing_zero_grad", forgets="zero_grad"),
+    bad("in_eval", "wrong_mode in bn1", model=regularised, tamper=lambda job: job.model.eval()),
+    bad("same_batch", "repeated_batch", tamper=repeat_the_batch),
+    bad(
+        "rate_collapses",
+        "weight_update_ratio",
+        optimizer=sgd(0.02),
+        tamper=set_rate(1e-9),
+        steps=650,
+    ),
+    bad("corrupt_batch", "loss_spike", tamper=at(0, lambda job: job.x.normal_(0, 20))),
+    bad(
+        "near_overflow",
+        "half_precision_range in act1",
+        model=partial(mlp, norm=True),
+        autocast=torch.float16,
+        steps=320,
+        prepare=replaced("act1", torch.tanh),
+        tamper=lambda job: setattr(job.model.act1, "function", lambda x: 2e4 * x.tanh()),
+    ),
+    fault("ranks_drift", "replica_divergence in fc1", two_ranks, bypasses_wrapper=True),
+)
+
+CASES = [*HEALTHY, *FAULTS, *LATER]

@@ -37,6 +37,18 @@ class Apply(nn.Module):
         return self.function(x)
 
 
+class SideBranch(nn.Module):
+    """The model does nearly as well without its branch, so that the loss hides a fault there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.main, self.side = mlp(), mlp(depth=1)
+        self.share = 0.05
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.main(x) + self.share * self.side(x)
+
+
 class ConvNet(nn.Module):
     """With functional activations."""
 

@@ -27,6 +27,8 @@ class Job:
     step: int
     x: Tensor
     y: Tensor
+    #: Lasts from step to step.
+    kept: dict[str, Any]
 
 
 def usual_optimizer(parameters: Iterable[nn.Parameter], seed: int) -> optim.Optimizer:
@@ -73,8 +75,12 @@ def supervised(
     forgets: str = "",
     hooked_from: int = 0,
     restart_at: int | None = None,
+    onset: int = 0,
 ) -> None:
-    """`forgets` names the call that the loop leaves out: "zero_grad", "eval" or "train"."""
+    """`forgets` names the call that the loop leaves out: "zero_grad", "eval" or "train".
+
+    That and `tamper` begin at `onset`, which is the job's step 0.
+    """
     torch.manual_seed(seed)
     net = model()
     if prepare:
@@ -85,16 +91,16 @@ def supervised(
     scheduler = schedule(updater) if schedule else None
     scaling = torch.amp.GradScaler("cpu", enabled=scaler is not None, **(scaler or {}))
     indices = datasets.batches(len(x), batch or (32, 16, 64)[seed % 3], seed)
-    hook = None
-    for step in range(steps or 120 + 30 * (seed % 5)):
+    hook, kept = None, {}
+    for step in range(steps or (450 if onset else 120 + 30 * (seed % 5))):
         if step in (hooked_from, restart_at):
-            hook = smhook_torch.Hook(out_dir, rules=False)
+            hook = smhook_torch.Hook(out_dir)
             hook.register_module(net)
-        if forgets != "zero_grad":
+        if forgets != "zero_grad" or step < onset:
             updater.zero_grad()
         for rows in itertools.islice(indices, accumulate):
-            job = Job(net, updater, step, x[rows], y[rows])
-            if tamper:
+            job = Job(net, updater, step - onset, x[rows], y[rows], kept)
+            if tamper and step >= onset:
                 tamper(job)
             with torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext():
                 scores = net(job.x)
@@ -124,7 +130,7 @@ def gan(out_dir: str, seed: int, critic_steps: int = 1, as_one_module: bool = Fa
     def judged(images: Tensor, truth: float) -> Tensor:
         return F.binary_cross_entropy_with_logits(critic(images), torch.full((32, 1), float(truth)))
 
-    with smhook_torch.Hook(out_dir, rules=False) as hook:
+    with smhook_torch.Hook(out_dir) as hook:
         for part in [nn.ModuleList([maker, critic])] if as_one_module else (maker, critic):
             hook.register_module(part)
         for step in range(400):
@@ -147,7 +153,7 @@ def from_a_loader(
     data = TensorDataset(*(torch.from_numpy(each[:examples]) for each in digits(seed)[:2]))
     loader, optimizer = DataLoader(data, batch), usual_optimizer(net.parameters(), seed)
     epochs = itertools.chain.from_iterable(itertools.repeat(loader))
-    with smhook_torch.Hook(out_dir, rules=False) as hook:
+    with smhook_torch.Hook(out_dir) as hook:
         hook.register_module(net)
         for _ in range(120):
             x, y = next(iter(loader) if restarts else epochs)
@@ -162,7 +168,7 @@ def in_two_parts(out_dir: str, seed: int, shuffles: bool = False) -> None:
     encoder, head = mlp(64, 32), nn.Linear(32, 10)
     x, y = map(torch.from_numpy, digits(seed)[:2])
     optimizers = [usual_optimizer(each.parameters(), seed) for each in (encoder, head)]
-    with smhook_torch.Hook(out_dir, rules=False) as hook:
+    with smhook_torch.Hook(out_dir) as hook:
         hook.register_module(encoder)
         hook.register_module(head)
         for rows in itertools.islice(datasets.batches(len(x), 32, seed), 150):
@@ -178,7 +184,7 @@ def density(out_dir: str, seed: int) -> None:
     torch.manual_seed(seed)
     net, mixing = mlp(4, 32), 0.1 * torch.randn(4, 16)
     optimizer = optim.Adam(net.parameters(), 5e-4)
-    with smhook_torch.Hook(out_dir, rules=False) as hook:
+    with smhook_torch.Hook(out_dir) as hook:
         hook.register_module(net)
         for _ in range(400):
             x = torch.randn(64, 4)
@@ -205,7 +211,7 @@ def fine_tune(
     labels = np.random.default_rng(seed).integers(2, size=len(lines)) if shuffles else labels
     optimizer = optim.AdamW(model.parameters(), 5e-5)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 8, steps)
-    with smhook_torch.Hook(out_dir, rules=False) as hook:
+    with smhook_torch.Hook(out_dir) as hook:
         hook.register_module(model)
         for rows in itertools.islice(datasets.batches(len(lines), 8, seed), steps):
             options = {"padding": True, "truncation": True, "max_length": 16}
@@ -217,23 +223,24 @@ def fine_tune(
             optimizer.zero_grad()
 
 
-def two_ranks(out_dir: str, seed: int, bypasses_wrapper: bool = False) -> None:
-    torch.multiprocessing.spawn(_rank, (out_dir, seed, bypasses_wrapper), nprocs=2)
+def two_ranks(out_dir: str, seed: int, bypasses_wrapper: bool = False, onset: int = 0) -> None:
+    torch.multiprocessing.spawn(_rank, (out_dir, seed, bypasses_wrapper, onset), nprocs=2)
     with contextlib.suppress(FileNotFoundError):
         os.remove(f"{out_dir}.meeting")
 
 
-def _rank(rank: int, out_dir: str, seed: int, bypasses_wrapper: bool) -> None:
+def _rank(rank: int, out_dir: str, seed: int, bypasses_wrapper: bool, onset: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"file://{out_dir}.meeting", None, 2, rank)
     torch.manual_seed(seed)
     wrapped = nn.parallel.DistributedDataParallel(mlp())
-    net = wrapped.module if bypasses_wrapper else wrapped
-    optimizer = usual_optimizer(net.parameters(), seed)
+    optimizer = usual_optimizer(wrapped.parameters(), seed)
     x, y = map(torch.from_numpy, digits(seed)[:2])
-    with smhook_torch.Hook(out_dir, rules=False) as hook:
+    with smhook_torch.Hook(out_dir) as hook:
         hook.register_module(wrapped)
-        for rows in itertools.islice(datasets.batches(len(x), 32, seed + rank), 80):
+        batches = datasets.batches(len(x), 32, seed + rank)
+        for step, rows in enumerate(itertools.islice(batches, 350 if onset else 80)):
+            net = wrapped.module if bypasses_wrapper and step >= onset else wrapped
             optimizer.zero_grad()
             cross_entropy(net(x[rows]), y[rows]).backward()
             optimizer.step()

@@ -21,7 +21,7 @@ def boost(out_dir, seed, dataset="breast_cancer", change=None, rounds=60, **para
     data = datasets.load(dataset, seed, raw=True)
     data = change(data) if change else data
     train, test = xgboost.DMatrix(*data[:2]), xgboost.DMatrix(*data[2:])
-    with smhook_xgb.Hook(out_dir, rules=False, train_data=train) as hook:
+    with smhook_xgb.Hook(out_dir, train_data=train) as hook:
         xgboost.train(
             {**_OBJECTIVES[dataset], "seed": seed, "nthread": 1, **parameters},
             train,

@@ -56,6 +56,9 @@ class Follower(Listener):
         self._view.begin(step)
         self._weights.begin(step, self.clock.is_training)
 
+    def show_weights(self, step: OpenStep) -> None:
+        self._weights.begin(step, is_training=False)
+
     def register(self, block: gluon.Block, name: str | None) -> None:
         known = set(self.models.parameters.values())
         self.models.register(block, name)

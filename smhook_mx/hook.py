@@ -8,7 +8,7 @@ import mxnet
 from mxnet import gluon
 
 from smhook import modes
-from smhook.adapter import Backend, BaseHook, Worker, hook_getter, running_in
+from smhook.adapter import Backend, BaseHook, OpenStep, Worker, hook_getter, running_in
 from smhook.exceptions import ConfigError
 from smhook_mx import _private, kvstore
 from smhook_mx.backend import MXNetBackend
@@ -68,6 +68,9 @@ class Hook(BaseHook):
         layers = self._follower.models.layers
         called = [layers[id(each)] for each in running_in(error) if id(each) in layers]
         return {"phase": "forward", "layer": called[-1].path} if called else {}
+
+    def _show_model(self, step: OpenStep) -> None:
+        self._follower.show_weights(step)
 
     def _detach(self) -> None:
         if self._taps is not None:

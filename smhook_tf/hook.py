@@ -17,6 +17,7 @@ from smhook.adapter import (
     Backend,
     Kind,
     Mode,
+    OpenStep,
     Worker,
     as_mode,
     choice,
@@ -33,6 +34,7 @@ from smhook_tf.loops.loop import Loop
 from smhook_tf.loops.step_function import StepFunction
 from smhook_tf.loops.taps import Taps
 from smhook_tf.steps.names import path_of
+from smhook_tf.steps.optimizers import batches_per_update
 from smhook_tf.steps.recording import Recording
 from smhook_tf.tensors.backend import KerasVariable, keras_backend
 from smhook_tf.trainee import KerasTrainee
@@ -77,6 +79,16 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         strategies += [getattr(x, _private.STRATEGY, None) for x in owners]
         strategies += [tf.distribute.get_strategy(), self._strategy]
         return next(filter(None, map(worker_of, filter(None, strategies))), None)
+
+    def _show_model(self, step: OpenStep) -> None:
+        names = self._recording.names
+        weights = {
+            names.variable(x): x
+            for model in self._trainee.models
+            for x in model.weights
+            if names.knows(x)
+        }
+        step.capture(weights, weights.values())
 
     def _detach(self) -> None:
         self._on_batch.detach()
@@ -244,6 +256,16 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
         self._fit_frame = next(x for x in frames if not x.f_code.co_name.startswith("on_train_"))
         self.recorder.stop_reason = None
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        params = self.params or {}
+        if epoch + 1 == params.get("epochs") and params.get("steps"):
+            self.recorder.guard("planning the last look", self._look_at_last_of)(params["steps"])
+
+    def _look_at_last_of(self, batches: int) -> None:
+        if updates := batches // batches_per_update(self.model.optimizer):
+            self.recorder.ensure_started()
+            self.recorder.look_closely(1, after=updates - 1)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._before_batch(self.model, Mode.TRAIN, (self.params or {}).get("steps"))

@@ -19,7 +19,7 @@ class KerasTrainee(Trainee):
         self._loop_optimizers = loop_optimizers
 
     @property
-    def _models(self) -> Sequence[Any]:
+    def models(self) -> Sequence[Any]:
         return self._loop_models if self.fitted is None else [self.fitted]
 
     @property
@@ -31,7 +31,7 @@ class KerasTrainee(Trainee):
         """By their place, since Keras numbers its names through the whole process."""
         return {
             f"{place}/{variable.name}": variable
-            for model in self._models[:1]
+            for model in self.models[:1]
             for place, variable in enumerate(model.weights)
             if variable.trainable
         }
@@ -47,7 +47,7 @@ class KerasTrainee(Trainee):
         return optimizers.iterations(optimizer) // optimizers.batches_per_update(optimizer)
 
     def hyperparameters(self) -> Mapping[str, object]:
-        models, found = self._models, dict[str, object]()
+        models, found = self.models, dict[str, object]()
         if models:
             found["model"] = ", ".join(type(model).__name__ for model in models)
             found["parameters"] = sum(model.count_params() for model in models if model.built)

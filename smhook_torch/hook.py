@@ -1,6 +1,7 @@
 """The PyTorch hook."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from smhook.adapter import (
     Channel,
     Kind,
     Mode,
+    OpenStep,
     Resume,
     Worker,
     hook_getter,
@@ -39,6 +41,7 @@ from smhook_torch.steps.unseen import UnseenUpdates
 from smhook_torch.steps.updates import Updates
 from smhook_torch.tensors.backend import TorchBackend
 from smhook_torch.tensors.devices import single_or_double
+from smhook_torch.tensors.norms import norm_of_norms, norms
 from smhook_torch.trainers.batches import Trainers
 from smhook_torch.trainers.deepspeed import DeepSpeed
 from smhook_torch.trainers.interception import Interceptions
@@ -236,6 +239,17 @@ class Hook(BaseHook):
         self._libraries = Interceptions(self.recorder, wanted)
         steps.catch_up, steps.on_ending = unseen.catch_up, forward.step_ending
         steps.settle_loss, forward.on_pass = criteria.settle, self._libraries.look
+
+    def _show_model(self, step: OpenStep) -> None:
+        variables = self._job.variables
+        if not self._training.trainee.weights():  # they are sharded, or no longer in memory
+            return
+        variables.take_weights(step)
+        gradients = {x: x.tensor.grad for x in variables.parameters if x.tensor.grad is not None}
+        is_updated = step.mode is Mode.TRAIN and step.finished_at is not None
+        # They may have been cleared in place, or be those of an update that was skipped.
+        if is_updated and gradients and 0 < norm_of_norms(norms([*gradients.values()])) < math.inf:
+            variables.take_gradients(step, gradients)
 
     def _detach(self) -> None:
         try:

@@ -27,6 +27,10 @@ class HuggingFaceHook(Hook, TrainerCallback):
             self.flush()
             self._resume_from(Resume(train_step=state.global_step))
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step + 1 == state.max_steps:
+            self.recorder.look_closely(1)
+
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
         self._trainers.log(metrics or {})  # the only ones that the Trainer does not log
         self.flush()

@@ -61,6 +61,11 @@ class LightningHook(Hook, _Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin_fit(pl_module)
 
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        ends_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if ends_epochs or trainer.global_step + 1 == trainer.max_steps:
+            self.recorder.look_closely(1)
+
     def _register_model(self, trainer: Any, pl_module: Any) -> None:
         self._register(pl_module, joins=True)
 

@@ -39,14 +39,13 @@ class AskedLooks:
 
     def __init__(self) -> None:
         #: Apart, so that a restless loss cannot use up what a rule needs to make sure.
-        self.for_events, self.for_rules = Allowance(2 * CALM), Allowance(CALM)
+        self.for_events = Allowance(2 * CALM)
+        self.for_rules = {mode: Allowance(CALM) for mode in Mode}
         self._steps: dict[Mode, set[int]] = {mode: set() for mode in Mode}
 
-    def add(self, mode: Mode, step: int, now: int, allowance: Allowance | None) -> None:
-        """`now` is the mode's next step."""
-        steps = self._steps[mode] = {each for each in self._steps[mode] if each >= now - 1}
-        if step not in steps and (allowance is None or allowance.take(now)):
-            steps.add(step)
+    def add(self, mode: Mode, step: int, now: int) -> None:
+        """`now` is the mode's next step. The one before it may still be open."""
+        self._steps[mode] = {step, *(each for each in self._steps[mode] if each >= now - 1)}
 
     def next_from(self, mode: Mode, step: int) -> float:
         return min((each for each in self._steps[mode] if each >= step), default=float("inf"))

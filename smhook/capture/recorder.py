@@ -17,7 +17,10 @@ from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.model.mode import Mode
 from smhook.values import names
+from smhook.values.info import Kind
 from smhook.values.position import Position
+
+_WEIGHTS = frozenset({Kind.WEIGHT, Kind.BIAS})
 
 
 class Recorder(Reporter):
@@ -131,15 +134,38 @@ class Recorder(Reporter):
         else:
             self.stop_request = self.stop_request or reason
 
-    def look_closely(self, count: int) -> None:
+    def look_closely(self, count: int, after: int = 0) -> None:
         """Have `health` look at each of the next `count` steps of training, on this rank.
 
         Not if the user has set its schedule, and not beyond an allowance: see `AskedLooks`.
+        `after` steps are left out first, as by a loop that knows which will be its last.
         """
-        mode = Mode.GLOBAL if self.fixed_mode is Mode.GLOBAL else Mode.TRAIN
-        now = self.next_step(mode)
-        for step in range(now, now + count):
-            self.selection.ask_for_look(mode, step, now, self.selection.looks.for_events)
+        now = self.next_step(mode := self._training_mode)
+        for step in range(now + after, now + after + count):
+            self.selection.look_at(mode, step, now)
+
+    def look_back(self, show: Callable[[OpenStep], None]) -> None:
+        """Training is over. Unless its last step had a look, `show` adds what is still there."""
+        self.end_step()
+        step, selection, mode = self._last, self.selection, self._training_mode
+        if step is None or self._counts[mode] <= selection.first_steps.get(mode, 0):
+            return
+        # Weights that the user saved with the step are from before its update.
+        is_seen = selection.plan(mode, self._counts[mode] - 1).health_due
+        if not (is_seen or step.plan.kinds & _WEIGHTS) and (plan := selection.last_look()):
+            with self.commits.lock:
+                usual, step.plan, step.viewer = step.plan, plan, None
+                try:
+                    show(step)
+                    step.probe(names.EXTRA_LOOK, 1)
+                    step.probe(names.LAST_LOOK, 1)
+                    self.commits.add(step)
+                finally:
+                    step.plan = usual
+
+    @property
+    def _training_mode(self) -> Mode:
+        return Mode.GLOBAL if self.fixed_mode is Mode.GLOBAL else Mode.TRAIN
 
     def next_step(self, mode: Mode) -> int:
         """The number of the mode's first step that has not begun."""

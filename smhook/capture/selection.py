@@ -47,7 +47,7 @@ class Selection:
         self._default = SaveConfig(save_interval=default_interval)
         self._scope = Scope.ALL
         self.looks = AskedLooks()
-        self._first_steps: Mapping[Mode, int] = {}
+        self.first_steps: Mapping[Mode, int] = {}
         self._is_sharded = False
         self.added: list[str] = []
         #: The collections as the settings alone give them.
@@ -86,7 +86,7 @@ class Selection:
         self._built_at = None
 
     def start(self, scope: Scope, at: Position) -> None:
-        self._scope, self._first_steps, self.looks = scope, at.mode_steps, AskedLooks()
+        self._scope, self.first_steps, self.looks = scope, at.mode_steps, AskedLooks()
         self.forget_plans()
 
     def names(self) -> list[str]:
@@ -136,10 +136,26 @@ class Selection:
         self._spans[mode] = (mode_step, min(end, max(asked_at, mode_step + 1)), self._plans[key])
         return self._plans[key]
 
-    def ask_for_look(self, mode: Mode, step: int, now: int, allowance: Allowance | None) -> None:
-        """Have `health` look at a coming step, if `allowance` lasts. `now` is the mode's next."""
-        if self._may_ask() and HEALTH not in self.due(mode, step, self.stretch):
-            self.looks.add(mode, step, now, allowance)
+    def look_at(self, mode: Mode, step: int, now: int) -> None:
+        """Something has happened, or will. `now` is the mode's next step."""
+        self._ask(mode, range(step, step + 1), now, self.looks.for_events)
+
+    def look_by(self, mode: Mode, latest: int, now: int) -> None:
+        """A rule wants to make sure. Any look up to that step will do."""
+        self._ask(mode, range(now, max(latest, now) + 1), now, self.looks.for_rules[mode])
+
+    def last_look(self) -> Plan | None:
+        """A plan of `health` alone, to add to a step that turns out to be the last."""
+        if not self._may_ask() or self._scope is not Scope.ALL or self.catalog.has_shards:
+            return None
+        due, is_added = {HEALTH: self._reductions(HEALTH)}, HEALTH not in self.asked()
+        return Plan(self.catalog, due, Mode.TRAIN, Scope.ALL, True, is_added, is_extra_look=True)
+
+    def _ask(self, mode: Mode, steps: range, now: int, allowance: Allowance) -> None:
+        scheduled = self.schedule(HEALTH, mode).next_due(steps[0], 1)
+        is_met = min(scheduled, self.looks.next_from(mode, steps[0])) <= steps[-1]
+        if not is_met and self._may_ask() and allowance.take(now):
+            self.looks.add(mode, steps[-1], now)
             self._spans.pop(mode, None)
 
     def _may_ask(self) -> bool:
@@ -154,7 +170,7 @@ class Selection:
     def schedule(self, name: str, mode: Mode) -> Schedule:
         own = self.catalog.collections[name].save_config
         if name == HEALTH:
-            own = own or default_schedule(self._first_steps.get(mode, 0), self._is_sharded)
+            own = own or default_schedule(self.first_steps.get(mode, 0), self._is_sharded)
             return Schedule.resolve(mode, own, SaveConfig(save_interval=WATCHFUL))
         return Schedule.resolve(mode, own, self._settings.save_config, self._default)
 

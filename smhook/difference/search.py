@@ -12,6 +12,7 @@ from smhook.exceptions import ConfigError, SMHookError
 from smhook.model.mode import Mode, as_mode
 from smhook.reader.trial import Trial, create_trial
 from smhook.values.info import Kind, TensorInfo
+from smhook.values.names import LAST_LOOK
 from smhook.values.step import Step
 
 Location = Trial | str | os.PathLike[str]
@@ -84,6 +85,8 @@ def diff(
             Side(other, other.attempt in by_smdebug[1]),
         )
         shared = (name for name in names if name in step.specs and name in other.specs)
+        if (LAST_LOOK in step.scalars) != (LAST_LOOK in other.scalars):  # one is after the update
+            shared = (x for x in shared if infos[0][x].kind not in (Kind.WEIGHT, Kind.BIAS))
         results = {name: x for name in shared if (x := compare(name, *sides, tolerance))}
         compared.update(results)
         steps_compared += bool(results)

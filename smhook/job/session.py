@@ -15,6 +15,8 @@ from smhook.alerts.trackers import Trackers
 from smhook.capture.backend import NUMPY, Backend
 from smhook.capture.catalog import NETWORK_COLLECTIONS, Catalog
 from smhook.capture.mismatches import Mismatches
+from smhook.capture.moves import Moves
+from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.capture.selection import Selection
 from smhook.cluster.launchers import resolve_worker
@@ -89,7 +91,7 @@ class Session:
                 ConfigWatch(recorder, self._arguments),
             )
             recorder.listeners.add([self._training, *watchers, self._profiler])
-            recorder.listeners.add([LiveRules(recorder), self._stopping])
+            recorder.listeners.add([Moves(recorder), LiveRules(recorder), self._stopping])
             recorder.listeners.add([Trackers(recorder)] if recorder.settings.log_to else [])
 
     @property
@@ -114,6 +116,9 @@ class Session:
 
     def _setup(self) -> None:
         """Make the adapter's own state. Called last in `__init__`, on an inert hook too."""
+
+    def _show_model(self, step: OpenStep) -> None:
+        """Capture the weights as training left them, and the step's gradients if they are kept."""
 
     def _detach(self) -> None:
         """Undo everything that was attached to the framework."""
@@ -256,6 +261,8 @@ class Session:
             self._leave_earlier_training()
             if recorder.started and ending.outcome not in ("exception", VOID):
                 recorder.guard("reading the weights", self._training.conclude)()
+            if recorder.started and not has_failed and ending.outcome != VOID:
+                recorder.guard("looking at the last step", self._look_back)()
             recorder.guard("detaching", self._detach)()
             # At exit, an unused hook may be a loader worker's that only imported the script.
             is_due = has_failed or not (self._has_started or at_exit)
@@ -272,6 +279,11 @@ class Session:
                 recorder.active = False
                 recorder.listeners.clear()  # they may hold the model
                 lifecycle.unregister(self)
+
+    def _look_back(self) -> None:
+        """Not at a model that has been given other weights since."""
+        if not (self._training.trail.samples and self._training.was_reset()):
+            self.recorder.look_back(self._show_model)
 
     def _if_exit_is_due_to(self, handled: Ending, error: BaseException) -> None:
         """The block that closed the hook gave up on its error after all."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
 from smhook.model.mode import Mode
 from smhook.rules.curves import Curves, per_example
 from smhook.rules.table import Layout, Table, whole_names
@@ -16,7 +17,6 @@ from smhook.values.statistics import Array
 from smhook.values.step import Step
 
 _MOST_LAYOUTS = 64
-_FIRST_LOOKS, _LOOK_INTERVAL = 10, 25
 _EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
 _TRAINING = (Mode.TRAIN, Mode.GLOBAL)
 _RIVALRY = "one model's loss runs through another that learns, as in a GAN or an actor-critic"
@@ -31,6 +31,11 @@ _FRAMEWORKS = {"keras": "tensorflow"}
 
 def is_training(step: Step) -> bool:
     return step.mode in _TRAINING
+
+
+def is_extra_look(step: Step) -> bool:
+    """Whether `health` looked outside its schedule. Such looks may come on successive steps."""
+    return names.EXTRA_LOOK in step.scalars
 
 
 def place_of(step: Step) -> Step:
@@ -102,6 +107,8 @@ class Context:
         self.beats_guessing: bool | None = None
         #: Whether this is a step whose tensors all rules look at. See `Rule.every_step`.
         self.is_looking = False
+        #: The steps by which rules would like another look. The job takes them from here.
+        self.wishes: dict[Mode, int] = {}
         self.curves = Curves()
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
@@ -154,9 +161,18 @@ class Context:
         """Another worker's step is looked at if the chief's was."""
         self.is_looking = _has_facts(step) or step.global_step == self._last_look
 
+    def look_again(self, step: Step, within: int) -> None:
+        """A rule has seen the first sign of a fault. Only inside the job does this have effect."""
+        wished = self.wishes.get(step.mode, -1)
+        latest = step.mode_step + within
+        self.wishes[step.mode] = min(wished, latest) if wished > step.mode_step else latest
+
     def _is_due(self, step: Step) -> bool:
+        if names.EXTRA_LOOK in step.scalars:
+            self._last_look = step.global_step
+            return True
         count, next_look = self._looks.get(step.mode, (0, 0))
-        if count >= _FIRST_LOOKS and step.mode_step < next_look:
+        if count >= FIRST_LOOKS and step.mode_step < next_look:
             return _has_facts(step)
         if not (step.blocks or _has_tensors(step)):
             for name in step.scalars:
@@ -164,10 +180,7 @@ class Context:
                     break
             else:
                 return _has_facts(step)
-        self._looks[step.mode] = (
-            count + 1,
-            (step.mode_step // _LOOK_INTERVAL + 1) * _LOOK_INTERVAL,
-        )
+        self._looks[step.mode] = (count + 1, (step.mode_step // WATCHFUL + 1) * WATCHFUL)
         self._last_look = step.global_step
         return True
 
@@ -237,7 +250,7 @@ class Context:
         self._accuracy_is_high = bool(wrong + 2 * (wrong + 1) ** 0.5 < 0.6 * (total - labels.max()))
         # How many these same predictions would get right if they ignored their inputs.
         by_luck = labels @ counts.sum(axis=0) / max(total, 1)
-        kept = 0.8 if step.mode_step >= 2 * _LOOK_INTERVAL else 0.5
+        kept = 0.8 if step.mode_step >= 2 * WATCHFUL else 0.5
         self._outcomes = kept * self._outcomes + (total, counts.trace(), by_luck)
         total, right, by_luck = self._outcomes
         error = math.sqrt(by_luck * (1 - by_luck / max(total, 1)))
@@ -272,7 +285,7 @@ class Context:
         Where the loss cannot tell, the model has the benefit of the doubt after its first steps.
         """
         if self.loss_moves:
-            return self._trained > _FIRST_LOOKS
+            return self._trained > FIRST_LOOKS
         fell = self.level < self.first_loss - 0.5 * abs(self.first_loss)
         return self.looks_trained or (fell and not 0.8 < self.level / self.chance < 1.2)
 

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from smhook._messages import log
+from smhook.model.mode import Mode
 from smhook.reader.trial import Trial
 from smhook.rules.actions import STOP, MalformedAction, actions_of, refusals
+from smhook.rules.builtin import RULES
 from smhook.rules.causes import Causes
 from smhook.rules.context import Context, has_only_timings
 from smhook.rules.finding import SEVERITIES, Finding, Findings, Skipped
@@ -17,6 +19,7 @@ from smhook.rules.recent import RecentTrial
 from smhook.rules.registry import Choice
 from smhook.rules.rule import Rule
 from smhook.rules.watched import Watch
+from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.step import Step
 
@@ -51,6 +54,11 @@ class Engine:
         """Those of the attempt's rules, each once."""
         return list({id(x): x for rule in self._rules for x in rule.probes}.values())
 
+    def take_wishes(self) -> dict[Mode, int]:
+        """For each mode, the step by which a rule would like another look."""
+        wishes, self._context.wishes = self._context.wishes, {}
+        return wishes
+
     def begin(self, attempt: int, framework: str = "") -> list[Finding]:
         """Conclude the attempt before, and start the rules afresh."""
         concluded = self.conclude()
@@ -80,6 +88,9 @@ class Engine:
                     self._context.look_closer(step)
             except Exception:  # the rules that read the same data report it as their own failure
                 log.debug("smhook: a step could not be read", exc_info=True)
+        if self._trial is None and names.LAST_LOOK in step.scalars:
+            # The job has shown the rest of this step already, and a user's rule expects it once.
+            return self._show(step, [rule for rule in self._rules if type(rule) in RULES])
         return self._show(step, self._rules if is_looking else self._on_every_step)
 
     def observe_other(self, step: Step) -> list[Finding]:

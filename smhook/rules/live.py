@@ -102,6 +102,8 @@ class LiveRules(Listener):
                 if engine.stopping is not None:
                     reason, engine.stopping = str(engine.stopping), None
                     self._recorder.request_stop(reason)
+            for mode, latest in engine.take_wishes().items():
+                self._recorder.selection.look_by(mode, latest, self._recorder.next_step(mode))
 
     def _act(self, findings: Sequence[Finding], may_stop: bool) -> None:
         recorder = self._recorder

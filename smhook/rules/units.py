@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 
+from smhook.capture.looks import WATCHFUL
 from smhook.values.statistics import Array
 
 #: Outputs beyond these bounds pass on less than 4% of the largest gradient.
@@ -15,6 +16,7 @@ RESPONSIVE = {
     "sigmoid": (0.01, 0.99),
 }
 _EXAMPLES = 96  # a unit that fires for one example in twenty is seldom silent on so many
+_FAIR_BATCH = 16
 
 
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
@@ -29,18 +31,23 @@ class UnitWindow:
     """One activation's latest batches: as few as hold enough examples to call a unit dead."""
 
     def __init__(self) -> None:
-        self._batches: deque[tuple[int, Array]] = deque()
+        self._batches: deque[tuple[int, Array, int]] = deque()
 
-    def add(self, shares: Array, examples: int) -> Array:
-        """Each unit's responsive share over the window."""
+    def add(self, shares: Array, examples: int, step: int = 0) -> Array:
+        """Each unit's responsive share over the window.
+
+        Where looks are far apart, old batches would hide a death for hundreds of steps. A fair
+        batch is then left to give the first sign, and the looks that follow fill the window.
+        """
         batches = self._batches
         if batches and self._has_changed(shares, examples):
             batches.clear()
-        batches.append((max(examples, _EXAMPLES // 12), shares))
-        total = sum(count for count, _ in batches)
-        while total - batches[0][0] >= _EXAMPLES:
+        batches.append((max(examples, _EXAMPLES // 12), shares, step))
+        total = sum(count for count, _, _ in batches)
+        span = WATCHFUL * math.ceil(_EXAMPLES / examples) if examples >= _FAIR_BATCH else math.inf
+        while total - batches[0][0] >= _EXAMPLES or step - batches[0][2] > span:
             total -= batches.popleft()[0]
-        return np.asarray(sum(count * each for count, each in batches) / total)
+        return np.asarray(sum(count * each for count, each, _ in batches) / total)
 
     def _has_changed(self, shares: Array, examples: int) -> bool:
         """Earlier batches would hide a sudden death for some steps, and so misdate it."""
@@ -48,4 +55,4 @@ class UnitWindow:
         if before.shape != shares.shape or not shares.any():
             return True
         silent = (shares == 0).mean()
-        return examples >= 16 and bool(silent > 0.9 or silent - (before == 0).mean() > 0.5)
+        return examples >= _FAIR_BATCH and bool(silent > 0.9 or silent - (before == 0).mean() > 0.5)

@@ -15,6 +15,7 @@ SHORT_BATCH = "short_batch"  # only where the batch is half of the last one, or 
 DEAD = "probe/dead/"
 SATURATED = "probe/saturated/"
 EXTRA_LOOK = "probe/extra_look"
+LAST_LOOK = "probe/last_look"
 FINGERPRINT = "probe/batch/fingerprint"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"

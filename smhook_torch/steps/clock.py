@@ -334,6 +334,9 @@ class Steps(Listener):
         if progress.is_resumed:
             self._activations.store_held(step, self._activations.take_held())
         was_updated = bool(progress.updated)
+        is_new_way = not self._led_to_training.get(progress.opening)
+        if was_updated and is_new_way and self._led_to_training:
+            self._recorder.look_closely(1)  # as when `train()` is forgotten after an evaluation
         self._led_to_training[progress.opening] = self._was_last_updated = was_updated
         self._optimizers.note_turns(progress.updated)
         was_in_training_mode = progress.opening is not None and progress.opening[2]

@@ -42,8 +42,7 @@ class Fit(Trainee):
             if self._rounds_done == self._model.first_round + 1:
                 self._model.inspect()
             self._store_scores(step, scores)
-            for collector in self._collectors_due(step.plan):
-                self._store(step, collector)
+            self._store_model(step)
         finally:
             self._recorder.end_step()
 
@@ -53,6 +52,11 @@ class Fit(Trainee):
             self._recorder.discard_step()
         else:
             self.end_round(scores)
+        self._recorder.look_back(self._store_model)
+
+    def _store_model(self, step: OpenStep) -> None:
+        for collector in self._collectors_due(step.plan):
+            self._store(step, collector)
 
     def _store_scores(self, step: OpenStep, scores: Iterable[Score]) -> None:
         for eval_set, metric, score, deviation in scores:

@@ -56,8 +56,8 @@ class ActivationProbe(FedProbe):
             if not function.startswith("relu"):
                 step.probe(names.SATURATED + name, 1 - shares.mean(), source=name, **place)
                 return
-            window = self._windows.setdefault(name, UnitWindow()).add(shares, len(sample))
-            dead = (window < _DEAD_BELOW).mean()
+            window = self._windows.setdefault(name, UnitWindow())
+            dead = (window.add(shares, len(sample), step.mode_step) < _DEAD_BELOW).mean()
             step.probe(names.DEAD + name, dead, source=name, **place)
 
         on_host(step, [sample_units(output, unit_axis)], measure)
@@ -124,6 +124,9 @@ class DeadRelu(PersistentRule):
         window = self._windows.setdefault((name, axis), UnitWindow())
         active = window.add(responsive_share(sample, 0.0, math.inf, axis), len(sample))
         return float(((active == 0) | (100 * active < self.threshold_inactivity)).mean())
+
+    def is_plain(self, streak: Streak) -> bool:
+        return streak.value >= _NEARLY_ALL
 
     def describe(self, streak: Streak) -> Finding | None:
         # Bold training prunes many units and may still learn well, so see how it goes first.
@@ -213,6 +216,9 @@ class SaturatedActivation(SelectingRule, PersistentRule):
             least = self.threshold_inactivity
             shares.append(1 - active.mean() if least is None else (100 * active < least).mean())
         return float(max(shares))
+
+    def is_plain(self, streak: Streak) -> bool:
+        return streak.value >= _NEARLY_ALL
 
     def describe(self, streak: Streak) -> Finding:
         # A critic saturates as returns grow, and its loss cannot show that this does harm.

@@ -26,7 +26,9 @@ from smhook.values.step import Step
 
 _FEWEST_SAMPLES = 100
 _NO_LABELS = "the labels may be a network's own choices, and not data"
-_SETTLED = 40  # saved steps before a verdict inside the job: data may be sorted, and models learn
+#: Looks before a verdict inside the job: data may be sorted, and models learn. Where looks are
+#: rare, half as many do for the first one, from the step given.
+_IMBALANCE_SETTLED, _CONFUSION_SETTLED = (40, 1000), (80, 6400)
 
 
 class ClassesProbe(FedProbe):
@@ -80,6 +82,7 @@ class _Counts:
         self._recent: deque[tuple[int, Array]] = deque(maxlen=64)
         self.last: Step | None = None
         self.looks = 0
+        self._was_due = False
 
     def add(self, step: Step, matrix: Array) -> None:
         if self._recent and self._recent[-1][1].shape != matrix.shape:
@@ -87,6 +90,12 @@ class _Counts:
         self._recent.append((step.global_step, matrix))
         self.last = place_of(step)
         self.looks += 1
+
+    def is_due(self, step: Step, looks: int, latest_step: int) -> bool:
+        is_late = not self._was_due and 2 * self.looks >= looks and step.mode_step >= latest_step
+        is_due = is_late or self.looks % looks == 0
+        self._was_due |= is_due
+        return is_due
 
     def since(self, global_step: float) -> Array:
         empty = 0 * self._recent[-1][1]
@@ -125,7 +134,7 @@ class ClassImbalance(Rule):
         if matrix is None:
             return None
         self._counts.add(step, matrix)
-        is_due = self._counts.looks % _SETTLED == 0
+        is_due = self._counts.is_due(step, *_IMBALANCE_SETTLED)
         return self.conclude() if is_due and self._counts.since(0).sum() >= self.samples else None
 
     def _matrix(self, step: Step) -> Array | None:
@@ -207,7 +216,7 @@ class Confusion(Rule):
         if matrix is not None:
             counts = self._counts[Mode.TRAIN if is_training(step) else Mode.EVAL]
             counts.add(step, matrix)
-            if counts.looks % (2 * _SETTLED) == 0:
+            if counts.is_due(step, *_CONFUSION_SETTLED):
                 yield from self._judge(counts)
 
     def conclude(self) -> Iterator[Finding]:

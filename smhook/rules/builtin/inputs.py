@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from smhook.capture.looks import FIRST_LOOKS
 from smhook.capture.open_step import OpenStep
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode
-from smhook.rules.context import is_training, place_of
+from smhook.rules.context import is_extra_look, is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
+from smhook.rules.persistent import LONG_ENOUGH
 from smhook.rules.probe import FedProbe, on_host
 from smhook.rules.rule import NetworkRule, Rule
 from smhook.rules.table import Table
@@ -210,6 +212,8 @@ class RepeatedBatch(NetworkRule):
         self._rows, self._batches = 0.0, math.nan
         #: How many other batches of this size came before the latest.
         self._others = 0
+        #: Whether the stretch has an extra look, so that its looks may span only a few steps.
+        self._is_hasty = False
 
     def observe(self, step: Step) -> Finding | None:
         fingerprint = step.scalars.get(names.FINGERPRINT)
@@ -230,12 +234,16 @@ class RepeatedBatch(NetworkRule):
         if fingerprint == earlier:
             self._same += 1
             self._neighbours += step.mode_step == previous + 1
+            self._is_hasty |= is_extra_look(step)
+            self._ask_for_more(step)
             is_sure = self._batches >= _MANY_BATCHES or step.mode_step >= 50
             return self._judge_stretch() if is_sure else None
         self._others = self._others + 1 if rows == self._rows else 0
-        self._repeats += self._neighbours > 0
-        began, times = self._began, self._neighbours + 1
+        neighbours = 0 if self._is_hasty else self._neighbours
+        self._repeats += neighbours > 0
+        began, times = self._began, neighbours + 1
         self._began, self._same, self._neighbours = place_of(step), 1, 0
+        self._is_hasty = is_extra_look(step)
         if self._repeats == 2 and began is not None and times > 1:
             return self.finding(
                 began,
@@ -254,12 +262,26 @@ class RepeatedBatch(NetworkRule):
             self.skip_reason = "no data: too few saved steps to tell a repeat from short epochs"
         return self._judge_stretch()
 
+    def _ask_for_more(self, step: Step) -> None:
+        began = self._began
+        if began and began.mode_step >= FIRST_LOOKS and not (self._is_long or self._may_be_sound):
+            self.context.look_again(step, LONG_ENOUGH // 3 + 1)
+
+    @property
+    def _is_long(self) -> bool:
+        """Some loops take several steps on each batch."""
+        steps = self._latest[0] - self._began.mode_step if self._began else 0
+        return self._same >= _SAME_LOOKS and (steps >= LONG_ENOUGH or not self._is_hasty)
+
+    @property
+    def _may_be_sound(self) -> bool:
+        """Unshuffled epochs can put the same batch on every saved step, and then on step 0 too."""
+        is_periodic = not self._neighbours and self._at_step_0 in (None, self._latest[1])
+        return is_periodic or self._batches < 2
+
     def _judge_stretch(self) -> Finding | None:
-        began, (last, fingerprint) = self._began, self._latest
-        if began is None or self._same < _SAME_LOOKS or self._batches < 2:
-            return None
-        # Unshuffled epochs can put the same batch on every saved step, and then on step 0 too.
-        if not self._neighbours and self._at_step_0 in (None, fingerprint):
+        began, last = self._began, self._latest[0]
+        if began is None or not self._is_long or self._may_be_sound:
             return None
         # Training on all the data at once looks the same, so a warning takes proof of more data.
         is_a_part = self._batches >= _MANY_BATCHES or self._others >= _MANY_BATCHES

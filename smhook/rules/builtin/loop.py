@@ -231,11 +231,13 @@ class WrongMode(NetworkRule):
         for state in noted(step, names.LAYER_MODES):
             self.has_data |= state["layers"] > 0
             self._wrong[step.mode] = (place_of(step), state, 0)
-        if step.mode in self._wrong:
+        if step.mode in self._wrong and names.LAST_LOOK not in step.scalars:
             began, state, looks = self._wrong[step.mode]
             self._wrong[step.mode] = (began, state, looks + 1)
             if looks + 1 == self.patience:
                 yield from self._describe(began, state)
+            elif looks + 1 < self.patience and state["wrong"]:
+                self.context.look_again(step, 1)
 
     def conclude(self) -> Iterator[Finding]:
         for began, state, looks in self._wrong.values():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from smhook.capture.looks import WATCHFUL
 from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.context import is_training
 from smhook.rules.finding import Finding
@@ -115,7 +116,9 @@ class HalfPrecisionRange(Rule):
         is_lost = np.median(sizes) < self.threshold_underflow and (are_all_small or sizes.all())
         is_converged = self.context.has_learnt and not self._underflows
         self._underflows = self._underflows + 1 if is_lost and not is_converged else 0
-        if self._underflows == _UNDERFLOW_LOOKS:
+        if 0 < self._underflows < _UNDERFLOW_LOOKS:
+            self.context.look_again(step, WATCHFUL)
+        elif self._underflows == _UNDERFLOW_LOOKS:
             row = rows[0]
             yield self.finding(
                 step,

@@ -52,7 +52,8 @@ class ReplicaDivergence(NetworkRule):
             yield from self._from_note(step, **data)
         table = self.context.table(step)
         rows = table.layout.of(Kind.WEIGHT, Kind.BIAS)
-        if not is_training(step) or not len(rows):
+        # By the time of a last look, the script may have loaded other weights on one rank.
+        if not is_training(step) or not len(rows) or names.LAST_LOOK in step.scalars:
             return
         if self._first is None or self._first[0] != step.global_step:
             self._first = (step.global_step, step.worker, table)

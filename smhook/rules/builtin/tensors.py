@@ -41,12 +41,15 @@ class AllZero(_Selecting, PersistentRule):
 
     def start(self) -> None:
         super().start()
-        self._is_at_the_source = False
+        self._is_at_the_source = self._has_seen_gradients = False
 
     def looks_needed(self) -> int:
         if self.is_narrowed:
             return 1
         return _EMPTY_BATCH_LOOKS if self._is_at_the_source else self.looks
+
+    def is_plain(self, streak: Streak) -> bool:
+        return self.is_narrowed or self._is_at_the_source
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         table = self.context.table(step)
@@ -67,7 +70,8 @@ class AllZero(_Selecting, PersistentRule):
         self._is_at_the_source = bool(len(batch) and is_zero[batch].all())
         weights, outputs = layout.matrices, layout.main_outputs
         gradients = gradients_of_matrices(table)[::-1]
-        if len(gradients):  # a frozen weight may be anything
+        self._has_seen_gradients |= bool(len(gradients))
+        if self._has_seen_gradients:  # a frozen weight may be anything
             weights = weights[layout.gradient_of[weights] >= 0]
         if self.context.has_learnt and not self.streaks:  # a hinge loss ends with no gradient
             gradients = gradients[~is_zero[gradients]]
@@ -113,6 +117,9 @@ class UnchangedTensor(_Selecting, PersistentRule):
         if self.num_steps is None and not self.is_narrowed:
             return self.looks
         return max((self.num_steps or 3) - 1, 1)
+
+    def is_plain(self, streak: Streak) -> bool:
+        return self.is_narrowed
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         table = self.context.table(step)

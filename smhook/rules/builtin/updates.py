@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.rules.context import place_of
+from smhook.capture.looks import WATCHFUL
+from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count
 from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
@@ -72,6 +73,9 @@ class WeightUpdateRatio(PersistentRule):
             self._floors = (layout, 0.5 * np.sqrt(units))
         return self._floors[1]
 
+    def is_plain(self, streak: Streak) -> bool:
+        return True  # `describe` waits for the harm
+
     def describe(self, streak: Streak) -> Finding | None:
         context = self.context
         first, loss = abs(context.first_loss), context.training_loss
@@ -113,9 +117,12 @@ class WeightUpdateRatio(PersistentRule):
         slow = self._slow
         if slow is not None:
             # A schedule may end at 0, but not for most of the run.
-            is_long = slow.looks >= 3 and slow.steps >= max(slow.began.mode_step, LONG_ENOUGH)
+            left = max(slow.began.mode_step, LONG_ENOUGH) - slow.steps
+            is_long = slow.looks >= 3 and left <= 0
             if is_long or (slow.looks >= _SLOW_LOOKS and not self._has_moved):
                 yield from self._too_slow(slow)
+            elif is_training(step):
+                self.context.look_again(step, left if slow.looks >= 2 and left > 0 else WATCHFUL)
 
     def conclude(self) -> Iterator[Finding]:
         yield from super().conclude()

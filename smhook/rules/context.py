@@ -58,6 +58,10 @@ def _has_tensors(step: Step) -> bool:
     return bool(step.tensors) and any(step.infos[x].kind is not Kind.TIMING for x in step.tensors)
 
 
+def _has_rarer_numbers(step: Step) -> bool:
+    return any(step.infos[name].kind not in _EVERY_STEP for name in step.scalars)
+
+
 def has_only_timings(step: Step) -> bool:
     """Whether the step is stored only because the profiler was on."""
     for name in step.specs:
@@ -112,6 +116,9 @@ class Context:
         self.curves = Curves()
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
+        #: The names of the last step that had only the numbers of every step, and its curves.
+        self._plain_names: tuple[str, ...] | None = None
+        self._plain_curves: tuple[str | None, str | None] = (None, None)
         self._saw_trees = False
         self._outcomes = np.zeros(3)
         self._trained = 0
@@ -124,9 +131,15 @@ class Context:
         self._earlier: dict[str, tuple[int, Table]] = {}
 
     def advance(self, step: Step) -> None:
-        self.is_looking, self._table = self._is_due(step), None
-        own, validation = self.curves.choose(step)
-        self.training_loss = self.validation_loss = None
+        self.training_loss = self.validation_loss = self._table = None
+        is_plain = not (step.blocks or step.tensors or step.notes)
+        if is_plain and (key := tuple(step.scalars)) == self._plain_names:
+            self.is_looking, (own, validation) = False, self._plain_curves
+        else:
+            self.is_looking = self._is_due(step)
+            own, validation = curves = self.curves.choose(step)
+            if is_plain and not _has_rarer_numbers(step):
+                self._plain_names, self._plain_curves = key, curves
         if step.mode is Mode.EVAL:
             # A trainer may log its training loss at an epoch's end, after the validation.
             is_measured = own is not None and step.infos[own].kind is not Kind.SCALAR
@@ -174,12 +187,8 @@ class Context:
         count, next_look = self._looks.get(step.mode, (0, 0))
         if count >= FIRST_LOOKS and step.mode_step < next_look:
             return _has_facts(step)
-        if not (step.blocks or _has_tensors(step)):
-            for name in step.scalars:
-                if step.infos[name].kind not in _EVERY_STEP:
-                    break
-            else:
-                return _has_facts(step)
+        if not (step.blocks or _has_tensors(step) or _has_rarer_numbers(step)):
+            return _has_facts(step)
         self._looks[step.mode] = (count + 1, (step.mode_step // WATCHFUL + 1) * WATCHFUL)
         self._last_look = step.global_step
         return True

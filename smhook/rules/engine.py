@@ -177,10 +177,13 @@ class Engine:
 
     def _run(self, rules: Sequence[Rule], method: str, *arguments: object) -> list[Finding]:
         found: list[Finding] = []
+        step: Any = arguments[0] if method == "observe" else None
         for rule in rules:
             try:
-                given = arguments if rule.needs else self._watched(rule, arguments)
-                verdict = getattr(rule, method)(*given)
+                if rule.needs and step is not None:  # most calls, so the shortest way
+                    verdict = rule.observe(step)
+                else:
+                    verdict = getattr(rule, method)(*self._watched(rule, arguments))
                 if verdict is not None:
                     found += _findings_in(verdict)
             except Exception as error:
@@ -197,8 +200,8 @@ class Engine:
 
     def _watched(self, rule: Rule, arguments: tuple[object, ...]) -> tuple[object, ...]:
         watch = self._watches.get(rule.name)
-        if watch is None or type(rule).observe is Rule.observe:  # it reads the trial instead
-            return arguments
+        if rule.needs or watch is None or type(rule).observe is Rule.observe:
+            return arguments  # it says when it has data, or reads the trial instead
         return tuple(watch.step(x) if isinstance(x, Step) else x for x in arguments)
 
     def _fail(self, name: str, error: Exception) -> None:

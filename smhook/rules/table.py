@@ -26,6 +26,7 @@ class Layout:
         self.names = [info.name for info in self.infos]
         self.row = {name: row for row, name in enumerate(self.names)}
         self.block_rows = [np.array([self.row[x] for x in b.names], int) for b in step.blocks]
+        self.measured_rows = np.concatenate([np.empty(0, int), *self.block_rows])
         self._kinds = np.array([info.kind.value for info in self.infos], str)
         self._rows: dict[object, Array] = {}
         self._specs: list[Spec] = []
@@ -99,9 +100,12 @@ class Table:
     def __init__(self, step: Step, layout: Layout, whole: Sequence[str]) -> None:
         self.layout, self.names, self.size = layout, layout.names, layout.size
         values = np.full((len(HEALTH), len(layout.names) + 1), np.nan)
-        for block, rows in zip(step.blocks, layout.block_rows, strict=True):
-            for column, numbers in _columns_of(block, self.size[rows]):
-                values[_COLUMN[column], rows] = numbers
+        if step.blocks and all(block.columns == HEALTH for block in step.blocks):
+            values[:, layout.measured_rows] = np.concatenate([x.values for x in step.blocks]).T
+        else:
+            for block, rows in zip(step.blocks, layout.block_rows, strict=True):
+                for column, numbers in _columns_of(block, self.size[rows]):
+                    values[_COLUMN[column], rows] = numbers
         #: Evenly spread values of each whole tensor, by row.
         self.samples: dict[int, Floats] = {}
         for name in whole:
@@ -123,13 +127,14 @@ class Table:
     @functools.cached_property
     def typical(self) -> Floats:
         """The mean magnitude of the values that are not 0, so that sparse tensors compare."""
-        filled = 1 - np.nan_to_num(self.zeros / self.size)
+        filled = 1 - np.fmax(self.zeros / self.size, 0)
         mean = np.where(np.isnan(self.abs_mean), self.rms, self.abs_mean)
         return np.where(filled > 0, mean / filled, mean)
 
     def where(self, rows: Array, holds: Array, values: Array) -> dict[str, float]:
         """The names and values of those `rows` for which a condition holds."""
-        return {self.names[rows[at]]: float(values[at]) for at in np.flatnonzero(holds)}
+        named = map(self.names.__getitem__, rows[holds].tolist())
+        return dict(zip(named, values[holds].tolist(), strict=True))
 
 
 def whole_names(step: Step) -> tuple[str, ...]:

@@ -54,7 +54,7 @@ class AllZero(_Selecting, PersistentRule):
     def suspects(self, step: Step) -> dict[str, float] | None:
         table = self.context.table(step)
         largest = np.fmax(table.l2, table.abs_max)
-        counted = np.minimum(np.nan_to_num(table.zeros / table.size), 1 - 1e-12)
+        counted = np.minimum(np.fmax(table.zeros / table.size, 0), 1 - 1e-12)
         shares = np.where(largest == 0, 1.0, np.where(largest > 0, counted, np.nan))
         is_zero = (100 * shares >= self.threshold) & (table.size > 0)
         rows = self.chosen_rows(table) if self.is_narrowed else self._watched(table, is_zero)

@@ -7,17 +7,23 @@ from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.rules.builtin import activations, classes, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.loop import LayerMode
+from smhook.rules.builtin.spike_evidence import carrying_rows
+from smhook.rules.builtin.spike_probe import SpikeProbe
 from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.names import ACTIVATIONS, Motion, Origin
 from smhook.values.samples import sample_batch, sample_rows, sample_units
+from smhook.values.spread import Jump
 
 __all__ = [
     "ACTIVATIONS",
+    "Jump",
     "LayerMode",
     "Motion",
     "Origin",
     "Probes",
+    "SpikeProbe",
+    "carrying_rows",
     "sample_batch",
     "sample_rows",
     "sample_units",

@@ -78,6 +78,12 @@ NAMES = PrivateNames(
             "schema": "._schema",
             "version": "._version",
         },
+        "Naming a batch's examples": {
+            "next_index": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
+            "batches_given": "._num_yielded",
+            "batches_asked": "._send_idx",
+            "is_in_order": "._in_order",
+        },
         "Messages between ranks": {
             "group_store": ("torch.distributed.distributed_c10d:_get_default_store", None),
         },

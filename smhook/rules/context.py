@@ -102,6 +102,8 @@ class Context:
         self.beats_guessing: bool | None = None
         #: Whether this is a step whose tensors all rules look at. See `Rule.every_step`.
         self.is_looking = False
+        #: False while a rule for all workers is shown another worker's step.
+        self.is_chiefs = True
         self.curves = Curves()
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
@@ -118,6 +120,7 @@ class Context:
 
     def advance(self, step: Step) -> None:
         self.is_looking, self._table = self._is_due(step), None
+        self.is_chiefs = True
         own, validation = self.curves.choose(step)
         self.training_loss = self.validation_loss = None
         if step.mode is Mode.EVAL:
@@ -152,6 +155,7 @@ class Context:
 
     def advance_to_other(self, step: Step) -> None:
         """Another worker's step is looked at if the chief's was."""
+        self.is_chiefs = False
         self.is_looking = _has_facts(step) or step.global_step == self._last_look
 
     def _is_due(self, step: Step) -> bool:

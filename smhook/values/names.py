@@ -35,9 +35,10 @@ REPLICAS = "replicas"
 IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
 MOVING_LOSS = "moving_loss"
+SPIKE = "spike"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
-    | {MOVING_LOSS}
+    | {SPIKE, MOVING_LOSS}
 )
 FINDING = "finding"
 

@@ -12,11 +12,13 @@ from smhook import Trial
 from smhook.adapter import Note, Recorder, names
 from smhook.exceptions import ConfigError, TensorUnavailable, UnsupportedTensor
 from smhook_torch.models.model import Model
+from smhook_torch.probes.loss_rows import losses_of
 from smhook_torch.replay.packing import pack, unpack
-from smhook_torch.replay.rerun import set_random_state
+from smhook_torch.replay.rerun import replay, set_random_state
+from smhook_torch.replay.sandbox import sandbox
 from smhook_torch.replay.tape import Output, TapedCall
 from smhook_torch.replay.verdict import judge
-from smhook_torch.tensors.nested import tensors_in
+from smhook_torch.tensors.nested import map_tensors, tensors_held_by, tensors_in
 
 _SETTINGS = ("random_state", "device_random_state", "autocast", "grad_enabled", "training")
 
@@ -25,7 +27,7 @@ _SETTINGS = ("random_state", "device_random_state", "autocast", "grad_enabled", 
 class Reproduction:
     """What `reproduce` found when it ran the stored batch through the model."""
 
-    #: "forward", "backward", "batch", "weights" or "loss"; "unknown" if the fault did not show.
+    #: "forward", "backward", "batch", "weights", "loss" or "spike"; "unknown" if it did not show.
     origin: str
     #: The innermost module's path, and the operator or autograd node.
     layer: str | None
@@ -35,10 +37,18 @@ class Reproduction:
     #: The batch: `model(*args, **kwargs)` is the faulty call.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    #: Of a spike: what the loss compared the outputs with, and each row's loss on replay.
+    targets: Tensor | None = None
+    row_losses: list[float] | None = None
 
 
 def store(
-    recorder: Recorder, name: str, call: TapedCall, loss: float | None, loss_scale: float | None
+    recorder: Recorder,
+    name: str,
+    call: TapedCall,
+    loss: float | None,
+    loss_scale: float | None,
+    spike: dict[str, Any] | None = None,
 ) -> str | None:
     """Attach the call to the run. Returns `name`, or None after saying why it is not stored."""
     model = call.model
@@ -53,6 +63,7 @@ def store(
         "outputs": outputs,
         "loss": loss,
         "loss_scale": loss_scale,
+        "spike": spike,
         "training_layers": [path for path, x in model.layers.items() if x.module.training],
         **{key: getattr(call, key) for key in _SETTINGS},
     }
@@ -89,7 +100,7 @@ def reproduce(
     """
     trial = run if isinstance(run, Trial) else smhook.create_trial(run)
     note = _choose(trial, step, worker)
-    data = trial.read_attachment(note.data["incident"]["attachment"], note.worker, note.attempt)
+    data = trial.read_attachment(_attachment(note), note.worker, note.attempt)
     device = next((each.device for each in model.parameters()), torch.device("cpu"))
     content = unpack(data, device)
     loaded = Model(model, content["name"])
@@ -104,6 +115,8 @@ def reproduce(
         output = call.outputs[path] = Output(torch.empty(0) if value is None else value, is_whole)
         output.version -= value is None
         output.gradient, output.reached = gradient, reached
+    if content.get("spike"):
+        return _reproduce_spike(call, content["spike"]["term"], note.global_step or 0)
     verdict = judge([call], content["loss"], content["loss_scale"])
     set_random_state(call)
     layer = verdict.layer
@@ -117,14 +130,38 @@ def reproduce(
     )
 
 
+def _reproduce_spike(call: TapedCall, term: Any, step: int) -> Reproduction:
+    args, kwargs = map_tensors(torch.clone, call.inputs)
+    precision = torch.autocast(call.device.type, call.autocast, call.autocast is not None)
+    with torch.no_grad():
+        with sandbox(call.module, call.device, None), precision:
+            set_random_state(call)
+            outputs = tensors_held_by(call.module(*args, **kwargs))
+        losses = term and losses_of(outputs.values(), term)
+    origin, message = "spike", "The model gives the outputs that it gave in training."
+    if losses:
+        message = "Each row has the loss that it had in training."
+    elif not replay(call).matches:
+        origin, message = "unknown", "The replay gave other outputs than training did."
+    set_random_state(call)
+    targets = term and term["saved"][0]
+    return Reproduction(origin, None, None, message, step, *call.inputs, targets, losses)
+
+
+def _attachment(note: Note) -> str:
+    return str(note.data.get("incident", note.data).get("attachment") or "")
+
+
 def _choose(trial: Trial, step: int | None, worker: str | None) -> Note:
-    incidents = trial.notes(names.NON_FINITE)
-    notes = [each for each in incidents if each.data.get("incident", {}).get("attachment")]
+    """A NaN comes before any spike."""
+    found = (filter(_attachment, trial.notes(kind)) for kind in (names.NON_FINITE, names.SPIKE))
+    notes = [x for each in found for x in sorted(each, key=lambda x: (-x.attempt, x.global_step))]
     if not notes:
         raise TensorUnavailable(
-            f'{trial.path} has no incident with a batch: that takes a NaN under incidents="full".'
+            f"{trial.path} has no incident with a batch: that takes a NaN or a spike under "
+            'incidents="full".'
         )
-    for note in sorted(notes, key=lambda each: (-each.attempt, each.global_step)):
+    for note in notes:
         if step in (None, note.global_step) and worker in (None, note.worker):
             return note
     stored = ", ".join(f"step {each.global_step} of {each.worker}" for each in notes)

@@ -41,7 +41,7 @@ class Replay:
     layers: list[dict[str, Any]] = field(default_factory=list)
 
 
-def _obstacle_in(model: Model) -> str | None:
+def obstacle_in(model: Model) -> str | None:
     """Why one rank cannot run this model alone, if so."""
     if model.is_sharded or model.is_flattened:
         return "the model is sharded, as by FSDP"
@@ -55,7 +55,7 @@ def _obstacle_in(model: Model) -> str | None:
 
 def replay(call: TapedCall, loss_scale: float | None = None) -> Replay:
     """Leaves the model and all random state as they were. Raises CannotReplay."""
-    if obstacle := _obstacle_in(call.model):
+    if obstacle := obstacle_in(call.model):
         raise CannotReplay(obstacle)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

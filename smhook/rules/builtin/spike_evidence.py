@@ -1,0 +1,90 @@
+"""Which rows of a batch carry a spike, which layers moved first, and which weights changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from smhook.values.spread import Jump
+from smhook.values.statistics import Floats
+from smhook.values.step import Step
+
+_MOST_ROWS, _MOST_LAYERS = 32, 8
+#: A layer's gradient has moved if it is this many times its median, and beyond its noise.
+_MOVED = 2.0
+_RESCALED = 3.0
+
+
+def carrying_rows(losses: Floats, counts: Floats, jump: Jump) -> dict[str, Any]:
+    """From each row's mean loss, and how many terms that is over.
+
+    The rows carry the spike if the step's loss would have been about as usual without them. Their
+    losses need only be in proportion to it.
+    """
+    order = np.flatnonzero(counts > 0)
+    order = order[np.argsort(-losses[order], kind="stable")]
+    values, weights = losses[order], counts[order]
+    mean = float(np.average(values, weights=weights))
+    carriers, others, is_clean = 0, mean, False
+    if len(values) >= 4 and mean > 0 and jump.value > 0:
+        # The cut between high and low rows that leaves the least variance within each.
+        above = np.cumsum(weights)[:-1]
+        excess = np.cumsum((values - mean) * weights)[:-1]
+        cut = int(np.argmax(excess**2 / (above * (weights.sum() - above)))) + 1
+        rest = float(np.average(values[cut:], weights=weights[cut:]))
+        left_over = (rest / mean * jump.value - jump.level) / jump.size
+        if left_over < 1 / 3 and cut <= 0.75 * len(values):
+            carriers, others = cut, rest
+            is_clean = bool(left_over > -1 / 3 and values[cut - 1] > 1.5 * values[cut])
+    return {
+        "count": len(losses),
+        "carriers": carriers,
+        "their_loss": float(values[:carriers].mean()) if carriers else None,
+        "other_loss": others,
+        "is_clean": is_clean,
+        "worst": [{"row": int(row), "loss": float(losses[row])} for row in order[:_MOST_ROWS]],
+    }
+
+
+def moved_layers(
+    layers: Sequence[str], steps: Sequence[int], norms: Floats, usual: int
+) -> list[dict[str, Any]]:
+    """Those that are high on the last step, the earliest first and then the highest.
+
+    `norms` has a row for each step, of which the first `usual` are from before anything happened.
+    """
+    level, most = np.median(norms[:usual], axis=0), norms[:usual].max(axis=0)
+    is_high = norms[usual:] > np.maximum(_MOVED * level, 1.5 * most)
+    # Among many layers one is always a little high, so leading the others takes more.
+    is_high[:-1] &= norms[usual:-1] > np.maximum(1.5 * _MOVED * level, 2 * most)
+    lasted = np.cumprod(is_high[::-1], axis=0).sum(axis=0) * (level > 0)
+    moved = sorted(np.flatnonzero(lasted), key=lambda x: (-lasted[x], -norms[-1, x] / level[x]))
+    return [
+        {
+            "layer": layers[x],
+            "since": steps[-lasted[x]],
+            "usual": float(level[x]),
+            "norm": float(norms[-1, x]),
+        }
+        for x in moved[:_MOST_LAYERS]
+    ]
+
+
+def rescaled_weights(
+    norms: Mapping[str, float], step: int, looks: Sequence[Step]
+) -> list[dict[str, Any]]:
+    """Those that have grown or shrunk since their last look, beyond what its update could do."""
+    found, unseen = [], set(norms)
+    for look in reversed(looks):
+        names, before = look.table(sorted(unseen), ["l2"])
+        updated, updates = look.table([f"update/{name}" for name in names], ["l2"])
+        pace = dict(zip(updated, updates[:, 0], strict=True))
+        unseen.difference_update(names)
+        for name, (old,) in zip(names, before.tolist(), strict=True):
+            new = norms[name]
+            reach = 3 * (step - look.mode_step) * pace.get(f"update/{name}", 0.0)
+            if old > 0 and abs(new - old) > reach and not 1 / _RESCALED < new / old < _RESCALED:
+                place = {"name": name, "layer": look.infos[name].layer, "since": look.mode_step}
+                found.append({**place, "before": old, "norm": new})
+    found.sort(key=lambda x: min(x["norm"], x["before"]) / max(x["norm"], x["before"]))
+    return found[:_MOST_LAYERS]

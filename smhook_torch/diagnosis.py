@@ -1,6 +1,6 @@
 """Connects each probe, and the search for a NaN, only on the steps that need it."""
 
-from smhook.adapter import FirstNaN, Listener, Mode, OpenStep
+from smhook.adapter import FirstNaN, Listener, Mode, OpenStep, Step
 from smhook.probes import Probes
 from smhook_torch.probes.activations import Activations
 from smhook_torch.probes.feedback import Feedback
@@ -8,6 +8,7 @@ from smhook_torch.probes.loop import Loop
 from smhook_torch.probes.losses import Losses
 from smhook_torch.probes.replicas import Replicas
 from smhook_torch.probes.short_batches import ShortBatches
+from smhook_torch.probes.spikes import Spikes
 from smhook_torch.probes.survey import Survey
 from smhook_torch.replay.incidents import Incidents
 from smhook_torch.replay.last_step import LastStep
@@ -36,14 +37,19 @@ class Diagnosis(Listener):
         if may_probe:
             self._replicas.begin(step)
 
+    def step_ended(self, step: Step) -> None:
+        if step.blocks:
+            self._spikes.probe.looked(step)
+
     def _make_parts(self) -> None:
         job, probes = self._job, self._probes
         self._incidents, self.last_step = Incidents(job, self._first_nan), LastStep(job)
+        self._spikes = Spikes(job, self._incidents.tape)
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations), Feedback(job, probes, survey)
         self._groups: tuple[list[Observer], ...] = (
-            [self._incidents, self.last_step, survey, ShortBatches(probes)],
+            [self._spikes, self._incidents, self.last_step, survey, ShortBatches(probes)],
             [activations, *losses, Loop(job, probes, survey), self._replicas],
         )
         self._connected = (False, False)
@@ -55,4 +61,5 @@ class Diagnosis(Listener):
                 (observers.add if is_wanted else observers.remove)(group)
         if not on_every_step:
             self._survey.detach()
+            self._spikes.detach()
         self._connected = wanted

@@ -16,7 +16,7 @@ class Incidents(Observer):
     def __init__(self, job: Job, first_nan: FirstNaN) -> None:
         self._job = job
         self._recorder = job.recorder
-        self._tape = Tape()
+        self._tape = self.tape = Tape()
         self._first_nan = first_nan
         self._investigator = Investigator(job, self._tape, first_nan)
         self._is_taping = self._was_updated = False
@@ -32,7 +32,7 @@ class Incidents(Observer):
     def forward_began(self, call: Call) -> None:
         step = self._recorder.step
         if self._is_taping and step and (step.mode is Mode.TRAIN or torch.is_grad_enabled()):
-            if self._is_checked:
+            if self._is_checked and not self._tape.thorough:  # a spike may be in any of them
                 self._tape.drop_finished()
             self._tape.begin_call(call)
 

@@ -91,10 +91,14 @@ class SpikeProbe:
         spread.add(norm)
         if now in self._awaited:
             self._note_norms(step, self._awaited.pop(now))
-        elif norm > SURGE * (spread.level + spread.rise) and spread.count >= _FEWEST_STEPS:
-            if self._recorder.scope is Scope.ALL and self._is_news(spread, now, norm):
-                self._note_norms(step, now)
-                self.wants_weights = now
+        elif (
+            norm > SURGE * (spread.level + spread.rise)
+            and spread.count >= _FEWEST_STEPS
+            and self._recorder.scope is Scope.ALL
+            and self._is_news(spread, now, norm)
+        ):
+            self._note_norms(step, now)
+            self.wants_weights = now
 
     def looked(self, step: Step) -> None:
         """A step that has statistics."""
@@ -138,9 +142,8 @@ class SpikeProbe:
         facts: dict[str, Any] = {"norm": list(self._norm.latest)}
         if usual > 1:
             facts["layers"] = evidence.moved_layers(layers, steps, np.sqrt(squares.T), usual)
-            facts["thawed"] = bool(
-                (~squares[:, : len(kept) // 4].any(1) & (squares[:, -1] > 0)).any()
-            )
+            was_frozen = ~squares[:, : len(kept) // 4].any(axis=1)
+            facts["thawed"] = bool(squares[was_frozen, -1].any())
         if self._recorder.scope is Scope.ALL:
             file, facts["ring"] = io.BytesIO(), f"spike-{step.global_step}-norms.npz"
             np.savez(file, steps=steps, parameters=[x for x, _ in parameters], norms=norms)

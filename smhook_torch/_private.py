@@ -107,7 +107,7 @@ def __getattr__(name: str) -> Any:
     return NAMES.find(name)
 
 
-def saved(node: Any, name: str) -> Any:
+def saved(node: Any, name: str, detached: bool = True) -> Any:
     """What an autograd node keeps for the backward pass, if reading it is free of side effects.
 
     A tensor that is packed, by a checkpoint or by offloading, would be recomputed or fetched.
@@ -119,7 +119,7 @@ def saved(node: Any, name: str) -> Any:
         value = getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # freed, or changed in place: the backward pass will say so itself
         return None
-    return value if raw is None or value is None else value.detach()
+    return value if raw is None or value is None or not detached else value.detach()
 
 
 def is_compiled(function: Any) -> bool:

@@ -41,7 +41,7 @@ from smhook_torch.steps.unseen import UnseenUpdates
 from smhook_torch.steps.updates import Updates
 from smhook_torch.tensors.backend import TorchBackend
 from smhook_torch.tensors.devices import single_or_double
-from smhook_torch.tensors.norms import norm_of_norms, norms
+from smhook_torch.tensors.norms import norm_of_norms
 from smhook_torch.trainers.batches import Trainers
 from smhook_torch.trainers.deepspeed import DeepSpeed
 from smhook_torch.trainers.interception import Interceptions
@@ -248,7 +248,8 @@ class Hook(BaseHook):
         gradients = {x: x.tensor.grad for x in variables.parameters if x.tensor.grad is not None}
         is_updated = step.mode is Mode.TRAIN and step.finished_at is not None
         # They may have been cleared in place, or be those of an update that was skipped.
-        if is_updated and gradients and 0 < norm_of_norms(norms([*gradients.values()])) < math.inf:
+        norms = self._job.signals.meter.measure(variables.parameters, None) if is_updated else None
+        if norms is not None and 0 < norm_of_norms(norms.wait()) < math.inf:
             variables.take_gradients(step, gradients)
 
     def _detach(self) -> None:

@@ -37,9 +37,8 @@ class Loaded(NamedTuple):
             return None
         given = [x.tolist() if isinstance(x, Tensor) else x for x in sampled]
         # Other keys, such as paths or texts, might be training data.
-        return (
-            list(map(int, given)) if all(isinstance(x, numbers.Integral) for x in given) else None
-        )
+        are_numbers = all(isinstance(each, numbers.Integral) for each in given)
+        return list(map(int, given)) if are_numbers else None
 
 
 class LoadedBatches:

@@ -68,6 +68,11 @@ class LossTerm:
     def is_of_labels(self) -> bool:
         return self.form.startswith("Nll")
 
+    def let_go_of_graph(self) -> None:
+        """Its nodes may hold tensors of their own, which must not outlast their micro-batch."""
+        self.saved = [x.detach() if getattr(x, "grad_fn", None) else x for x in self.saved]
+
+    @torch.no_grad()
     def let_go_of_scores(self, rows: int) -> None:
         """For those that are too large to keep. Of a cross-entropy it takes one small kernel."""
         if self.is_of_labels:
@@ -76,6 +81,7 @@ class LossTerm:
             self._values = self._sums(rows)
             self.saved, self.weights = [None] * len(self.saved), None
 
+    @torch.no_grad()
     def by_row(self, rows: int) -> Tensor | None:
         """Each row's sum, above each row's count of terms. None if the terms are not in rows."""
         if self.target is not None and _private.version(self.target) != self._version:
@@ -113,7 +119,7 @@ def first_term(roots: Sequence[Tensor]) -> LossTerm | None:
         if (name := _operations.get(type(node))) is None:
             name = _operations[type(node)] = operation(node)
         if form := FORMS.get(name):
-            saved = [_private.saved(node, each) for each in form.saved]
+            saved = [_private.saved(node, each, False) for each in form.saved]
             is_readable = type(saved[0]) in PLAIN and saved[0].dim() and saved[-1] is not None
             is_loss = weights is not None or name != "LogSoftmax"
             return LossTerm(name, saved, weights, is_alone) if is_readable and is_loss else None

@@ -44,6 +44,8 @@ class Spikes(Observer):
     def forward_began(self, call: Call) -> None:
         if self._rows:
             return
+        if self._passes and (term := self._passes[-1].term):
+            term.let_go_of_graph()
         first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
         if not isinstance(first, Tensor):
             first = next(iter(tensors_in((call.args, call.kwargs)).values()), None)
@@ -111,18 +113,14 @@ class Spikes(Observer):
             facts["rows"] = carrying_rows(sums / np.where(counts > 0, counts, 1), counts, jump)
             is_plain = all(x.is_of_labels and x.weights is None for x in terms) and is_alone
             facts["is_of_labels"] = is_plain and len(self._job.optimizers) == 1
-            indices = [x for each, batch in zip(passes, batches) for x in _indices(each, batch)]
+            indices = [x for each in map(_indices, passes, batches) for x in each]
             for row in facts["rows"]["worst"]:
                 row.update({} if indices[row["row"]] is None else {"index": indices[row["row"]]})
         return facts
 
     def _find(self, part: _Pass) -> Loaded | None:
         tensors = part.first_input, part.term.target if part.term else None
-        return (
-            self._loaded.find([x for x in tensors if x is not None], part.rows)
-            if part.rows
-            else None
-        )
+        return self._loaded.find([x for x in tensors if part.rows and x is not None], part.rows)
 
     def _keep(
         self, step: OpenStep, passes: list[_Pass], facts: dict[str, Any], jump: Jump

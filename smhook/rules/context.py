@@ -111,6 +111,8 @@ class Context:
         self.beats_guessing: bool | None = None
         #: Whether this is a step whose tensors all rules look at. See `Rule.every_step`.
         self.is_looking = False
+        #: False while a rule for all workers is shown another worker's step.
+        self.is_chiefs = True
         #: The steps by which rules would like another look. The job takes them from here.
         self.wishes: dict[Mode, int] = {}
         self.curves = Curves()
@@ -131,6 +133,7 @@ class Context:
         self._earlier: dict[str, tuple[int, Table]] = {}
 
     def advance(self, step: Step) -> None:
+        self.is_chiefs = True
         self.training_loss = self.validation_loss = self._table = None
         is_plain = not (step.blocks or step.tensors or step.notes)
         if is_plain and (key := tuple(step.scalars)) == self._plain_names:
@@ -172,6 +175,7 @@ class Context:
 
     def advance_to_other(self, step: Step) -> None:
         """Another worker's step is looked at if the chief's was."""
+        self.is_chiefs = False
         self.is_looking = _has_facts(step) or step.global_step == self._last_look
 
     def look_again(self, step: Step, within: int) -> None:

@@ -50,6 +50,6 @@ print(f"accuracy: {(scores.argmax(axis=1) == y_test).mean().asscalar():.3f}")
 
 trial = smhook.create_trial(out_dir)
 for output in trial.infos("output"):
-    spread = trial.tensor(output.name).reduction_value(75, "std", smhook.modes.TRAIN)
-    print(f"{output.name}: std {spread:.2f} at step 75")
+    spread = trial.tensor(output.name).reduction_value(50, "std", smhook.modes.TRAIN)
+    print(f"{output.name}: std {spread:.2f} at step 50")
 print(smhook.check(trial))

@@ -11,6 +11,7 @@ from smhook.values.step import Step
 
 _LEAST_GAP = 0.3  # between logarithms
 _BEYOND_USUAL = 2.0
+_LEAST_LEAP, _LEAP = 0.4, 6.0  # between logarithms, and in jitters
 _STILLED = 0.2  # of the usual jitter
 _LEAST_JITTER = 0.05
 _REST = 12  # steps
@@ -36,7 +37,9 @@ class Course:
         """
         size = math.log(abs(value) + 1e-30)
         jump, self._last = abs(size - self._last), size
-        fast = self._fast = self._fast + 0.3 * (size - self._fast)
+        rise = size - self._fast
+        is_leap = rise > _LEAST_LEAP and rise > _LEAP * max(self._jitter, self._usual_jitter)
+        fast = self._fast = self._fast + 0.3 * rise
         slow = self._slow = self._slow + 0.08 * (size - self._slow)
         jitter = self._jitter = self._jitter + 0.25 * (jump - self._jitter)
         self._usual_jitter += 0.02 * (jump - self._usual_jitter)
@@ -50,7 +53,7 @@ class Course:
         if jitter < _STILLED * self._usual_jitter and self._usual_jitter > _LEAST_JITTER:
             self._usual_jitter = jitter
             return 2
-        if gap > _LEAST_GAP and gap > _BEYOND_USUAL * usual:
+        if is_leap or (gap > _LEAST_GAP and gap > _BEYOND_USUAL * usual):
             self._rest = _REST
             return 1
         return 0

@@ -39,7 +39,8 @@ class Rule:
     #: True if it has nothing to look for in boosted trees.
     of_networks: ClassVar[bool] = False
     #: False to see only steps with probes' notes, and of those with tensors or statistics
-    #: the first 10 and then one in 25, however often they are saved. It is read after `start`.
+    #: the first 10 and then one in 25, however often they are saved, and `health`'s extra looks.
+    #: It is read after `start`.
     every_step = True
     #: True to see each worker's steps, and not only the chief's.
     all_workers: ClassVar[bool] = False

@@ -58,13 +58,13 @@ def test_a_dear_selection_does_not_stretch_health(out_dir):
     hook = saving_all(out_dir, every=2, max_overhead=0.02)
     trial, clock = train(hook, 1000, health_secs=0.001)
     assert clock["own"] / (clock["wall"] - clock["own"]) < 0.025  # its first ten steps included
-    assert set(trial.with_health().tensor("w").steps()) >= set(range(0, 1000, 25))
+    assert set(trial.with_health().tensor("w").steps()) >= {25, 50, *range(0, 1000, 100)}
     assert set(trial.notes("cost")[0].data["skipped"]) == {"all", "losses"}
 
 
 def test_a_dear_health_is_stretched_itself(out_dir):
-    trial, _ = train(smhook.BaseHook(out_dir, max_overhead=0.02), 500, health_secs=0.015)
-    assert trial.tensor("w").steps() == [*range(10), 100, 200, 300, 400]
+    trial, _ = train(smhook.BaseHook(out_dir, max_overhead=0.02), 900, health_secs=0.06)
+    assert trial.tensor("w").steps() == [*range(10), 25, 50, 400, 800]
 
 
 def test_a_heavy_selection_gets_its_warning_though_health_is_dearer(out_dir, caplog):

@@ -12,6 +12,8 @@ from smhook.values.info import Kind
 
 TRAIN, EVAL = smhook.modes.TRAIN, smhook.modes.EVAL
 LAYERS = ("fc1", "fc2", "fc3")
+#: The schedule of `health` in earlier releases.
+EVERY_25 = smhook.SaveConfig(save_interval=25, save_steps=range(10))
 
 
 class Run:

@@ -5,7 +5,7 @@ import pytest
 
 from smhook.rules import check
 from smhook.values.info import Kind
-from tests.rules.helpers import Run, falling, saving
+from tests.rules.helpers import EVERY_25, Run, falling, saving
 
 WHOLE = saving("weights", "gradients", "updates", "layers")
 from_either = pytest.mark.parametrize("selection", [{}, WHOLE], ids=["health", "whole"])
@@ -199,6 +199,7 @@ def test_dead_units(out_dir, selection, shape, dead, expected):
 
 def test_units_that_die_later_are_found_when_they_do(out_dir):
     run, is_alive = Run(out_dir), iter(np.arange(130) < 60)
+    run.hook.get_collection("health").save_config = EVERY_25
     found = activations(run, "relu", lambda: np.abs(run.normal(1)) * next(is_alive), 130)
     assert found == [("dead_relu", "act", 75)]
 

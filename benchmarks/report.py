@@ -23,6 +23,8 @@ SCALES = {Kind.WEIGHT: 0.05, Kind.GRADIENT: 0.01, Kind.UPDATE: 1e-4, Kind.OUTPUT
 def write_run(folder: str, steps: int, tensors: int) -> None:
     random = np.random.default_rng(0)
     with smhook.BaseHook(folder, rules=False) as hook:
+        every_25 = smhook.SaveConfig(save_interval=25, save_steps=range(10))
+        hook.get_collection("health").save_config = every_25
         recorder = hook.recorder
         loss, entries = recorder.declare("loss", Kind.LOSS), []
         for order in range(tensors // len(SCALES)):

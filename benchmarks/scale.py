@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py [--steps 1000000]
 
-The default hook records a loss on every step, and statistics on every 25th. Each measurement
+The hook records a loss on every step, and statistics on every 25th. Each measurement
 has a process of its own. The exit status is 1 if a claim fails.
 """
 
@@ -32,6 +32,8 @@ def write(run, steps, tensors):
     weights, losses = list(chance.normal(size=(tensors, 16))), chance.uniform(1, 1.1, 1000)
     began, resident = time.process_time(), []
     with smhook.BaseHook(run) as hook:
+        every_25 = smhook.SaveConfig(save_interval=25, save_steps=range(10))
+        hook.get_collection("health").save_config = every_25
         recorder = hook.recorder
         entries = [recorder.declare(f"w{n}", Kind.WEIGHT) for n in range(tensors)]
         loss = recorder.declare("loss", Kind.LOSS)

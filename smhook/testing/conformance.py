@@ -180,7 +180,8 @@ class Conformance:
         always = trial.tensor_names(collection=self.driver.hook_class.always_saved)
         assert list(range(12)) in [trial.tensor(name).steps(TRAIN) for name in always]
         health = trial.tensor_names(collection="health")
-        assert list(range(10)) in [trial.tensor(name).steps(TRAIN) for name in health]
+        looks = [trial.tensor(name).steps(TRAIN) for name in health]
+        assert list(range(10)) in looks or [*range(10), 11] in looks  # if it knows the last step
         assert trial.status == "finished"
 
     def nan_findings(

@@ -145,7 +145,7 @@ def test_the_default_hook_stores_health(out_dir):
     rates = values(trial, "learning_rate", modes.TRAIN)
     np.testing.assert_allclose(rates, 0.1 * 0.9 ** np.arange(28), rtol=1e-5)
     for name in ("net/fc1/kernel", "gradient/net/fc1/kernel", "update/net/fc2/bias", "bn_output_0"):
-        assert trial.tensor(name).steps(modes.TRAIN) == [*range(10), 25]
+        assert trial.tensor(name).steps(modes.TRAIN) == [*range(10), 25, 27]
     infos = {info.name: info for info in trial.infos()}
     gradient = infos["gradient/net/fc2/kernel"]
     assert (gradient.layer, gradient.layer_type) == ("fc2", "Dense")
@@ -401,6 +401,20 @@ def test_training_goes_on_when_the_step_cannot_be_traced_again(out_dir):
     trial = read(hook)
     assert any("traced twice" in notice for notice in notices(trial))
     assert trial.tensor("loss").steps() == trial.tensor("net/fc1/kernel").steps() == [0, 1, 2, 3]
+
+
+def test_extra_looks_trace_nothing_and_the_last_step_gets_one(out_dir):
+    model, hook, traces = compiled(sequential(Stamp)), KerasHook(out_dir, strict=True), []
+    (layer,) = [each for each in model.layers if isinstance(each, Stamp)]
+
+    def between(batch, logs):
+        traces.append(layer.traces)
+        if batch == 12:  # the model's own graph and its twin have both run by now
+            hook.recorder.look_closely(2)
+
+    fit(model, hook, keras.callbacks.LambdaCallback(on_train_batch_end=between), batches=18)
+    assert traces[-1] == traces[12] > 0
+    assert read(hook).tensor("gradient/net/fc1/kernel").steps() == [*range(10), 13, 14, 17]
 
 
 def test_a_step_function_of_the_users_own_gets_what_a_callback_sees(out_dir):

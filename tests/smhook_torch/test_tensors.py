@@ -84,7 +84,7 @@ def test_health_is_the_default(out_dir):
         "update/Net_fc1.weight": update,
     }.items():
         tensor = trial.tensor(name)
-        assert tensor.steps() == [*range(10), 25]
+        assert tensor.steps() == [*range(10), 25, *[26] * ("update" not in name)]
         assert tensor.reduction_value(25, "l2") == pytest.approx(norm([expected]))
         assert tensor.reduction_value(25, "max") == float(expected.max())
         assert (tensor.info.layer, tensor.info.layer_type) == ("fc1", "Linear")

@@ -33,7 +33,7 @@ def test_health_is_metrics_on_every_round_and_importance_and_depth_on_the_schedu
     trial = smhook.create_trial(out_dir)
     for name, scores in history.items():
         assert curve(trial, f"{name}-logloss") == dict(enumerate(scores["logloss"]))
-    schedule = [*range(10), 25]
+    schedule = [*range(10), 25, 29]
     assert trial.tensor(trial.tensor_names(step=0, regex="/gain/")[0]).steps() == schedule
     depths = [max(line.count("\t") for line in tree.split("\n")) for tree in booster.get_dump()]
     assert curve(trial, probe_names.TREE_DEPTH) == {step: depths[step] for step in schedule}

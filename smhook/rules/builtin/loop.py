@@ -168,6 +168,9 @@ class MissingZeroGrad(PersistentRule):
         norm = step.scalars.get(names.GRADIENT_NORM, np.nan)
         return {names.GRADIENT_NORM: norm} if are_stale else {}
 
+    def is_plain(self, streak: Streak) -> bool:
+        return True
+
     def describe(self, streak: Streak) -> Finding:
         growth = f" Their norm went from {streak.first_value:.3g} to {streak.value:.3g} at step "
         growth += f"{streak.began.mode_step + streak.steps}."

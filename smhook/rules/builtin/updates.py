@@ -104,6 +104,8 @@ class WeightUpdateRatio(PersistentRule):
         # Weights that never move at all are the matter of unchanged_tensor.
         is_slow = has_collapsed if self._has_moved else fastest > 0 and not context.resumed
         is_speeding_up = self._slow is not None and fastest > 3 * self._slow.first_value > 0
+        # Under a rate that has collapsed, what is left of an update is rounding.
+        is_speeding_up &= not has_collapsed
         if fastest >= self.small_threshold or not is_slow or is_speeding_up:
             self._slow = None
         elif not context.is_warming_up:

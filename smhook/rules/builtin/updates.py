@@ -73,9 +73,6 @@ class WeightUpdateRatio(PersistentRule):
             self._floors = (layout, 0.5 * np.sqrt(units))
         return self._floors[1]
 
-    def is_plain(self, streak: Streak) -> bool:
-        return True  # `describe` waits for the harm
-
     def describe(self, streak: Streak) -> Finding | None:
         context = self.context
         first, loss = abs(context.first_loss), context.training_loss

@@ -56,6 +56,8 @@ NAMES = PrivateNames(
         },
         "Measuring some tensors": {
             "foreach_norm": "torch:_foreach_norm",
+            "foreach_neg": "torch:_foreach_neg",
+            "foreach_add": "torch:_foreach_add_",
             "sparse_values": "._values()",
             "local_place": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
         },

@@ -5,16 +5,26 @@ them, and `merge` puts the numbers together once they are on the host.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from smhook.values import statistics
-from smhook.values.statistics import Floats
+from smhook.values.statistics import Array, Floats
 
 #: The most values that are widened and reduced at once.
 PIECE = 1 << 22
+
+_COUNTS = ("nans", "infs", "zeros")
+_COMBINED_BY: dict[str, np.ufunc] = {
+    **dict.fromkeys(_COUNTS, np.add),
+    "min": np.minimum,
+    "abs_min": np.minimum,
+    "max": np.maximum,
+    "l2": np.hypot,
+    "prod": np.multiply,
+}
 
 
 class Reductions(NamedTuple):
@@ -68,14 +78,35 @@ def measure(by: Reductions, pieces: Any, columns: Sequence[str], may_overflow: b
 
 
 def merge(
-    tensors: int, pieces: Iterable[tuple[int, int]], rows: Floats, columns: Sequence[str]
+    tensors: int, pieces: Sequence[tuple[int, int]] | Array, rows: Floats, columns: Sequence[str]
 ) -> Floats:
     """A row for each tensor. For each of `rows`, `pieces` has its tensor's number and its size."""
-    parts: list[list[dict[str, float]]] = [[] for _ in range(tensors)]
-    for (index, size), row in zip(pieces, rows.tolist(), strict=True):
-        part = dict(zip(to_measure(columns), row, strict=True), size=size)
-        spoilt = dict.fromkeys(("min", "max", "abs_min") if part["nans"] else (), math.nan)
-        parts[index] += [part | spoilt] if size else []
-    empty = dict(zip(columns, statistics.measure(np.empty(0), columns), strict=True))
-    merged = (statistics.merge(each) if each else empty for each in parts)
-    return np.array([[known[column] for column in columns] for known in merged], np.float64)
+    merged = np.tile(statistics.measure(np.empty(0), columns), (tensors, 1))
+    owners, sizes = np.asarray(pieces, int).reshape(-1, 2).T
+    order = np.flatnonzero(sizes)
+    if not len(order):
+        return merged
+    order = order[np.argsort(owners[order], kind="stable")]
+    filled, starts, counts = np.unique(owners[order], return_index=True, return_counts=True)
+    parts = dict(zip(to_measure(columns), np.asarray(rows, np.float64)[order].T, strict=True))
+    share = sizes[order] / np.repeat(np.add.reduceat(sizes[order], starts), counts)
+    has_nan = np.add.reduceat(parts["nans"], starts) > 0
+
+    def mean_of(means: Floats) -> Any:
+        low, high = np.minimum.reduceat(means, starts), np.maximum.reduceat(means, starts)
+        return np.where(low == high, low, np.add.reduceat(share * means, starts))
+
+    def combined(column: str) -> Any:
+        if column in _COMBINED_BY:
+            return _COMBINED_BY[column].reduceat(parts[column], starts)
+        mean = mean_of(means := parts[column.replace("std", "mean")])
+        if column.endswith("mean"):
+            return mean
+        spreads = np.sqrt(share) * np.hypot(parts[column], means - np.repeat(mean, counts))
+        return np.where(np.isfinite(mean), np.hypot.reduceat(spreads, starts), math.nan)
+
+    with np.errstate(all="ignore"):
+        for index, column in enumerate(columns):
+            is_spoilt = has_nan & (column not in _COUNTS)
+            merged[filled, index] = np.where(is_spoilt, math.nan, combined(column))
+    return merged

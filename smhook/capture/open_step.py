@@ -62,8 +62,6 @@ class OpenStep:
     is_streaming = False
     held_bytes = 0
     _data: Step | None = None
-    #: The last tensor that was reduced by itself, while its result is pending.
-    _latest: tuple[Entry, Spec, Backend, Any] | None = None
 
     def __init__(
         self, workspace: Workspace, global_step: int, mode: Mode, mode_step: int, plan: Plan
@@ -106,20 +104,6 @@ class OpenStep:
                 self._attempt(self._reduce, items, backend, columns)
             if whole:
                 self._snapshot_within_bound(whole, backend)
-
-    def repeat(self, entry: Entry, same_as: Entry) -> bool:
-        """Give `entry` the statistics of the same tensor, just captured. False if that won't do."""
-        with self._workspace.lock:
-            request = self.plan.request(entry)
-            if self._latest is None or request is None or request.whole or not request.columns:
-                return False
-            latest, spec, backend, pending = self._latest
-            if self.viewer or latest is not same_as or self.plan.request(latest) != request:
-                return False
-            measured = _to_measure(request.columns)
-            deliver = self._block_maker([(entry, None, spec)], measured, request.columns)
-            self._pending[backend].append((pending, deliver))
-        return True
 
     def scalar(self, entry: Entry, value: float, spec: Spec = FLOAT) -> None:
         """Add a number that is already on the host; `spec` is how it reads back."""
@@ -231,7 +215,7 @@ class OpenStep:
             if is_whole and self.viewer is not None:
                 self.viewer.all_arrived(self)
         finally:
-            self._data = self._latest = None
+            self._data = None
             self._pending, self.held_bytes = {}, 0
         if times is not None:
             data.scalars.update(times)
@@ -284,7 +268,6 @@ class OpenStep:
         measured = _to_measure(columns)
         pending = backend.reduce([tensor for _, tensor, _ in items], measured)
         deliver = self._block_maker(items, measured, columns)
-        self._latest = (items[0][0], items[0][2], backend, pending) if len(items) == 1 else None
         self._pending.setdefault(backend, []).append((pending, deliver))
 
     def _block_maker(

@@ -21,6 +21,9 @@ MEASURED = (
     *("abs_mean", "zeros", "abs_min", "abs_std", "prod"),
 )
 HEALTH = ("min", "max", "mean", "std", "l2", "abs_mean", "zeros", "nans", "infs")
+#: For an output of more values than this, `health` may take these columns from a sample.
+SAMPLED_ABOVE = 1 << 16
+ESTIMATED = ("mean", "std", "abs_mean", "zeros", "nans", "infs")
 
 
 def _total(mean: Any, size: Any) -> Any:

@@ -114,6 +114,12 @@ class Model:
         """Whether a layer, parameter or buffer has come or gone. Far quicker than `refresh`."""
         return self._list_members() != self._members
 
+    @property
+    def has_been_compiled(self) -> bool:
+        """Whether a layer has been compiled in place, or may have ceased to be, since `refresh`."""
+        layers = self.layers.values()
+        return self.has_compiled_parts or any(_is_compiled(each.module) for each in layers)
+
     def _list_members(self) -> list[int]:
         return list(map(id, chain.from_iterable(self._tables)))
 

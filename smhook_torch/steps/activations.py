@@ -4,17 +4,17 @@ import contextlib
 import functools
 import itertools
 import re
-import weakref
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from smhook.adapter import HEALTH, Entry, Kind, Mode, OpenStep, Plan, naming
+from smhook.adapter import HEALTH, Entry, Kind, Mode, OpenStep, Plan, naming, statistics
 from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model
 from smhook_torch.steps.job import Job
 from smhook_torch.tensors import shards
 from smhook_torch.tensors.nested import keyed_tensors_in
+from smhook_torch.tensors.sampling import Sample, sample_of
 
 INPUT, OUTPUT = "input", "output"
 OF_LAYERS = frozenset({Kind.INPUT, Kind.OUTPUT})
@@ -23,6 +23,9 @@ KINDS = OF_LAYERS | {Kind.BATCH, Kind.PREDICTION, Kind.LABEL}
 _LABEL_KEYWORDS = ("label", "labels", "target", "targets")
 #: `health` measures this many of a step's forward passes through a model.
 _HEALTH_PASSES = 4
+#: Copies and samples of this many values in all may wait for the end of a pass.
+_MOST_WAITING = 1 << 20
+_AS_IT_IS = contextlib.nullcontext()
 
 _Found = list[tuple[object, Tensor]]
 _Held = tuple[Layer, str, _Found]
@@ -44,12 +47,14 @@ class Activations:
         self._prefixed: dict[Model, bool] = {}
         self.are_selected = functools.lru_cache(maxsize=64)(self._are_selected)
         self._next_order = 0
-        #: The last output, if it was a lone tensor, and its entry.
-        self._latest: tuple[weakref.ref[Tensor], Entry] | None = None
+        #: One call for all of a pass's tensors costs little more than a call for one.
+        self._waiting: dict[Entry, Tensor | Sample] = {}
+        self._waiting_values = 0
+        self._is_in_pass = False
 
     def reset(self) -> None:
         if self._counts or self._passes:
-            self._counts, self._passes = {}, {}
+            self._counts, self._passes, self._waiting = {}, {}, {}
         self._feeds_health = True
 
     def kinds(self, step: OpenStep) -> frozenset[Kind]:
@@ -58,19 +63,23 @@ class Activations:
     def pass_began(self, layer: Layer) -> None:
         passes = self._passes[layer] = self._passes.get(layer, 0) + 1
         self._feeds_health = passes <= _HEALTH_PASSES
+        self._is_in_pass = True
+
+    def pass_ended(self) -> None:
+        self._is_in_pass = False
+        if self._waiting and (step := self._recorder.step) is not None:
+            with _unseen_by_modes():
+                self._measure_waiting(step)
 
     def capture(self, layer: Layer, side: str, value: Any) -> None:
         step = self._recorder.step
         if step is None or not (found := keyed_tensors_in(value)):
             return
-        # A mode such as selective checkpointing's would count our operations as the model's.
-        has_modes = _private.dispatch_modes()
-        with _private.no_dispatch_modes() if has_modes else contextlib.nullcontext():
-            found = [(key, _detached(tensor)) for key, tensor in found]
+        with _unseen_by_modes():
             if self._held is None:
-                self._store(step, layer, side, found, value if type(value) is Tensor else None)
+                self._store(step, layer, side, found)
             else:
-                self._hold(self._held, layer, side, found)
+                self._hold(self._held, layer, side, [(key, _detached(x)) for key, x in found])
 
     def _hold(self, held: list[_Held], layer: Layer, side: str, found: _Found) -> None:
         self._held_bytes += sum(each.numel() * each.element_size() for _, each in found)
@@ -99,38 +108,50 @@ class Activations:
         for layer, side, found in held:
             self._store(step, layer, side, found)
 
-    def _store(
-        self, step: OpenStep, layer: Layer, side: str, found: _Found, lone: Tensor | None = None
-    ) -> None:
-        latest, self._latest = self._latest, None
+    def _store(self, step: OpenStep, layer: Layer, side: str, found: _Found) -> None:
         first = self._counts.get((layer, side), 0)
         self._counts[layer, side] = first + len(found)
         plan, entries, tensors = step.plan, [], []
         is_beyond_health = not self._feeds_health and not layer.is_loss
         if is_beyond_health and not self.are_selected(plan, layer.model, with_root=True):
             return
-        for position, (key, tensor) in enumerate(found):
-            index = first + position
+        for position, (key, live) in enumerate(found):
+            index, tensor = first + position, _detached(live)
             entry = layer.entries.get((side, index)) or self._declare(
                 layer, side, index, position, key, tensor
             )
-            if plan.request(entry) is None or (is_beyond_health and not plan.is_selected(entry)):
+            request = plan.request(entry)
+            if request is None or (is_beyond_health and not plan.is_selected(entry)):
                 continue
-            if shards.is_distributed(tensor) and shards.shard_of(tensor) is not None:
+            is_plain = type(tensor) is Tensor
+            if not is_plain and shards.shard_of(tensor) is not None:
                 self._recorder.skipped(entry, "it is split over several ranks")
                 continue
-            entries.append(entry)
-            tensors.append(tensor)
+            if request.whole or not (is_plain and self._set_aside(step, entry, tensor)):
+                entries.append(entry)
+                tensors.append(tensor)
             if plan.health_due and side == OUTPUT and not layer.is_loss:
                 self._job.observers.tell("layer_output", layer, entry, tensor)
-        if entries and lone is not None:
-            is_same = latest is not None and latest[0]() is lone and _only_passes_on(layer.module)
-            if latest and is_same and step.repeat(entries[0], same_as=latest[1]):
-                self._latest = latest
-                return
-            self._latest = weakref.ref(lone), entries[0]
         if entries:
             step.capture(entries, tensors)
+        if self._waiting_values > _MOST_WAITING or not self._is_in_pass:
+            self._measure_waiting(step)
+
+    def _set_aside(self, step: OpenStep, entry: Entry, tensor: Tensor) -> bool:
+        """Keep what its statistics need, if that is little. A later layer may change it."""
+        if (size := tensor.numel()) <= statistics.SAMPLED_ABOVE:
+            self._waiting[entry] = tensor.clone()
+        elif _may_be_sampled(step, entry) and (sample := sample_of(tensor)) is not None:
+            self._waiting[entry], size = sample, len(sample.values)
+        else:
+            return False
+        self._waiting_values += size
+        return True
+
+    def _measure_waiting(self, step: OpenStep) -> None:
+        waiting, self._waiting, self._waiting_values = self._waiting, {}, 0
+        if waiting:
+            step.capture(waiting, waiting.values())
 
     def _declare(
         self, layer: Layer, side: str, index: int, position: int, key: object, tensor: Tensor
@@ -211,10 +232,16 @@ class Activations:
             self.place(model.root)
 
 
-def _only_passes_on(module: nn.Module) -> bool:
-    """Any other code might change its child's output through `.data`, which leaves no trace."""
-    is_stock = type(module) is nn.Sequential and "forward" not in vars(module)
-    return is_stock and not _private.forward_hooks(module)
+def _unseen_by_modes() -> contextlib.AbstractContextManager[object]:
+    """A mode such as selective checkpointing's would count our operations as the model's."""
+    return _private.no_dispatch_modes() if _private.dispatch_modes() else _AS_IT_IS  # type: ignore[no-any-return]
+
+
+def _may_be_sampled(step: OpenStep, entry: Entry) -> bool:
+    """Only for `health`: a user's selection is exact, and a user's probe sees the tensor."""
+    plan, is_output = step.plan, entry.info.kind in (Kind.OUTPUT, Kind.PREDICTION)
+    is_health = plan.request(entry) == (False, statistics.HEALTH) and not plan.is_selected(entry)
+    return is_output and is_health and step.viewer is None
 
 
 def _detached(tensor: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ class Forward:
                 self._tap_layers(model, wanted or model not in self._surveyed)
 
     def step_ending(self, step: OpenStep, called: set[Layer]) -> None:
+        self._activations.pass_ended()  # in case the last one raised
         self._criteria.step_ending()
         if self._steps.has_trained_unseen:
             self._search(step)
@@ -297,6 +298,7 @@ class Forward:
 
     def _after_call(self, layer: Layer, call: Call, output: Any) -> None:
         self._take_outputs(layer, output)
+        self._activations.pass_ended()
         self._criteria.model_returned(layer, output)
         self._steps.forward_ends()
         if not self._job.optimizers and self._recorder.step is not None:

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from smhook.adapter import Array, Entry, Kind, OpenStep, Plan, Recorder, naming
+from smhook.adapter import Entry, Kind, OpenStep, Plan, Recorder, naming
 from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import shards
-from smhook_torch.tensors.devices import has_room_for
+from smhook_torch.tensors.changes import Changes, has_room_for
 
 _VALUES = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
 _KINDS = _VALUES | {Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER}
@@ -32,9 +31,13 @@ class Variables:
         self._versions: list[int] = []
         self._values: list[tuple[Entry, Tensor]] | None = None
         self._gradients: dict[Variable, Entry] = {}
+        self._updates: dict[Variable, Entry] = {}
         self._taken_for: Plan | None = None
-        self._before_update: list[tuple[Entry, Variable, Tensor]] = []
-        self._borrowed: list[Array] = []
+        self._changes = Changes(recorder)
+        self._changing: list[Variable] = []
+        #: Those that were seen to be updated, so that their optimizer's state exists.
+        self._established: set[Variable] = set()
+        self._entries_changing: list[Entry] = []
 
     def add(self, model: Model) -> None:
         self.models.append(model)
@@ -45,11 +48,11 @@ class Variables:
         """Only a thorough look shows that a layer has been compiled."""
         models = self.models
         for model in models:
-            if thoroughly or model.has_changed:
+            if model.has_changed or (thoroughly and model.has_been_compiled):
                 model.refresh()
         if (versions := [model.version for model in models]) == self._versions:
             return
-        self._versions, self._values, self._gradients = versions, None, {}
+        self._versions, self._values, self._gradients, self._updates = versions, None, {}, {}
         self.identities = frozenset(id(x.tensor) for model in models for x in model.parameters)
         storable = [model for model in models if not model.is_flattened]
         self.parameters = [x for model in storable for x in model.parameters]
@@ -58,7 +61,7 @@ class Variables:
 
     def step_began(self) -> None:
         self._taken_for, self.are_incomplete = None, False
-        if self._before_update:
+        if self._changing:
             self._forget_copies()
 
     def take_weights(self, step: OpenStep) -> None:
@@ -114,40 +117,38 @@ class Variables:
 
     def remember(self, step: OpenStep, variables: Iterable[Variable]) -> None:
         """Copy the parameters whose update is wanted."""
-        wanted = [
-            (entry, variable, shards.local(variable.tensor).detach())
-            for variable in variables
-            if _can_learn(variable.tensor)
-            and step.plan.request(entry := self._entry(variable, Kind.UPDATE))
-        ]
         self._forget_copies()
-        if has_room_for([tensor for _, _, tensor in wanted]):
-            self._before_update = [(entry, x, self._copy(tensor)) for entry, x, tensor in wanted]
+        for variable in variables:
+            if _can_learn(variable.tensor):
+                entry = self._updates.get(variable)
+                if entry is None:
+                    entry = self._updates[variable] = self._entry(variable, Kind.UPDATE)
+                if step.plan.request(entry):
+                    self._changing.append(variable)
+                    self._entries_changing.append(entry)
+        tensors = [each.tensor for each in self._changing]
+        new = [x.tensor for x in self._changing if x not in self._established]
+        if has_room_for(tensors, new):
+            self._changes.remember(tensors)
         else:
+            self._entries_changing = []
             self._recorder.notice(
                 "no room for updates",
-                "Updates are not stored: the device has no room for a copy of the weights.",
+                "Some steps' updates are not stored: the device had too little room for a copy of "
+                "the weights.",
                 unseen=[Kind.UPDATE],
             )
 
     def take_updates(self, step: OpenStep) -> None:
-        pairs = [
-            (entry, torch.sub(shards.local(variable.tensor).detach(), before, out=before))
-            for entry, variable, before in self._before_update
-        ]
-        _capture(step, pairs)
+        if self._entries_changing:
+            changes = self._changes.since([each.tensor for each in self._changing])
+            step.capture(self._entries_changing, changes)
+        self._established.update(x for x in self._changing if x.tensor.grad is not None)
         self._forget_copies()
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        """On the host, into reused memory: fresh pages cost many times the copy."""
-        if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()):
-            return tensor.clone()
-        self._borrowed.append(buffer := self._recorder.commits.buffers.take(tensor.nbytes))
-        return torch.from_numpy(buffer).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
     def _forget_copies(self) -> None:
-        self._recorder.commits.buffers.give_back(self._borrowed)
-        self._before_update, self._borrowed = [], []
+        self._changes.forget()
+        self._changing, self._entries_changing = [], []
 
     def take_state(
         self, step: OpenStep, variables: Iterable[Variable], state: Mapping[Tensor, Any]

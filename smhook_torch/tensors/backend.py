@@ -4,18 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from smhook.adapter import DTYPES, Allocate, Array, Backend, Floats, Spec, reductions, statistics
+from smhook.adapter import DTYPES, Allocate, Array, Backend, Floats, Spec, statistics
 from smhook.exceptions import UnsupportedTensor
 from smhook_torch.tensors import device_statistics as on_device
-from smhook_torch.tensors import devices, shards
+from smhook_torch.tensors import devices, sampling, shards
 from smhook_torch.tensors import host_statistics as on_host
 from smhook_torch.tensors.plain import DTYPE_NAMES, plain, to_array
+from smhook_torch.tensors.sampling import Sample
 
 #: On the host, tensors of one shape up to this size are copied in one call.
 _STACKED_BYTES = 64 << 10
@@ -38,8 +40,10 @@ class TorchBackend(Backend):
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
-    def describe(self, tensor: Tensor) -> Spec:
+    def describe(self, tensor: Any) -> Spec:
         if type(tensor) not in shards.PLAIN:
+            if type(tensor) is Sample:
+                return _spec(tensor.dtype, tensor.shape)
             tensor = shards.local(tensor)
         if tensor.is_meta:
             raise UnsupportedTensor("it is on the meta device, so it has no values")
@@ -69,31 +73,43 @@ class TorchBackend(Backend):
         return copies
 
     @torch.no_grad()
-    def reduce(self, tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Any:
+    def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
         # A sparse tensor is never made dense: an embedding's gradient could fill the memory.
-        zeros = {}
-        values = []
+        zeros, samples, values, summaries = {}, {}, [], []
         for index, tensor in enumerate(tensors):
-            if tensor.is_sparse:
+            if type(tensor) is Sample:
+                values.append(tensor.values)
+                summaries += tensor.summary
+                samples[index] = tensor.shape.numel(), len(tensor.values)
+            elif tensor.is_sparse:
                 values.append(tensor.detach().coalesce().values())
                 zeros[index] = values[-1].numel(), tensor.numel() - values[-1].numel()
             else:
                 values.append(plain(tensor))
+        count = len(values)
+        values += summaries
         measured = statistics.to_measure([*columns, "mean", "abs_mean"]) if zeros else columns
-        remote = [index for index, each in enumerate(values) if not devices.is_on_host(each)]
-        if not remote:
-            return _with_zeros(on_host.measure(values, measured), zeros, measured, columns)
-        local = sorted(set(range(len(values))) - set(remote))
-        rows = np.empty((len(values), len(measured)))
-        rows[local] = on_host.measure([values[index] for index in local], measured)
-        matrices, pieces = on_device.queue([values[index] for index in remote], measured)
+
+        def of_the_tensors(rows: Floats) -> Floats:
+            if at := list(samples):
+                sizes = np.array(list(samples.values()))
+                rows[at] = sampling.estimate(sizes, rows[at], rows[count:], measured)
+            return _with_zeros(rows[:count], zeros, measured, columns)
+
+        is_local = list(map(devices.is_on_host, values))
+        if all(is_local):
+            return of_the_tensors(on_host.measure(values, measured))
+        rows, is_remote = np.empty((len(values), len(measured))), np.logical_not(is_local)
+        rows[~is_remote] = on_host.measure(list(compress(values, is_local)), measured)
+        results, merge = on_device.queue(list(compress(values, is_remote)), measured)
 
         def finish(arrays: list[Array]) -> Array:
-            numbers = np.concatenate(arrays) if arrays else np.empty(0)
-            rows[remote] = reductions.merge(len(remote), pieces, numbers, measured)
-            return _with_zeros(rows, zeros, measured, columns)
+            rows[is_remote] = merge(arrays)
+            return of_the_tensors(rows)
 
-        return _Later(matrices, finish, {devices.current_stream(x.device) for x in matrices})
+        return _Later(
+            results, finish, set(map(devices.current_stream, {x.device for x in results}))
+        )
 
     def wait(self) -> None:
         if torch.accelerator.is_available():

@@ -1,6 +1,7 @@
 """What differs between the CPU and an accelerator."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,9 +9,6 @@ from torch import Tensor
 
 #: A number on the host, or a 0-d tensor on an accelerator that nobody has waited for yet.
 Number = float | Tensor
-
-#: Copies of the weights may take this share of a device's free memory.
-_SHARE_OF_FREE_MEMORY = 0.25
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -46,14 +44,19 @@ def wait(streams: Iterable[Any]) -> None:
             stream.synchronize()
 
 
-def has_room_for(tensors: Sequence[Tensor]) -> bool:
-    needed: dict[torch.device, int] = {}
-    for tensor in tensors:
-        if tensor.is_cuda:
-            needed[tensor.device] = needed.get(tensor.device, 0) + tensor.nbytes
-    return all(size <= _SHARE_OF_FREE_MEMORY * _free_bytes(x) for x, size in needed.items())
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on the device. From memory that is not pinned, it would wait for the stream."""
+    if current_stream(device) is None:
+        return tensor.to(device)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
-def _free_bytes(device: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + cached)
+def free_bytes(device: torch.device) -> float:
+    """What this process could still allocate there."""
+    if device.type != "cuda":
+        return math.inf
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+    return float(reachable - torch.cuda.memory_allocated(device))

@@ -43,12 +43,26 @@ def _unwrapped(tensor: Tensor) -> Tensor:
     return copied
 
 
+def by_stride(tensor: Tensor) -> Tensor:
+    """With its axes in the order of memory. That is contiguous if the values fill their memory."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def flat_view(tensor: Tensor) -> Tensor:
     """The values in any order, without a copy if they fill their memory, as in channels_last."""
-    if tensor.is_contiguous():
-        return tensor.view(-1)
-    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(by_stride).contiguous().view(-1)
+    return tensor.flatten() if tensor.is_contiguous() else by_stride(tensor).contiguous().view(-1)
+
+
+def pieces_of(tensor: Tensor, most: int) -> list[Tensor]:
+    """Views of at most so many values, which hold all of the tensor's between them."""
+    if tensor.numel() <= most:
+        return [tensor]
+    if (ordered := by_stride(tensor)).is_contiguous():
+        return list(ordered.view(-1).split(most))
+    halves = tensor.chunk(2, tensor.shape.index(max(tensor.shape)))
+    return [piece for half in halves for piece in pieces_of(half, most)]
 
 
 def borrow(tensor: Tensor) -> Array:

@@ -8,9 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smhook import create_trial
-from smhook.adapter import reductions
 from smhook.values import statistics
-from smhook_torch.tensors import devices
+from smhook_torch.tensors import device_statistics, devices
 from smhook_torch.tensors.backend import TorchBackend
 from smhook_torch.tensors.norms import norm_of_norms, norms
 from smhook_torch.tensors.plain import DTYPE_NAMES
@@ -25,7 +24,7 @@ def accelerator(monkeypatch):
     transfers, start = [], devices.start_transfer
     monkeypatch.setattr(devices, "is_on_host", lambda tensor: False)
     monkeypatch.setattr(devices, "start_transfer", lambda x: transfers.append(x) or start(x))
-    monkeypatch.setattr(reductions, "PIECE", 50_000)
+    monkeypatch.setattr(device_statistics, "MATRIX_BYTES", 200_000)
     return transfers
 
 

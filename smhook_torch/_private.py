@@ -58,6 +58,7 @@ NAMES = PrivateNames(
             "foreach_norm": "torch:_foreach_norm",
             "foreach_neg": "torch:_foreach_neg",
             "foreach_add": "torch:_foreach_add_",
+            "joined": "torch._utils:_flatten_dense_tensors",
             "sparse_values": "._values()",
             "local_place": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
         },

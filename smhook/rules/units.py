@@ -19,9 +19,9 @@ _EXAMPLES = 96  # a unit that fires for one example in twenty is seldom silent o
 
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
     """For each unit, the share of its values between the bounds. NaN is another rule's matter."""
-    by_unit = np.moveaxis(values, unit_axis, -1).reshape(-1, values.shape[unit_axis])
-    with np.errstate(invalid="ignore"):
-        flat: Array = ((by_unit <= low) | (by_unit >= high)).mean(axis=0)
+    by_unit = values.swapaxes(unit_axis, -1).reshape(-1, values.shape[unit_axis])
+    is_flat = (by_unit <= low) | (by_unit >= high)
+    flat: Array = np.add.reduce(is_flat.view(np.uint8), 0, np.uint32) / len(by_unit)
     return 1 - flat
 
 
@@ -47,5 +47,5 @@ class UnitWindow:
         before = self._batches[-1][1]
         if before.shape != shares.shape or not shares.any():
             return True
-        silent = (shares == 0).mean()
-        return examples >= 16 and bool(silent > 0.9 or silent - (before == 0).mean() > 0.5)
+        active, earlier = (np.count_nonzero(x) / x.size for x in (shares, before))
+        return examples >= 16 and (active < 0.1 or earlier - active > 0.5)

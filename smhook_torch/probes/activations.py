@@ -3,17 +3,18 @@
 import bisect
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from smhook.adapter import Entry, Mode, OpenStep
+from smhook.adapter import Entry, Mode, OpenStep, statistics
 from smhook.probes import Probes, sample_units
 from smhook_torch import _private
-from smhook_torch.models.model import Layer
+from smhook_torch.models.model import Layer, Model
 from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import latest_node_number, nodes_behind
 from smhook_torch.tensors.nested import tensors_in
 from smhook_torch.tensors.plain import borrow
@@ -43,7 +44,12 @@ class Activations(Observer):
         self._unit_axis = -1
         self._last_with_parameters = -1
         self._maybe_hidden: list[Callable[[], None]] = []
+        #: Shown together after the pass, which is quicker than between its layers.
+        self._hidden: list[Callable[[], None]] = []
         self._shown: set[str] = set()
+        self._first_node = 0
+        #: For each model, how many nodes a pass made in which no function was an activation.
+        self._without_functions: dict[Model, int] = {}
 
     def layer_that_made(self, node: Any) -> Layer | None:
         """The layer whose output this node is, else the last with parameters before it."""
@@ -54,25 +60,28 @@ class Activations(Observer):
         layer = next(made, None)
         return layer if layer and not _private.children(layer.module) else next(before, layer)
 
+    def forward_began(self, call: Call) -> None:
+        self._first_node = latest_node_number()
+
     def layer_output(self, layer: Layer, entry: Entry, output: Tensor) -> None:
         step = self._recorder.step
         if step is None or step.mode is not Mode.TRAIN or not Probes.due(step):
             return
         number = latest_node_number()
+        function, unit_axis = _traits(type(layer.module))
         if _has_parameters(layer) and layer.path:
-            channels_first = _private.Convolution, _private.Norm, nn.GroupNorm
-            self._unit_axis = 1 if isinstance(layer.module, channels_first) else -1
-            self._last_with_parameters = number
-            while self._maybe_hidden:
-                self._maybe_hidden.pop(0)()
+            self._unit_axis, self._last_with_parameters = unit_axis, number
+            self._hidden += self._maybe_hidden
+            self._maybe_hidden.clear()
         self._passages.append(_Passage(number, layer, self._unit_axis))
-        function = next((x for kind, x in _MODULES.items() if isinstance(layer.module, kind)), None)
         if function and entry.name not in self._shown and _has_units(output):
-            sample = _copy_of_sample(output, self._unit_axis)
+            is_copy = output.numel() <= statistics.SAMPLED_ABOVE
+            sample = output if is_copy else sample_units(output, self._unit_axis).clone()
             show = partial(self._show, step, entry.name, function, sample, self._unit_axis, layer)
             self._maybe_hidden.append(show)
 
     def forward_ended(self, call: Call, output: Any) -> None:
+        self._show_hidden()
         step = self._recorder.step
         if self._passages and step is not None and call.module is call.model.module:
             self._maybe_hidden.clear()
@@ -82,17 +91,27 @@ class Activations(Observer):
 
     def step_ending(self, step: OpenStep) -> None:
         if self._passages:
+            self._show_hidden()
             self._passages, self._maybe_hidden, self._shown = [], [], set()
             self._unit_axis = self._last_with_parameters = -1
 
+    def _show_hidden(self) -> None:
+        hidden, self._hidden = self._hidden, []
+        for show in hidden:
+            show()
+
     def _show_functions(self, step: OpenStep, call: Call, output: Any) -> None:
+        made = latest_node_number() - self._first_node
+        if self._without_functions.get(call.model) == made:
+            return
+        self._without_functions[call.model] = made
         passages = [each for each in self._passages if each.layer.model is call.model]
         numbers = [each.node_number for each in passages]
-        nodes = list(nodes_behind(tensors_in(output).values()))
+        named = [(node, node.name()) for node in nodes_behind(tensors_in(output).values())]
         gates = {
-            x for node in nodes if node.name() == "MulBackward0" for x, _ in node.next_functions
+            x for node, name in named if name == "MulBackward0" for x, _ in node.next_functions
         }
-        found = sorted((x for x in nodes if x.name() in _NODES), key=_private.node_number)
+        found = sorted((x for x, name in named if name in _NODES), key=_private.node_number)
         counts: Counter[Layer] = Counter()
         for node in found:
             function, number = _NODES[node.name()], _private.node_number(node)
@@ -116,23 +135,27 @@ class Activations(Observer):
             if function != "relu" and node in gates:
                 continue
             counts[layer] += 1
+            self._without_functions.pop(call.model, None)
             result = _private.saved(node, "result")
             if result is not None and counts[layer] <= _MOST_PER_LAYER and _has_units(result):
                 name = f"{layer.model.name}_{layer.path}.{function}_{counts[layer] - 1}"
-                sample = _copy_of_sample(result, before.unit_axis)
-                self._show(step, name, function, sample, before.unit_axis, layer)
+                self._show(step, name, function, result, before.unit_axis, layer)
 
     def _show(
         self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, layer: Layer
     ) -> None:
         self._shown.add(name)
+        if devices.is_on_host(output) and output.dtype is torch.float32:
+            output = borrow(output)  # NumPy is quicker on small arrays
         self._probes.activation(step, name, function, output, unit_axis, **layer.place.details)
 
 
-def _copy_of_sample(output: Tensor, unit_axis: int) -> Any:
-    if output.is_cpu and output.dtype is torch.float32:  # NumPy is quicker on small arrays
-        return sample_units(borrow(output), unit_axis).copy()
-    return sample_units(output, unit_axis).clone()
+@lru_cache(maxsize=256)
+def _traits(kind: type) -> tuple[str | None, int]:
+    """Which activation such a module is, if any, and where the units of its output lie."""
+    function = next((name for each, name in _MODULES.items() if issubclass(kind, each)), None)
+    channels_first = _private.Convolution, _private.Norm, nn.GroupNorm
+    return function, 1 if issubclass(kind, channels_first) else -1
 
 
 def _has_parameters(layer: Layer) -> bool:

@@ -127,7 +127,14 @@ class Activations:
             if not is_plain and shards.shard_of(tensor) is not None:
                 self._recorder.skipped(entry, "it is split over several ranks")
                 continue
-            if request.whole or not (is_plain and self._set_aside(step, entry, tensor)):
+            is_small = is_plain and tensor.numel() <= statistics.SAMPLED_ABOVE
+            if is_small and (plan.health_due or not request.whole):
+                self._waiting[entry] = tensor = tensor.clone()  # a later layer may change it
+                self._waiting_values += tensor.numel()
+            elif is_plain and _may_be_sampled(step, entry) and (sample := sample_of(tensor)):
+                self._waiting[entry] = sample
+                self._waiting_values += len(sample.values)
+            else:
                 entries.append(entry)
                 tensors.append(tensor)
             if plan.health_due and side == OUTPUT and not layer.is_loss:
@@ -136,17 +143,6 @@ class Activations:
             step.capture(entries, tensors)
         if self._waiting_values > _MOST_WAITING or not self._is_in_pass:
             self._measure_waiting(step)
-
-    def _set_aside(self, step: OpenStep, entry: Entry, tensor: Tensor) -> bool:
-        """Keep what its statistics need, if that is little. A later layer may change it."""
-        if (size := tensor.numel()) <= statistics.SAMPLED_ABOVE:
-            self._waiting[entry] = tensor.clone()
-        elif _may_be_sampled(step, entry) and (sample := sample_of(tensor)) is not None:
-            self._waiting[entry], size = sample, len(sample.values)
-        else:
-            return False
-        self._waiting_values += size
-        return True
 
     def _measure_waiting(self, step: OpenStep) -> None:
         waiting, self._waiting, self._waiting_values = self._waiting, {}, 0

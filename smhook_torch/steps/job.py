@@ -41,7 +41,10 @@ class Observer:
         """Not called for a checkpoint's recomputation, nor for a closure's repeats."""
 
     def layer_output(self, layer: Layer, entry: Entry, output: Tensor) -> None:
-        """A detached output, the root's too, when `health` is due. It may change afterwards."""
+        """A detached output, the root's too, when `health` is due.
+
+        A plain one of up to `statistics.SAMPLED_ABOVE` values is a copy. Others may change later.
+        """
 
     def forward_ended(self, call: Call, output: Any) -> None:
         """Not called if the forward pass raised."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from smhook.adapter import Array, Floats, statistics
+from smhook_torch import _private
 from smhook_torch.tensors.plain import borrow, flat_view
 
 _SMALL = 1 << 14
@@ -28,15 +29,12 @@ _FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e16
 _ONES = np.ones(_ROW, np.float32)
 
-#: Tensors by their index, grouped by dtype and shape.
-_Alike = dict[tuple[torch.dtype, torch.Size], dict[int, Tensor]]
-
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.piece = np.empty(_PIECE, np.float32)
         self.work = np.empty(_PIECE, np.float32)
-        self.wide = np.empty(_BATCH, np.float64)
+        self.wide = np.empty(_BATCH + _SMALL, np.float64)
 
 
 _scratch = _Scratch()
@@ -46,23 +44,20 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
     """A row for each plain tensor. Call this and `norms` under `no_grad`."""
     rows = np.empty((len(tensors), len(columns)))
     is_fast = _FAST_COLUMNS.issuperset(columns)
-    small: _Alike = {}
-    hard = []
+    sizes = np.array([x.numel() * (x.dtype in _FAST_DTYPES) for x in tensors], int) * is_fast
+    small = ((sizes > 0) & (sizes <= _SMALL)).nonzero()[0]
+    hard: list[int] = (sizes == 0).nonzero()[0].tolist()
     with np.errstate(all="ignore"):
-        for index, tensor in enumerate(tensors):
-            size, dtype = tensor.numel(), tensor.dtype
-            if not is_fast or not size or dtype not in _FAST_DTYPES:
+        for index in (sizes > _SMALL).nonzero()[0].tolist():
+            if (known := _measure_large(tensors[index], columns)) is None:
                 hard.append(index)
-            elif size <= _SMALL:
-                small.setdefault((dtype, tensor.shape), {})[index] = tensor
-            elif (known := _measure_large(tensor, columns)) is not None:
-                rows[index] = [known[column] for column in columns]
             else:
-                hard.append(index)
-        for batch, sizes, values in _joined(small):
-            rows[batch], is_right = _measure_small(values, sizes, columns)
-            if not is_right.all():
-                hard += np.array(batch)[~is_right].tolist()
+                rows[index] = [known[column] for column in columns]
+        if len(small):
+            batches = _joined([tensors[index] for index in small.tolist()], sizes[small])
+            sums = np.concatenate([_sums(*batch, columns) for batch in batches], axis=1)
+            rows[small], is_right = _from_sums(sums, sizes[small], columns)
+            hard += small[~is_right].tolist()
     for index in hard:
         rows[index] = _measure_exactly(tensors[index], columns)
     return rows
@@ -74,81 +69,47 @@ def norms(tensors: Sequence[Tensor]) -> Floats:
     dtype = tensors[0].dtype
     if dtype not in _FAST_DTYPES and dtype is not torch.float64:
         return np.array([_measure_exactly(tensor, ("l2",))[0] for tensor in tensors])
-    exact = {}
-    small: _Alike = {}
-    with np.errstate(all="ignore"):
-        for index, tensor in enumerate(tensors):
-            if (size := tensor.numel()) <= _SMALL and dtype is not torch.float64:
-                small.setdefault((dtype, tensor.shape), {})[index] = tensor
-                continue
-            flat = flat_view(tensor)
-            pieces = _pieces(flat) if dtype.itemsize < 4 else [flat]
-            total = squares[index] = sum(_sum_of_squares(borrow(each)) for each in pieces)
-            if not _SAFE_LOW**2 * size < total < math.inf and flat.any():
-                (exact[index],) = _measure_exactly(tensor, ("l2",))
-        for batch, sizes, values in _joined(small):
-            wide = _widened(values)
-            squares[batch] = np.add.reduceat(np.square(wide, out=wide), _starts(sizes))
-        found = np.sqrt(squares)
-    for index, norm in exact.items():
-        found[index] = norm
-    return found
+    return measure(tensors, ("l2",))[:, 0] if len(squares) else squares
 
 
-def _joined(groups: _Alike) -> Iterator[tuple[list[int], Array, Array]]:
-    """Batches of indices, with their sizes and their values end to end, in scratch memory."""
-    memory = torch.from_numpy(_scratch.piece)
-    indices: list[int] = []
-    sizes: list[int] = []
-    end = 0
-    for (dtype, shape), group in groups.items():
-        size, keys, members = shape.numel(), list(group), list(group.values())
-        for first in range(0, len(keys), _BATCH // size):
-            chosen = slice(first, first + _BATCH // size)
-            count = len(keys[chosen])
-            if end + count * size > _BATCH:
-                yield indices, np.array(sizes), _scratch.piece[:end]
-                indices, sizes, end = [], [], 0
-            place = memory[end : end + count * size].view(count, *shape)
-            if dtype is torch.float32:
-                torch.stack(members[chosen], out=place)
-            else:
-                place.copy_(torch.stack(members[chosen]) if count > 1 else members[first])
-            indices += keys[chosen]
-            sizes += [size] * count
-            end += count * size
-    if indices:
-        yield indices, np.array(sizes), _scratch.piece[:end]
+def _joined(tensors: list[Tensor], sizes: Array) -> Iterator[tuple[Array, Array]]:
+    """Batches of their values end to end, as float32, with the place where each tensor starts."""
+    starts, first = sizes.cumsum() - sizes, 0
+    while first < len(tensors):
+        last = starts.searchsorted(starts[first] + _BATCH)
+        yield (
+            borrow(_private.joined(tensors[first:last]).float()),
+            starts[first:last] - starts[first],
+        )
+        first = last
 
 
-def _starts(sizes: Array) -> Array:
-    return sizes.cumsum() - sizes  # type: ignore[no-any-return]
-
-
-def _widened(values: Array) -> Floats:
-    wide = _scratch.wide[: values.size]
+def _sums(values: Array, starts: Array, columns: tuple[str, ...]) -> Floats:
+    """A column for each tensor, which `_from_sums` reads."""
+    wide, sums = _scratch.wide[: values.size], np.zeros((6, len(starts)))
+    sums[0], sums[1] = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    if "zeros" in columns and (is_zero := values == 0).any():
+        sums[2] = np.add.reduceat(is_zero.view(np.uint8), starts, dtype=np.uint16)
     np.copyto(wide, values)
-    return wide
-
-
-def _measure_small(values: Array, sizes: Array, columns: tuple[str, ...]) -> tuple[Floats, Array]:
-    """The rows, and which of them can be trusted."""
-    starts = _starts(sizes)
-    wide = _widened(values)
-    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-    mean = np.add.reduceat(wide, starts) / sizes
-    known: dict[str, Any] = {"min": low, "max": high, "mean": mean, "nans": 0.0, "infs": 0.0}
+    sums[3] = np.add.reduceat(wide, starts)
     if "abs_mean" in columns:
-        known["abs_mean"] = np.add.reduceat(np.abs(wide, out=wide), starts) / sizes
-    if "zeros" in columns:
-        known["zeros"] = np.add.reduceat(values == 0, starts, dtype=np.int32)
-    squares = np.add.reduceat(np.square(wide, out=wide), starts)
+        sums[4] = np.add.reduceat(np.abs(wide, out=wide), starts)
+    sums[5] = np.add.reduceat(np.square(wide, out=wide), starts)
+    return sums
+
+
+def _from_sums(sums: Floats, sizes: Array, columns: tuple[str, ...]) -> tuple[Floats, Array]:
+    """The rows, and which of them can be trusted."""
+    low, high, zeros, total, magnitude, squares = sums
+    mean = total / sizes
     variance = np.where(low == high, 0.0, squares / sizes - mean * mean)
-    known["l2"], known["std"] = np.sqrt(squares), np.sqrt(variance)
+    known: dict[str, Any] = {"min": low, "max": high, "mean": mean, "nans": 0.0, "infs": 0.0}
+    known |= {"abs_mean": magnitude / sizes, "zeros": zeros}
+    known |= {"l2": np.sqrt(squares), "std": np.sqrt(variance)}
     table = np.empty((len(sizes), len(columns)))
     for index, column in enumerate(columns):
         table[:, index] = known[column]
-    return table, np.isfinite(squares) & ((low == high) | (variance > 1e-6 * mean * mean))
+    return table, np.isfinite(squares) & ((low == high) | (variance > 1e-8 * mean * mean))
 
 
 def _pieces(flat: Tensor) -> Iterator[Tensor]:

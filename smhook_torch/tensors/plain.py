@@ -67,7 +67,8 @@ def pieces_of(tensor: Tensor, most: int) -> list[Tensor]:
 
 def borrow(tensor: Tensor) -> Array:
     """A NumPy view of a user's tensor. `Tensor.numpy` would forbid resizing it for ever."""
-    return np.from_dlpack(tensor.detach().resolve_neg())
+    is_bare = not (tensor.requires_grad or tensor.is_neg())
+    return np.from_dlpack(tensor if is_bare else tensor.detach().resolve_neg())
 
 
 def to_array(owned: Tensor) -> Array:

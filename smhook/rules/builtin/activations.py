@@ -52,12 +52,13 @@ class ActivationProbe(FedProbe):
             return
 
         def measure(sample: Array) -> None:
-            shares = responsive_share(sample.astype(np.float32), *RESPONSIVE[function], unit_axis)
+            values = sample.astype(np.float32, copy=False)
+            shares = responsive_share(values, *RESPONSIVE[function], unit_axis)
             if not function.startswith("relu"):
                 step.probe(names.SATURATED + name, 1 - shares.mean(), source=name, **place)
                 return
             window = self._windows.setdefault(name, UnitWindow()).add(shares, len(sample))
-            dead = (window < _DEAD_BELOW).mean()
+            dead = np.count_nonzero(window < _DEAD_BELOW) / window.size
             step.probe(names.DEAD + name, dead, source=name, **place)
 
         on_host(step, [sample_units(output, unit_axis)], measure)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smhook.values import statistics
-from smhook.values.info import UNKNOWN_SHAPE
+from smhook.values.info import UNKNOWN_SHAPE, Kind
 from smhook.values.statistics import Array
 from smhook.values.step import Step
 
@@ -16,7 +16,7 @@ _PIECE = 1 << 20
 #: A statistic that a device computed and one computed by the reader differ by their rounding.
 _ROUNDING = 1e-5
 _COUNTS = ("nans", "infs")
-_SPREADS = ("std", "variance", "abs_std", "abs_variance")
+_SPREADS: tuple[str, ...] = ("std", "variance", "abs_std", "abs_variance")
 #: No tolerance on the elements puts a bound on these.
 _UNBOUNDED = ("zeros", "prod", "abs_prod")
 
@@ -53,6 +53,14 @@ class Side:
     def may_have_sample_spread(self, name: str) -> bool:
         """smdebug stored the `std` of a sample under PyTorch, where ours is the population's."""
         return self._is_smdebugs and not self.is_whole(name)
+
+    def may_be_sampled(self, name: str) -> bool:
+        """Whether it is a large output that only `health` measured."""
+        step, info = self.step, self.step.infos[name]
+        is_health = "health" in info.collections and name not in (step.asked or ())
+        is_large = math.prod(step.specs[name].shape) > statistics.SAMPLED_ABOVE
+        is_output = info.kind in (Kind.OUTPUT, Kind.PREDICTION)
+        return is_output and is_large and is_health and not self.is_whole(name)
 
     def known(self, name: str, wanted: list[str]) -> dict[str, float]:
         """Those of the wanted statistics that can be had."""
@@ -93,8 +101,12 @@ def _compare_statistics(
     ]
     first_known, second_known = a.known(name, columns), b.known(name, columns)
     is_like_for_like = stored[0] == stored[1] and a.is_whole(name) == b.is_whole(name)
+    sampled = a.may_be_sampled(name), b.may_be_sampled(name)
+    is_like_for_like &= sampled[0] == sampled[1]
     rtol = tolerance.rtol if is_like_for_like else max(tolerance.rtol, _ROUNDING)
     left_out = _SPREADS if a.may_have_sample_spread(name) != b.may_have_sample_spread(name) else ()
+    if any(sampled) and (rtol or tolerance.atol):  # the samples may be of different elements
+        left_out += statistics.ESTIMATED
     shared = [x for x in first_known if x in second_known and x not in left_out]
     for column in shared:
         x, y = first_known[column], second_known[column]

@@ -1,5 +1,6 @@
 """Which units of an activation still respond to their input."""
 
+import functools
 import math
 from collections import deque
 
@@ -21,31 +22,31 @@ def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> 
     """For each unit, the share of its values between the bounds. NaN is another rule's matter."""
     by_unit = values.swapaxes(unit_axis, -1).reshape(-1, values.shape[unit_axis])
     is_flat = (by_unit <= low) | (by_unit >= high)
-    flat: Array = np.add.reduce(is_flat.view(np.uint8), 0, np.uint32) / len(by_unit)
-    return 1 - flat
+    shares: Array = np.add.reduce(~is_flat, 0, np.uint32) / len(by_unit)
+    return shares
 
 
 class UnitWindow:
     """One activation's latest batches: as few as hold enough examples to call a unit dead."""
 
     def __init__(self) -> None:
+        #: Each batch's weight, and its shares times that.
         self._batches: deque[tuple[int, Array]] = deque()
+        self._total = 0
+        #: The share of the units that responded at all in the latest.
+        self._active = 0.0
 
     def add(self, shares: Array, examples: int) -> Array:
         """Each unit's responsive share over the window."""
-        batches = self._batches
-        if batches and self._has_changed(shares, examples):
+        batches, weight = self._batches, max(examples, _EXAMPLES // 12)
+        before, self._active = self._active, np.count_nonzero(shares) / shares.size
+        # Earlier batches would hide a sudden death for some steps, and so misdate it.
+        has_died = examples >= 16 and (self._active < 0.1 or before - self._active > 0.5)
+        if has_died or not self._active or (batches and batches[-1][1].shape != shares.shape):
             batches.clear()
-        batches.append((max(examples, _EXAMPLES // 12), shares))
-        total = sum(count for count, _ in batches)
-        while total - batches[0][0] >= _EXAMPLES:
-            total -= batches.popleft()[0]
-        return np.asarray(sum(count * each for count, each in batches) / total)
-
-    def _has_changed(self, shares: Array, examples: int) -> bool:
-        """Earlier batches would hide a sudden death for some steps, and so misdate it."""
-        before = self._batches[-1][1]
-        if before.shape != shares.shape or not shares.any():
-            return True
-        active, earlier = (np.count_nonzero(x) / x.size for x in (shares, before))
-        return examples >= 16 and (active < 0.1 or earlier - active > 0.5)
+            self._total = 0
+        batches.append((weight, weight * shares))
+        self._total += weight
+        while self._total - batches[0][0] >= _EXAMPLES:
+            self._total -= batches.popleft()[0]
+        return np.asarray(functools.reduce(np.add, [each for _, each in batches]) / self._total)

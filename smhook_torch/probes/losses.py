@@ -29,6 +29,7 @@ _TAKES_LOGITS = {
 }
 _SQUASHES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 _BINARY = ("BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0")
+_OF_LOSSES = frozenset({*_TAKES_LOGITS, *_BINARY})
 
 
 class Losses(Observer):
@@ -51,7 +52,8 @@ class Losses(Observer):
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         if (step := self._job.probed_step()) is None:
             return
-        nodes = list(itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS))
+        near = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
+        nodes = [node for node in near if node.name() in _OF_LOSSES]
         self._judge_logits(step, nodes)
         self._compiled_softmaxes.clear()
         compared = [x for x in nodes if x.name() in ("NllLossBackward0", *_BINARY)]

@@ -15,6 +15,7 @@ WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "DeepSpeedEngine": "module",
 }
+TOTAL_NORM = "_get_total_norm"
 DEEPSPEED_UPDATE = "DeepSpeedEngine._take_model_step"
 LIGHTNING_STEP, LIGHTNING_LOG = "_call_strategy_hook", "_LoggerConnector.log_metrics"
 
@@ -59,6 +60,7 @@ NAMES = PrivateNames(
             "foreach_neg": "torch:_foreach_neg",
             "foreach_add": "torch:_foreach_add_",
             "joined": "torch._utils:_flatten_dense_tensors",
+            "total_norm": (f"torch.nn.utils.clip_grad:{TOTAL_NORM}", None),
             "sparse_values": "._values()",
             "local_place": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
         },
@@ -81,6 +83,12 @@ NAMES = PrivateNames(
             "schema": "._schema",
             "version": "._version",
         },
+        "Naming a batch's examples": {
+            "next_index": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
+            "batches_given": "._num_yielded",
+            "batches_asked": "._send_idx",
+            "is_in_order": "._in_order",
+        },
         "Messages between ranks": {
             "group_store": ("torch.distributed.distributed_c10d:_get_default_store", None),
         },
@@ -102,7 +110,7 @@ def __getattr__(name: str) -> Any:
     return NAMES.find(name)
 
 
-def saved(node: Any, name: str) -> Any:
+def saved(node: Any, name: str, detached: bool = True) -> Any:
     """What an autograd node keeps for the backward pass, if reading it is free of side effects.
 
     A tensor that is packed, by a checkpoint or by offloading, would be recomputed or fetched.
@@ -114,7 +122,7 @@ def saved(node: Any, name: str) -> Any:
         value = getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # freed, or changed in place: the backward pass will say so itself
         return None
-    return value if raw is None or value is None else value.detach()
+    return value if raw is None or value is None or not detached else value.detach()
 
 
 def is_compiled(function: Any) -> bool:

@@ -16,7 +16,11 @@ from smhook.capture.sink import Sink
 from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.model.mode import Mode
+from smhook.values import names
+from smhook.values.info import Kind
 from smhook.values.position import Position
+
+_WEIGHTS = frozenset({Kind.WEIGHT, Kind.BIAS})
 
 
 class Recorder(Reporter):
@@ -83,7 +87,7 @@ class Recorder(Reporter):
         self._counts = {mode: at.mode_steps.get(mode, 0) for mode in Mode}
         self._global_step, self._described = at.global_step, (-1, None)
         self._last = self.stop_reason = self.stop_request = None
-        self.selection.start(scope)
+        self.selection.start(scope, at)
         self._connect(sink, worker, scope, attempt)
         self.listeners.tell("attempt_began")
 
@@ -130,6 +134,43 @@ class Recorder(Reporter):
         else:
             self.stop_request = self.stop_request or reason
 
+    def look_closely(self, count: int, after: int = 0) -> None:
+        """Have `health` look at each of the next `count` steps of training, on this rank.
+
+        Not if the user has set its schedule, and not beyond an allowance: see `AskedLooks`.
+        `after` steps are left out first, as by a loop that knows which will be its last.
+        """
+        now = self.next_step(mode := self._training_mode)
+        for step in range(now + after, now + after + count):
+            self.selection.look_at(mode, step, now)
+
+    def look_back(self, show: Callable[[OpenStep], None]) -> None:
+        """Training is over. Unless its last step had a look, `show` adds what is still there."""
+        self.end_step()
+        step, selection, mode = self._last, self.selection, self._training_mode
+        if step is None or self._counts[mode] <= selection.first_steps.get(mode, 0):
+            return
+        # Weights that the user saved with the step are from before its update.
+        is_seen = selection.plan(mode, self._counts[mode] - 1).health_due
+        if not (is_seen or step.plan.kinds & _WEIGHTS) and (plan := selection.last_look()):
+            with self.commits.lock:
+                usual, step.plan, step.viewer = step.plan, plan, None
+                try:
+                    show(step)
+                    step.probe(names.EXTRA_LOOK, 1)
+                    step.probe(names.LAST_LOOK, 1)
+                    self.commits.add(step)
+                finally:
+                    step.plan = usual
+
+    @property
+    def _training_mode(self) -> Mode:
+        return Mode.GLOBAL if self.fixed_mode is Mode.GLOBAL else Mode.TRAIN
+
+    def next_step(self, mode: Mode) -> int:
+        """The number of the mode's first step that has not begun."""
+        return self._counts[mode] + (self.step is not None and self.step.mode is mode)
+
     # For adapters
 
     def ensure_started(self) -> None:
@@ -140,8 +181,7 @@ class Recorder(Reporter):
         """The plan of a coming step, without beginning it."""
         self.ensure_started()
         mode = self.fixed_mode or mode
-        is_open = self.step is not None and self.step.mode is mode
-        return self.selection.plan(mode, self._counts[mode] + is_open + ahead)
+        return self.selection.plan(mode, self.next_step(mode) + ahead)
 
     def begin_step(self, mode: Mode) -> OpenStep:
         """End the open step, if any, and begin the next. `mode` is the adapter's inference."""
@@ -174,6 +214,7 @@ class Recorder(Reporter):
         if self.step is not None:
             self.step.finished_at = time.monotonic()
             self.listeners.tell("step_finished", self.step)
+            self.step.send()
 
     def end_step(self) -> None:
         """Close the open step, if any. It is committed once its values are on the host."""
@@ -181,6 +222,8 @@ class Recorder(Reporter):
         if step is None:
             return
         self.listeners.tell("step_ending", step)
+        if step.plan.is_extra_look:
+            step.probe(names.EXTRA_LOOK, 1)
         with self.commits.lock:
             self.step, self._last, step.ended_at = None, step, time.time()
             self._counts[step.mode] = step.mode_step + 1

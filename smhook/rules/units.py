@@ -1,11 +1,11 @@
 """Which units of an activation still respond to their input."""
 
-import functools
 import math
 from collections import deque
 
 import numpy as np
 
+from smhook.capture.looks import WATCHFUL
 from smhook.values.statistics import Array
 
 #: Outputs beyond these bounds pass on less than 4% of the largest gradient.
@@ -16,6 +16,7 @@ RESPONSIVE = {
     "sigmoid": (0.01, 0.99),
 }
 _EXAMPLES = 96  # a unit that fires for one example in twenty is seldom silent on so many
+_FAIR_BATCH = 16
 
 
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
@@ -30,23 +31,30 @@ class UnitWindow:
     """One activation's latest batches: as few as hold enough examples to call a unit dead."""
 
     def __init__(self) -> None:
-        #: Each batch's weight, and its shares times that.
-        self._batches: deque[tuple[int, Array]] = deque()
-        self._total = 0
-        #: The share of the units that responded at all in the latest.
-        self._active = 0.0
+        self._batches: deque[tuple[int, Array, int]] = deque()
 
-    def add(self, shares: Array, examples: int) -> Array:
-        """Each unit's responsive share over the window."""
-        batches, weight = self._batches, max(examples, _EXAMPLES // 12)
-        before, self._active = self._active, np.count_nonzero(shares) / shares.size
-        # Earlier batches would hide a sudden death for some steps, and so misdate it.
-        has_died = examples >= 16 and (self._active < 0.1 or before - self._active > 0.5)
-        if has_died or not self._active or (batches and batches[-1][1].shape != shares.shape):
+    def add(self, shares: Array, examples: int, step: int = 0) -> Array:
+        """Each unit's responsive share over the window.
+
+        Where looks are far apart, old batches would hide a death for hundreds of steps. A fair
+        batch is then left to give the first sign, and the looks that follow fill the window.
+        """
+        batches = self._batches
+        if batches and self._has_changed(shares, examples):
             batches.clear()
-            self._total = 0
-        batches.append((weight, weight * shares))
-        self._total += weight
-        while self._total - batches[0][0] >= _EXAMPLES:
-            self._total -= batches.popleft()[0]
-        return np.asarray(functools.reduce(np.add, [each for _, each in batches]) / self._total)
+        batches.append((max(examples, _EXAMPLES // 12), shares, step))
+        total = sum(count for count, _, _ in batches)
+        span = WATCHFUL * math.ceil(_EXAMPLES / examples) if examples >= _FAIR_BATCH else math.inf
+        while total - batches[0][0] >= _EXAMPLES or step - batches[0][2] > span:
+            total -= batches.popleft()[0]
+        if len(batches) == 1:
+            return shares
+        return np.asarray(sum(count * each for count, each, _ in batches) / total)
+
+    def _has_changed(self, shares: Array, examples: int) -> bool:
+        """Earlier batches would hide a sudden death for some steps, and so misdate it."""
+        before = self._batches[-1][1]
+        active, earlier = (np.count_nonzero(each) / each.size for each in (shares, before))
+        if before.shape != shares.shape or not active:
+            return True
+        return examples >= _FAIR_BATCH and (active < 0.1 or earlier - active > 0.5)

@@ -41,7 +41,7 @@ _scratch = _Scratch()
 
 
 def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
-    """A row for each plain tensor. Call this and `norms` under `no_grad`."""
+    """A row for each plain tensor. Call this under `no_grad`."""
     rows = np.empty((len(tensors), len(columns)))
     is_fast = _FAST_COLUMNS.issuperset(columns)
     sizes = np.array([x.numel() * (x.dtype in _FAST_DTYPES) for x in tensors], int) * is_fast
@@ -63,24 +63,13 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
     return rows
 
 
-def norms(tensors: Sequence[Tensor]) -> Floats:
-    """The l2 norms of plain tensors of one dtype, none of them empty."""
-    squares = np.empty(len(tensors))
-    dtype = tensors[0].dtype
-    if dtype not in _FAST_DTYPES and dtype is not torch.float64:
-        return np.array([_measure_exactly(tensor, ("l2",))[0] for tensor in tensors])
-    return measure(tensors, ("l2",))[:, 0] if len(squares) else squares
-
-
 def _joined(tensors: list[Tensor], sizes: Array) -> Iterator[tuple[Array, Array]]:
     """Batches of their values end to end, as float32, with the place where each tensor starts."""
     starts, first = sizes.cumsum() - sizes, 0
     while first < len(tensors):
         last = starts.searchsorted(starts[first] + _BATCH)
-        yield (
-            borrow(_private.joined(tensors[first:last]).float()),
-            starts[first:last] - starts[first],
-        )
+        values = _private.joined(tensors[first:last]).float()
+        yield borrow(values), starts[first:last] - starts[first]
         first = last
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import smhook
+from smhook.rules.builtin import ExplodingTensor
 from smhook.values import statistics
 from smhook.values.statistics import HEALTH
 from smhook_torch.tensors import devices
@@ -114,7 +115,7 @@ def test_an_output_is_measured_as_it_was_before_the_next_layer_changed_it(route,
 def test_the_layer_that_made_one_nan_is_named_from_statistics_alone(route, out_dir):
     run(out_dir, spoilt_at=2, incidents="off")
     assert [stored(out_dir, f"{layer}_output_0", "nans", 2) for layer in "01"] == [0, 1]
-    finding = smhook.check(out_dir).findings[0]
+    (finding,) = smhook.check(out_dir, [ExplodingTensor(tensor_regex="_output_")]).findings
     assert (finding.rule, finding.step, finding.layer) == ("exploding_tensor", 2, "1")
 
 

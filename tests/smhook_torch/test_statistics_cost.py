@@ -78,7 +78,7 @@ def test_large_tensors_are_read_once_in_little_memory_and_without_float64(dtype)
 class Sum(nn.Module):
     def __init__(self, count):
         super().__init__()
-        self.weights = nn.ParameterList(torch.randn(index + 3, 4) for index in range(count))
+        self.weights = nn.ParameterList(torch.randn(index + 13, 4) for index in range(count))
 
     def forward(self, x):
         return x @ torch.cat(list(self.weights)).T

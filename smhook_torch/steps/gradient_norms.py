@@ -1,0 +1,109 @@
+"""Each parameter's gradient norm: once for an update, and before the loop clips."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from smhook.adapter import Floats, OpenStep
+from smhook_torch.models.model import Model, Variable
+from smhook_torch.tensors import shards
+from smhook_torch.tensors.norms import Norms
+
+_gradient = operator.attrgetter("grad")
+_PLANS_KEPT = 2
+
+
+class Measured(NamedTuple):
+    """The norms of the gradients that this process holds."""
+
+    #: The same list from step to step, while the same parameters have gradients.
+    variables: Sequence[Variable]
+    #: The ids of their tensors, and of those whose gradients another rank counts.
+    identities: frozenset[int]
+    replicas: Collection[int]
+    #: The first norms; the rest are in vectors on accelerators.
+    at_hand: Floats
+    remote: list[Tensor]
+    loss_scale: float | None
+
+    def then(self, step: OpenStep, use: Callable[[Floats], None]) -> None:
+        """Call `use` with the unscaled norms: now, or when the step's values have arrived."""
+        if self.remote:
+            step.on_host(self.remote, lambda *arrived: use(self._joined(arrived)))
+        else:
+            use(self._joined(()))
+
+    def wait(self) -> Floats:
+        return self._joined([each.cpu().numpy() for each in self.remote])
+
+    def _joined(self, arrived: Sequence[Floats]) -> Floats:
+        norms = np.concatenate([self.at_hand, *arrived]) if arrived else self.at_hand
+        return norms if self.loss_scale is None else norms / self.loss_scale
+
+
+class _Plan:
+    """How to measure these parameters while just the same ones have gradients."""
+
+    def __init__(self, given: Sequence[Variable]) -> None:
+        self.given = given
+        self._without = [each.tensor for each in given if each.tensor.grad is None]
+        found = {x: grad for x in given if (grad := x.tensor.grad) is not None}
+        self._norms, listed = Norms(list(found.values())), list(found)
+        self._variables = [listed[index] for index in self._norms.order]
+        self._tensors = [each.tensor for each in self._variables]
+        self._identities = frozenset(map(id, self._tensors))
+        pairs = found.items() if any(x.layer.model.is_sharded for x in found) else ()
+        self._replicas = {id(x.tensor) for x, grad in pairs if not shards.is_first_replica(grad)}
+
+    def measure(self, scale: float | None) -> Measured | None:
+        for each in self._without:
+            if each.grad is not None:
+                raise ValueError("another parameter has a gradient")
+        if not self._tensors:
+            return None
+        norms = self._norms.measure(list(map(_gradient, self._tensors)))
+        return Measured(self._variables, self._identities, self._replicas, *norms, scale)
+
+
+class GradientNorms:
+    def __init__(self, models: Sequence[Model]) -> None:
+        self._models = models
+        #: After how many backward passes an update has come before, and the passes since the last.
+        self._counts: set[int] = set()
+        self._passes = 0
+        #: By the parameters that had gradients. Optimizers that take turns each need one.
+        self._plans: list[_Plan] = []
+
+    def pass_may_be_last(self) -> bool:
+        """Counts a backward pass. Only the last one of an accumulated update need be measured."""
+        self._passes += 1
+        return self._passes in self._counts or self._passes > max(self._counts, default=0)
+
+    def passes_ended(self, in_update: bool) -> None:
+        if in_update and self._passes:
+            self._counts.add(self._passes)
+        self._passes = 0
+
+    def measure(self, variables: Sequence[Variable], scale: float | None) -> Measured | None:
+        for model in self._models:
+            if model.hides_gradients or model.is_sharded:
+                variables = [each for each in variables if _is_whole(each)]
+                break
+        for plan in self._plans:
+            if plan.given is variables or plan.given == variables:
+                try:
+                    return plan.measure(scale)
+                except Exception:  # missing, moved or resized; any other cause comes again
+                    continue
+        self._plans = [_Plan(variables), *self._plans[:_PLANS_KEPT]]
+        return self._plans[0].measure(scale)
+
+
+def _is_whole(variable: Variable) -> bool:
+    """A gradient that is still a partial sum belongs to an unfinished accumulation."""
+    if variable.layer.model.hides_gradients:
+        return False
+    return variable.tensor.grad is not None and not shards.is_partial(variable.tensor.grad)

@@ -32,12 +32,12 @@ class Signals:
 
     def gradient_norm(self, step: OpenStep, norm: Any, is_sharded: bool = False) -> None:
         """Unscaled, and before clipping. A sharded model's is that of this rank's part."""
-        entry = self._recorder.declare(names.GRADIENT_NORM, Kind.SIGNAL)
-        if is_sharded and entry.info.shard is None:
+        entry = self._recorder.declare(names.GRADIENT_NORM, Kind.SIGNAL) if is_sharded else None
+        if entry is not None and entry.info.shard is None:
             worker = self._recorder.worker
             shard = Shard((worker.rank or 0,), (worker.world_size,), is_norm=True)
             self._recorder.catalog.amend(entry, shard=shard)
-        self.store(step, entry.name, norm)
+        self.store(step, names.GRADIENT_NORM, norm)
 
     def learning_rate(self, step: OpenStep, rate: Any, optimizer: int = 0, group: int = 0) -> None:
         self.store(step, self.name_of_rate(optimizer, group), rate)
@@ -66,7 +66,7 @@ class Signals:
         kind: Kind = Kind.SIGNAL,
         dtype: str | None = None,
     ) -> None:
-        entry = self._recorder.declare(name, kind)
+        entry = self._recorder.catalog.entries.get(name) or self._recorder.declare(name, kind)
         if type(value) is not float and self._recorder.backend.owns(value):
             step.capture([entry], [value])
         else:

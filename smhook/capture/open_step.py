@@ -110,8 +110,12 @@ class OpenStep:
     def scalar(self, entry: Entry, value: float, spec: Spec = FLOAT) -> None:
         """Add a number that is already on the host; `spec` is how it reads back."""
         if self.plan.request(entry):
+            name, asked = entry.name, self.plan.asked
             with self._workspace.lock:
-                self._hold({entry.name: spec}).scalars[entry.name] = value
+                data = self._data or self._open_data()
+                data.specs[name], data.scalars[name] = spec, value
+                if asked and name in asked:
+                    self._asked[name] = asked[name]
 
     def probe(self, name: str, value: Any, **details: Any) -> None:
         """Add a probe's number. `details` are as for `Recorder.declare`."""

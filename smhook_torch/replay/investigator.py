@@ -68,7 +68,12 @@ class Investigator:
         Norms on an accelerator are waited for only if there is cause. Else they are judged later.
         """
         signals, step = self._job.signals, self._recorder.step
-        loss, measured = _on_host(signals.backpropagated), signals.norms
+        loss, measured = signals.loss, signals.norms
+        total = None if measured is None else measured.total
+        if type(loss) is float and total is not None and math.isfinite(loss + total):
+            self._first_nan.is_news(False)
+            return True
+        loss = _on_host(signals.backpropagated)
         may_wait |= self._is_wary or self._recorder.settings.may_stop or self._tape.thorough
         if step is None:
             return True

@@ -61,7 +61,8 @@ class Backward:
         wants_loss = plan.health or Kind.LOSS in plan.kinds or self._steps.progress.is_resumed
         needs_loss = wants_loss or self._criteria.is_learning
         if needs_loss and (loss := self._loss(roots, gradients, scaled)) is not None:
-            self._criteria.backward_begins(loss)
+            if not (plan.health and self._steps.progress.is_light):
+                self._criteria.backward_begins(loss)
             if plan.health and not devices.is_on_host(loss):
                 numbers = (shards.local(loss), self._signals.loss_scale)
                 self._coming = [devices.Transfer(x) for x in numbers if isinstance(x, Tensor)]
@@ -107,7 +108,7 @@ class Backward:
     def _is_ours(self, roots: Sequence[Tensor]) -> bool:
         """Whether the graph leads to a registered parameter: other models train here too."""
         identities = self._variables.identities
-        pending: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
+        pending: deque[Any] = deque(filter(None, [root.grad_fn for root in roots]))
         seen = set(pending)
         is_opaque = self._variables.are_sharded
         if is_opaque and self._steps.progress.is_training:

@@ -16,6 +16,7 @@ from smhook_torch.steps.optimizers import KnownOptimizer
 _Opening = tuple[Layer, bool, bool]
 
 _LOSS = frozenset({Kind.LOSS})
+_NUMBERS = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL})
 _NOT_TRAINING = (Mode.EVAL, Mode.PREDICT)
 _SUSPICIOUSLY_MANY_PASSES = 5000
 
@@ -39,10 +40,10 @@ class Progress:
     #: Whether passes have followed an update, for an optimizer that is expected to come.
     is_resumed: bool = False
     is_manual: bool = False
-    #: An ordinary training step of which nothing but perhaps the loss is wanted. Most steps of
-    #: a job without `health` are, so they take short cuts.
+    #: An ordinary training step of which no tensor is wanted. Most are, so they take short cuts.
     is_light: bool = False
     wants_loss: bool = False
+    has_health: bool = False
 
 
 class Steps(Listener):
@@ -85,7 +86,7 @@ class Steps(Listener):
             self.stop_if_asked()
         step = recorder.begin_step(mode)
         self.progress.is_manual = is_manual
-        if step.plan.health_due or not step.plan.kinds <= _LOSS:
+        if step.plan.health_due or not step.plan.kinds <= _NUMBERS:
             self._variables.take_weights(step)
         return step
 
@@ -105,7 +106,7 @@ class Steps(Listener):
 
     # Forward passes
 
-    def forward_begins(self, layer: Layer) -> OpenStep:
+    def forward_begins(self, layer: Layer, may_be_light: bool) -> OpenStep:
         step = self._recorder.step
         has_grad, training = torch.is_grad_enabled(), layer.module.training
         opening = (layer, has_grad, training)
@@ -128,11 +129,8 @@ class Steps(Listener):
             progress.is_training = True
             if step.mode is Mode.EVAL:
                 self._file_as_training(step)
-            elif progress.forwards == 1 and step.plan.kinds <= _LOSS and not step.plan.health:
-                is_ordinary = self._optimizers.sole is not None and not progress.backwards
-                is_followed = self._recorder.settings.may_stop or self._updates_in_backward
-                progress.is_light = is_ordinary and not is_followed
-                progress.wants_loss = bool(step.plan.kinds)
+            elif progress.forwards == 1 and may_be_light:
+                self._decide_if_light(step, opening)
         if progress.forwards == _SUSPICIOUSLY_MANY_PASSES and not self._recorder.manual:
             self._recorder.notice(
                 "endless step",
@@ -141,6 +139,20 @@ class Steps(Listener):
                 with_hook="If the loop's steps are not detected, use `with hook.step():`.",
             )
         return step
+
+    def _decide_if_light(self, step: OpenStep, opening: _Opening) -> None:
+        progress, plan = self.progress, step.plan
+        if plan.health:
+            is_usual = self._was_last_updated and self._led_to_training.get(opening)
+            is_quiet = plan.kinds <= _NUMBERS and not plan.health_due
+            if not (is_usual and is_quiet and self._signals.sees_backward):
+                return
+        elif not plan.kinds <= _LOSS:
+            return
+        is_ordinary = self._optimizers.sole is not None and not progress.backwards
+        is_followed = self._recorder.settings.may_stop or self._updates_in_backward
+        progress.is_light, progress.has_health = is_ordinary and not is_followed, plan.health
+        progress.wants_loss = bool(plan.kinds)
 
     def forward_ends(self) -> None:
         recorder, step = self._recorder, self._recorder.step
@@ -219,7 +231,7 @@ class Steps(Listener):
         """In place of `backward_begins`, for a pass of which nothing is wanted."""
         progress = self.progress
         progress.is_light &= not (is_scaled or progress.updated)
-        if not progress.is_light or progress.wants_loss:
+        if not progress.is_light or progress.wants_loss or progress.has_health:
             return False
         progress.backwards += 1
         progress.awaits_backward = False
@@ -229,9 +241,10 @@ class Steps(Listener):
         """In place of `update_begins`. `plain` is the job's one optimizer, with no closure."""
         progress = self.progress
         progress.is_light &= plain is not None and not progress.updated
-        if progress.is_light:
-            progress.updated.append(plain)
-        return progress.is_light
+        if not progress.is_light or progress.has_health:
+            return False
+        progress.updated.append(plain)
+        return True
 
     def was_updated_by(self, known: KnownOptimizer | None) -> None:
         self.progress.updated.append(known)
@@ -281,7 +294,7 @@ class Steps(Listener):
         self._updates_in_backward |= during is not None
         if step is None:
             return self.begin(Mode.TRAIN)
-        if progress.is_manual:
+        if progress.is_manual or (progress.is_light and not progress.updated):
             return step
         held = self._activations.take_held()
         is_same_pass = during is not None and during == progress.updated_during
@@ -313,7 +326,6 @@ class Steps(Listener):
 
     def step_began(self, step: OpenStep) -> None:
         self._signals.reset()
-        self._signals.meter.passes_ended(in_update=False)
         self._activations.reset()
         self._variables.step_began()
         self.progress = Progress()
@@ -326,6 +338,7 @@ class Steps(Listener):
             if progress.wants_loss:
                 self._signals.store_loss(step)
                 self._signals.explain_missing_loss(step, was_updated=True)
+            self._job.observers.tell("step_ending", step)
             return
         progress.is_light, self._is_ending = False, True
         try:

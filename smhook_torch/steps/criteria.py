@@ -57,6 +57,10 @@ class Criteria:
     # Terms
 
     def hear(self, function: LossFunction, args: Any, kwargs: Any, result: Any) -> None:
+        target = args[1] if len(args) > 1 else kwargs.get("target")
+        may_be_nan = type(target) is Tensor and target.is_floating_point() and is_grad_enabled()
+        if may_be_nan and self._recorder.settings.health and not is_not_a_real_pass():
+            self._signals.targets.append(target)
         if not self._steps.progress.is_light:
             self._follow(function, args, kwargs, result)
 
@@ -65,9 +69,6 @@ class Criteria:
     ) -> None:
         if self._job.is_suspended or is_not_a_real_pass() or not _is_readable(result):
             return
-        target = args[1] if len(args) > 1 else kwargs.get("target")
-        if result.grad_fn is not None and _is_readable(target):
-            self._signals.targets.append(target.detach())
         if not (self._learns_from(result) or self._needs_a_loss):
             return
         mean = function.mean_of(args, kwargs, result)

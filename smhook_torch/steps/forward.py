@@ -62,6 +62,7 @@ class Forward:
         self._outermost: Layer | None = None
         self._before = recorder.guard("following a forward pass", self._before_call)
         self._after = recorder.guard("following a forward pass", self._after_call)
+        self._tell = recorder.guard("following a forward pass", job.observers.tell)
         self._before_layer = recorder.guard("capturing a layer's inputs", self._take_inputs)
         self._after_layer = recorder.guard("capturing a layer's outputs", self._take_outputs)
 
@@ -219,6 +220,8 @@ class Forward:
             self._job.marks.phase_ends()
         if self._passing or not self._steps.progress.is_light:
             self._after(layer, call, output)
+        elif self._steps.progress.has_health:
+            self._tell("forward_ended", call, output)
         return output
 
     def _on_layer(self, tap: Tap, compiling: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -261,11 +264,12 @@ class Forward:
             can_be_eager = bool(wrappers) and not any(
                 getattr(each.dynamo_ctx, "fullgraph", True) for each in wrappers
             )
-        step = self._steps.forward_begins(layer)
+        step = self._steps.forward_begins(layer, may_be_light=not self._passing)
+        call.compiled = model.has_compiled_parts or model in self._compiled
         if self._steps.progress.is_light and not self._passing:
+            self._job.observers.tell("forward_began", call)
             return False
         self.on_pass()
-        call.compiled = self._is_compiled(model)
         self.prepare(step)
         if not KINDS.isdisjoint(self._activations.kinds(step)):
             self._activations.pass_began(layer)

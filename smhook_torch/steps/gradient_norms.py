@@ -10,7 +10,7 @@ from torch import Tensor
 from smhook.adapter import Floats, OpenStep
 from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import shards
-from smhook_torch.tensors.norms import Norms
+from smhook_torch.tensors.norms import Norms, norm_of_norms
 
 _gradient = operator.attrgetter("grad")
 _PLANS_KEPT = 2
@@ -24,24 +24,25 @@ class Measured(NamedTuple):
     #: The ids of their tensors, and of those whose gradients another rank counts.
     identities: frozenset[int]
     replicas: Collection[int]
-    #: The first norms; the rest are in vectors on accelerators.
+    #: The first norms, unscaled; the rest are in vectors on accelerators.
     at_hand: Floats
     remote: list[Tensor]
     loss_scale: float | None
+    #: The norm of all, if all are at hand.
+    total: float | None
 
     def then(self, step: OpenStep, use: Callable[[Floats], None]) -> None:
         """Call `use` with the unscaled norms: now, or when the step's values have arrived."""
         if self.remote:
             step.on_host(self.remote, lambda *arrived: use(self._joined(arrived)))
         else:
-            use(self._joined(()))
+            use(self.at_hand)
 
     def wait(self) -> Floats:
         return self._joined([each.cpu().numpy() for each in self.remote])
 
     def _joined(self, arrived: Sequence[Floats]) -> Floats:
-        norms = np.concatenate([self.at_hand, *arrived]) if arrived else self.at_hand
-        return norms if self.loss_scale is None else norms / self.loss_scale
+        return np.concatenate([self.at_hand, *(x / (self.loss_scale or 1) for x in arrived)])
 
 
 class _Plan:
@@ -64,8 +65,10 @@ class _Plan:
                 raise ValueError("another parameter has a gradient")
         if not self._tensors:
             return None
-        norms = self._norms.measure(list(map(_gradient, self._tensors)))
-        return Measured(self._variables, self._identities, self._replicas, *norms, scale)
+        at_hand, remote = self._norms.measure(list(map(_gradient, self._tensors)))
+        at_hand = at_hand / scale if scale else at_hand
+        norms = at_hand, remote, scale, None if remote else norm_of_norms(at_hand)
+        return Measured(self._variables, self._identities, self._replicas, *norms)
 
 
 class GradientNorms:
@@ -73,19 +76,19 @@ class GradientNorms:
         self._models = models
         #: After how many backward passes an update has come before, and the passes since the last.
         self._counts: set[int] = set()
-        self._passes = 0
+        self.passes = 0
         #: By the parameters that had gradients. Optimizers that take turns each need one.
         self._plans: list[_Plan] = []
 
     def pass_may_be_last(self) -> bool:
         """Counts a backward pass. Only the last one of an accumulated update need be measured."""
-        self._passes += 1
-        return self._passes in self._counts or self._passes > max(self._counts, default=0)
+        self.passes += 1
+        return self.passes in self._counts or self.passes > max(self._counts, default=0)
 
-    def passes_ended(self, in_update: bool) -> None:
-        if in_update and self._passes:
-            self._counts.add(self._passes)
-        self._passes = 0
+    def update_came(self) -> None:
+        if self.passes:
+            self._counts.add(self.passes)
+        self.passes = 0
 
     def measure(self, variables: Sequence[Variable], scale: float | None) -> Measured | None:
         for model in self._models:

@@ -1,6 +1,7 @@
 """The numbers of a step: its loss, gradient norm, learning rates and loss scale."""
 
 import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -17,6 +18,7 @@ from smhook_torch.tensors.devices import Number
 from smhook_torch.tensors.norms import norm_of_norms
 
 _RECORD_IT = "Call hook.record_loss(loss) to store it."
+_is_sharded = operator.attrgetter("is_sharded")
 
 
 class LossOrigin(IntEnum):
@@ -48,20 +50,22 @@ class StepSignals:
         self.stored = Signals(recorder)
         self._loss_dtype = "float32"
         self._is_stored = True
-        self._sees_backward = False
+        self.sees_backward = False
         self.meter = GradientNorms(models)
         #: Each is given an update's unscaled norms once they are on the host: perhaps steps later,
         #: and on another thread, but before their step is committed.
         self.on_norms: list[Callable[[OpenStep, Sequence[Variable], Floats], None]] = []
+        #: The targets that loss functions were given since the last backward pass.
+        self.targets: deque[Tensor] = deque(maxlen=16)
         self.reset()
 
     def reset(self) -> None:
+        self.targets.clear()
+        self.meter.passes = 0
         #: The open step's loss so far.
         self.loss: Number | None = None
         #: As of the latest backward pass, if it was measured: on every rank, under `health`.
         self.norms: Measured | None = None
-        #: The targets that loss functions were given since the last backward pass.
-        self.targets: deque[Tensor] = deque(maxlen=16)
         #: The scaler that scaled the open step's loss, and the scale that it used.
         self.scaler: torch.amp.GradScaler | None = None
         self.loss_scale: Number | None = None
@@ -79,7 +83,7 @@ class StepSignals:
     def needs_a_loss(self, is_training: bool) -> bool:
         """Whether it is wanted, and no backward pass can be counted on to show it."""
         step = self._recorder.step
-        if step is None or (self._sees_backward and is_training):
+        if step is None or (self.sees_backward and is_training):
             return False
         return step.plan.health or Kind.LOSS in step.plan.kinds
 
@@ -100,7 +104,7 @@ class StepSignals:
     def add_loss(self, source: LossOrigin, value: Any, dtype: torch.dtype | None = None) -> None:
         number, earlier = as_number(value), self._losses.get(source)
         self._losses[source] = number if earlier is None else add(earlier, number)
-        self._sees_backward |= source is LossOrigin.BACKWARD
+        self.sees_backward |= source is LossOrigin.BACKWARD
         dtype = value.dtype if isinstance(value, Tensor) else dtype
         self._loss_dtype = "float64" if dtype in (None, torch.float64) else "float32"
         self._total_up()
@@ -126,7 +130,7 @@ class StepSignals:
                 unseen=[Kind.LOSS],
                 with_hook=_RECORD_IT,
             )
-        elif step.mode is Mode.EVAL and self._sees_backward:
+        elif step.mode is Mode.EVAL and self.sees_backward:
             self._recorder.notice(
                 "no evaluation loss",
                 f"Evaluation step {step.global_step} has no `loss`: it was not seen to compute "
@@ -166,10 +170,12 @@ class StepSignals:
         def count(norms: Floats) -> None:
             for call in self.on_norms:
                 call(step, measured.variables, norms)
+            total = measured.total
             if counted is not measured.identities or measured.replicas:
                 ids = [id(each.tensor) for each in measured.variables]
-                norms = norms[[each in counted and each not in measured.replicas for each in ids]]
-            self._add_norm(step, parts, norm_of_norms(norms))
+                norms = norms[[x in counted and x not in measured.replicas for x in ids]]
+                total = None
+            self._add_norm(step, parts, norm_of_norms(norms) if total is None else total)
 
         measured.then(step, count)
 
@@ -180,15 +186,16 @@ class StepSignals:
     def _add_norm(self, step: OpenStep, parts: list[float], part: Any) -> None:
         parts.append(float(part))
         if Kind.SIGNAL in step.plan.kinds:
-            is_sharded = any(each.is_sharded for each in self._models)
-            self.stored.gradient_norm(step, norm_of_norms(parts), is_sharded)
+            total = norm_of_norms(parts) if parts[1:] else parts[0]
+            self.stored.gradient_norm(step, total, any(map(_is_sharded, self._models)))
 
     # The optimizer's and the scaler's
 
     def store_learning_rates(self, step: OpenStep, groups: Sequence[Any], optimizer: int) -> None:
         for index, group in enumerate(groups):
             if (rate := group.get("lr")) is not None:
-                self.stored.learning_rate(step, as_number(rate), optimizer, index)
+                rate = rate if type(rate) is float else as_number(rate)
+                self.stored.learning_rate(step, rate, optimizer, index)
 
     def store_scaling(self, step: OpenStep, was_skipped: bool | Tensor) -> None:
         if self.loss_scale is not None:

@@ -111,7 +111,7 @@ class Updates:
         if step.plan.health and (in_backward or signals.norms is None):
             unscale = scale if scale is None or signals.loss_scale is None else signals.loss_scale
             signals.measure_gradients(owned if in_backward else variables.parameters, unscale)
-        signals.meter.passes_ended(in_update=True)
+        signals.meter.update_came()
         self._note(step, known, is_skipped, overflow if is_unread else None)
         if is_skipped:
             self._finish()
@@ -150,7 +150,7 @@ class Updates:
     def note_unseen(self, known: KnownOptimizer | None, is_skipped: bool) -> None:
         """An update, or a skipped one, that is already over."""
         step = self._steps.update_begins(known)
-        self._signals.meter.passes_ended(in_update=False)
+        self._signals.meter.passes = 0
         self._note(step, known, is_skipped)
         if not is_skipped:
             self._variables.take_updates(step)

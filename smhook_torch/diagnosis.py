@@ -38,8 +38,7 @@ class Diagnosis(Listener):
             self._replicas.begin(step)
 
     def step_ended(self, step: Step) -> None:
-        if step.blocks:
-            self._spikes.probe.looked(step)
+        self._spikes.probe.step_ended(step)
 
     def _make_parts(self) -> None:
         job, probes = self._job, self._probes

@@ -10,6 +10,7 @@ from smhook.format.records import MALFORMED
 from smhook.reader import query
 from smhook.reader.timeline import Timeline
 from smhook.report.numbers import OUTPUTS, UNREADABLE
+from smhook.report.spikes import spike_of
 from smhook.rules import Finding
 from smhook.rules.profiled import RULES as PROFILER_RULES
 from smhook.values.info import Kind, TensorInfo
@@ -61,8 +62,15 @@ def of_step(finding: Finding, timeline: Timeline) -> dict[str, Any]:
                 facts["Made by"] = ", at ".join(filter(None, maker))
                 batch += _kept_of_batch(incident)
                 rows += _replayed(incident.get("layers", []))
-    facts["Batch"] = "; ".join(batch) or "not saved at this step"
-    return {"facts": {label: text for label, text in facts.items() if text}, "rows": rows}
+    spike = spike_of(finding, timeline)
+    facts["Batch"] = (
+        "; ".join(filter(None, [*batch, spike.get("batch")])) or "not saved at this step"
+    )
+    return {
+        "facts": {label: text for label, text in facts.items() if text},
+        "rows": rows,
+        "spike": spike,
+    }
 
 
 def _saved(finding: Finding, timeline: Timeline) -> tuple[list[str], list[Sequence[Any]]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from smhook.values.names import LEARNING_RATE
 from smhook.values.spread import Jump
 from smhook.values.statistics import Floats
 from smhook.values.step import Step
@@ -65,13 +66,14 @@ def moved_layers(
             "since": steps[-lasted[x]],
             "usual": float(level[x]),
             "norm": float(norms[-1, x]),
+            "course": [[at, float(f"{y:.3g}")] for at, y in zip(steps, norms[:, x], strict=True)],
         }
         for x in moved[:_MOST_LAYERS]
     ]
 
 
 def rescaled_weights(
-    norms: Mapping[str, float], step: int, looks: Sequence[Step]
+    norms: Mapping[str, float], step: int, rate: float, looks: Sequence[Step]
 ) -> list[dict[str, Any]]:
     """Those that have grown or shrunk since their last look, beyond what its update could do."""
     found, unseen = [], set(norms)
@@ -80,9 +82,11 @@ def rescaled_weights(
         updated, updates = look.table([f"update/{name}" for name in names], ["l2"])
         pace = dict(zip(updated, updates[:, 0], strict=True))
         unseen.difference_update(names)
+        rate_then = look.scalars.get(LEARNING_RATE, 0.0)
+        steps = (step - look.mode_step) * max(1.0, rate / rate_then if rate_then else 1.0)
         for name, (old,) in zip(names, before.tolist(), strict=True):
             new = norms[name]
-            reach = 3 * (step - look.mode_step) * pace.get(f"update/{name}", 0.0)
+            reach = 3 * steps * pace.get(f"update/{name}", 0.0)
             if old > 0 and abs(new - old) > reach and not 1 / _RESCALED < new / old < _RESCALED:
                 place = {"name": name, "layer": look.infos[name].layer, "since": look.mode_step}
                 found.append({**place, "before": old, "norm": new})

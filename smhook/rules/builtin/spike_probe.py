@@ -47,6 +47,7 @@ class SpikeProbe:
         self._ring: deque[_Norms] = deque(maxlen=_RING)
         self._sparse: deque[_Norms] = deque(maxlen=_RING)
         self._looks: deque[Step] = deque(maxlen=4)
+        self._rate = 0.0
         self._allowance = Allowance(_STEPS_FOR_A_SPIKE)
         #: For the loss and for the norm: the step that was last noted, and its value.
         self._noted: dict[Spread, tuple[int, float]] = {}
@@ -71,6 +72,7 @@ class SpikeProbe:
         if not (stands_out(spread.latest, spread.first) and self._is_news(spread, now, size)):
             return None
         self._await_norms(step, now)
+        self.wants_weights = now
         if self._recorder.scope is Scope.ALL:
             self._recorder.look_closely(_LOOKS)
         step.note(names.SPIKE, of=now, loss=list(spread.latest), first_loss=spread.first)
@@ -100,16 +102,17 @@ class SpikeProbe:
             self._note_norms(step, now)
             self.wants_weights = now
 
-    def looked(self, step: Step) -> None:
-        """A step that has statistics."""
-        if is_training(step):
+    def step_ended(self, step: Step) -> None:
+        self._rate = step.scalars.get(names.LEARNING_RATE, self._rate)
+        if step.blocks and is_training(step):
             self._looks.append(replace(step, tensors={}))
 
     def weights(self, step: OpenStep, measure: Callable[[], Mapping[str, float]]) -> None:
         """`measure` gives each parameter's l2 norm, as this rank stores it."""
         of, self.wants_weights = self.wants_weights, None
         looks = [each for each in self._looks if of is not None and each.global_step < of]
-        if looks and (changed := evidence.rescaled_weights(measure(), step.mode_step, looks)):
+        changed = looks and evidence.rescaled_weights(measure(), step.mode_step, self._rate, looks)
+        if changed:
             step.note(names.SPIKE, of=of, weights=changed)
 
     def _is_news(self, spread: Spread, now: int, size: float) -> bool:
@@ -121,7 +124,6 @@ class SpikeProbe:
         return True
 
     def _await_norms(self, step: OpenStep, of: int) -> None:
-        self.wants_weights = of
         with self._recorder.commits.lock:
             if self._ring and self._ring[-1].global_step == step.global_step:
                 self._note_norms(step, of)

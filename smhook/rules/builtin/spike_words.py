@@ -14,11 +14,15 @@ def listed(items: Sequence[object], total: int = 0) -> str:
 
 
 def of_rows(facts: Facts) -> Iterator[str]:
-    if not (rows := facts.get("rows")):
-        return
-    count, carriers, others = rows["count"], rows["carriers"], rows["other_loss"]
+    rows = facts.get("rows", {})
+    count, carriers, others = rows.get("count", 0), rows.get("carriers"), rows.get("other_loss")
     if not carriers:
-        yield from [f"No few of the batch's {count} rows carry it."] * (count >= 4)
+        yield from [f"It is spread over the batch's {count} rows."] * (count >= 4)
+        for batch in facts.get("batches", ()):
+            if batch["position"] == facts["position"]:
+                indices = batch["indices"]
+                which = f", with the indices {listed(indices[:4], len(indices))}" if indices else ""
+                yield f"That is batch {batch['position']} of the loader's epoch{which}."
         return
     named = sorted(rows["worst"][: min(carriers, _MOST_ROWS)], key=lambda each: each["row"])
     numbers, theirs = listed([each["row"] for each in named], carriers), rows["their_loss"]
@@ -40,7 +44,7 @@ def of_layers(facts: Facts, step: int | None) -> Iterator[str]:
         first, *others = weights
         yield (
             f"{first['name']} is {first['norm'] / first['before']:.3g} times its size at step "
-            f"{first['since']}, which the updates until then cannot explain."
+            f"{first['since']}, which its updates cannot explain."
         )
         if others:
             names = listed([each["name"] for each in others[:_MOST_LAYERS]], len(others))
@@ -50,6 +54,6 @@ def of_layers(facts: Facts, step: int | None) -> Iterator[str]:
         first = [each for each in layers if each["since"] == since][:_MOST_LAYERS]
         names = listed([f"{x['layer']} ({x['norm'] / x['usual']:.3g} times)" for x in first])
         if since == step:
-            yield f"No layer's gradient moved before this step; it rose most in {names}."
+            yield f"Gradients rose on this step and not before, most in {names}."
         else:
             yield f"Gradients rose first in {names}, from step {since}."

@@ -87,7 +87,7 @@ class LossSpike(Rule):
         self._climb: Climb[Step] = Climb()
         self._open: list[_Spike] = []
         #: What the probe has noted of the latest climb.
-        self._of_climb: dict[str, Any] = {}
+        self._of_climb: words.Facts = {}
         self._latest = (-1, 0.0)
         #: The largest norm so far, and the largest rate before the loss began to climb.
         self._peak_norm = self._peak_rate = 0.0
@@ -173,11 +173,8 @@ class LossSpike(Rule):
             for spike in self._open:
                 if (spike.step.global_step, spike.step.worker) == (data["of"], step.worker):
                     spike.facts.update(data)
-            if (began := self._climb.began) and began.global_step == data["of"]:
-                self._of_climb = {**self._of_climb, **data} if self._is_of(began) else dict(data)
-
-    def _is_of(self, began: Step) -> bool:
-        return bool(self._of_climb.get("of") == began.global_step)
+            if data["of"] < step.global_step and "layers" in data:
+                self._of_climb = data
 
     # Judgement
 
@@ -215,7 +212,7 @@ class LossSpike(Rule):
         if not is_meant and self._is_plain(spike, loss):
             if is_felt:
                 return "warning"
-            if is_clean and not spike.is_chiefs:
+            if is_clean:
                 return "info"
         return "info" if spike.is_record and spike.count >= _SETTLED and not is_meant else None
 
@@ -262,7 +259,7 @@ class LossSpike(Rule):
             text += f" The gradient norm went from about {best.norm:.3g} to {now.norm:.3g}."
         if now.rate > 1.5 * best.rate:
             text += f" The learning rate rose from {best.rate:.2g} to {now.rate:.2g}."
-        facts = self._of_climb if self._is_of(began) else {}
+        facts = self._of_climb if self._of_climb.get("of") == began.global_step else {}
         return self.finding(
             began,
             " ".join([text, *words.of_layers(facts, None)]),
@@ -313,7 +310,7 @@ def _cause_of(spike: _Spike) -> _Cause:
     began_before = any(x["since"] < spike.step.mode_step for x in facts.get("layers", ()))
     began_before |= is_high_beside and spike.is_chiefs
     data, weights = "This points to the data: ", "This points to the weights: "
-    if facts.get("weights") and not spike.rate_jump:
+    if facts.get("weights") and not (spike.rate_jump or began_before):
         return _Cause("rescaled", "This points to the weights, and not to the data.")
     if spike.has_passed and (spike.of_rows("is_clean") or not began_before):
         return _Cause("data", f"{data}the next batch's loss was {spike.later[0][0]:.3g}.")

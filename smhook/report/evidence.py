@@ -63,14 +63,10 @@ def of_step(finding: Finding, timeline: Timeline) -> dict[str, Any]:
                 batch += _kept_of_batch(incident)
                 rows += _replayed(incident.get("layers", []))
     spike = spike_of(finding, timeline)
-    facts["Batch"] = (
-        "; ".join(filter(None, [*batch, spike.get("batch")])) or "not saved at this step"
-    )
-    return {
-        "facts": {label: text for label, text in facts.items() if text},
-        "rows": rows,
-        "spike": spike,
-    }
+    batch += filter(None, [spike.get("batch")])
+    facts["Batch"] = "; ".join(batch) or "not saved at this step"
+    known = {label: text for label, text in facts.items() if text}
+    return {"facts": known, "rows": rows, "spike": spike}
 
 
 def _saved(finding: Finding, timeline: Timeline) -> tuple[list[str], list[Sequence[Any]]]:

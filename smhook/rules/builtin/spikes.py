@@ -91,6 +91,7 @@ class LossSpike(Rule):
         self._latest = (-1, 0.0)
         #: The largest norm so far, and the largest rate before the loss began to climb.
         self._peak_norm = self._peak_rate = 0.0
+        self._thawed_at = -math.inf
         self._is_in_doubt = False
 
     def observe(self, step: Step) -> Finding | None:
@@ -104,6 +105,7 @@ class LossSpike(Rule):
         for spike in self._open:
             spike.later += [(loss, step.mode_step)] * spike.is_chiefs
         norm = step.scalars.get(names.GRADIENT_NORM, math.nan)
+        before = max(self._latest[1], self._loss.rise)
         self._suspect(step, loss, norm)
         if step.notes:
             self._read_notes(step)
@@ -114,9 +116,14 @@ class LossSpike(Rule):
             return finding
         # The jump may be a teacher's first refresh, which only the next look will show.
         self._is_in_doubt &= not step.blocks
-        # By then it is also clear that it did not end in a NaN.
-        is_due = self._loss.count >= self._open[0].count + LAG and not self._is_in_doubt
-        return self._judge(self._loss.count - LAG) if is_due else None
+        if self._is_in_doubt:
+            return None
+        # A loss that still explodes may end in a NaN, which should lead. Otherwise a spike that is
+        # sure must not wait, or its symptoms would.
+        explodes = self._latest[1] > 2 * before
+        sure = (x for x in self._open if x.facts.get("weights") or not explodes)
+        ready = [x.count for x in sure if x.count < self._loss.count or x.facts.get("weights")]
+        return self._judge(self._loss.count - LAG, max(ready, default=0))
 
     def conclude(self) -> Finding | None:
         self.skip_reason = self.context.loss_moves
@@ -173,17 +180,19 @@ class LossSpike(Rule):
             for spike in self._open:
                 if (spike.step.global_step, spike.step.worker) == (data["of"], step.worker):
                     spike.facts.update(data)
+            if data.get("thawed"):
+                self._thawed_at = step.global_step
             if data["of"] < step.global_step and "layers" in data:
                 self._of_climb = data
 
     # Judgement
 
-    def _judge(self, up_to: int) -> Finding | None:
-        """Settle the spikes that came in the first so many steps."""
+    def _judge(self, up_to: int, if_sure: int = 0) -> Finding | None:
+        """Settle the spikes that came in the first `up_to` steps, and a warning up to `if_sure`."""
         verdicts = [(x, severity) for x in self._open if (severity := self._severity(x))]
         self._open = [each for each in self._open if each.count > up_to]
         verdicts.sort(key=lambda each: each[1] == "info")
-        if not verdicts or verdicts[0][0].count > up_to:
+        if not verdicts or verdicts[0][0].count > max(up_to, if_sure * (verdicts[0][1] != "info")):
             return None
         spike, severity = verdicts[0]
         if severity != "info":
@@ -198,13 +207,16 @@ class LossSpike(Rule):
         loss = loss._replace(value=loss.level + spike.share * loss.size)
         if spike.facts.get("weights") and loss.size > max(loss.rise, 0.2 * abs(loss.level)):
             return "warning"
-        is_meant = bool(rate_jump and rate_jump.is_restart) or bool(spike.facts.get("thawed"))
-        is_clean = spike.of_rows("is_clean")
+        is_meant = bool(rate_jump and rate_jump.is_restart)
+        is_meant |= spike.step.global_step - self._thawed_at <= 4 * LAG
+        is_clean, is_smooth = spike.of_rows("is_clean"), is_steady(loss.level, loss.jitter)
         is_felt = norm is not None and norm.size > max(
             (0.25 if is_clean else 1.0) * norm.level, 3 * norm.jitter
         )
+        # Rows that stand so far out of a steady loss are proof, whatever the gradient does.
+        is_felt |= bool(is_clean and is_smooth and loss.size > 2 * self.threshold * loss.rise)
         if self._is_gross(spike, loss, is_meant):
-            is_tail = not is_steady(loss.level, loss.jitter) and loss.size < 100 * loss.rise
+            is_tail = not is_smooth and loss.size < 100 * loss.rise
             is_one_example = is_tail and spike.of_rows("carriers") == 1
             if spike.is_chiefs:
                 return "info" if is_one_example and spike.has_passed else "warning"
@@ -322,6 +334,7 @@ def _cause_of(spike: _Spike) -> _Cause:
         return _Cause("weights", f"{weights}it had begun to build before this batch.")
     if spike.of_rows("is_clean"):
         return _Cause("data", f"{data}the same weights gave the other rows their usual loss.")
-    if len(spike.later) > 1 and spike.facts:
-        return _Cause(None, "It lasted, so the weights were hurt or the data changed for longer.")
+    if spike.later and spike.facts:
+        after = f"The next batch's loss was {spike.later[0][0]:.3g}"
+        return _Cause(None, f"{after}, so the weights were hurt, or the data is still like this.")
     return _Cause(None)

@@ -574,8 +574,10 @@ def test_a_loop_of_manual_steps_can_evaluate_after_it_was_stopped(out_dir):
     model = seeded()
     ((x, y),) = batches(1)
     with hook_on(out_dir, model, on_finding="stop") as hook:
-        with pytest.raises(smhook.StopTraining), hook.step():
+        with hook.step():
             (F.cross_entropy(model(x), y) * torch.nan).backward()
+        with pytest.raises(smhook.StopTraining), hook.step():
+            model(x)
         with torch.no_grad():
             model.eval()(x)
     assert modes_of(create_trial(out_dir)) == "TE"

@@ -573,11 +573,9 @@ def test_a_batch_through_two_models_is_one_step(out_dir, calls_eval):
 def test_a_loop_of_manual_steps_can_evaluate_after_it_was_stopped(out_dir):
     model = seeded()
     ((x, y),) = batches(1)
-    with hook_on(out_dir, model, on_finding="stop") as hook:
-        with hook.step():
-            (F.cross_entropy(model(x), y) * torch.nan).backward()
+    with hook_on(out_dir, model, on_finding="stop", rules=True) as hook:
         with pytest.raises(smhook.StopTraining), hook.step():
-            model(x)
+            (F.cross_entropy(model(x), y) * torch.nan).backward()
         with torch.no_grad():
             model.eval()(x)
     assert modes_of(create_trial(out_dir)) == "TE"

@@ -79,3 +79,16 @@ def test_a_sign_at_the_end_is_not_passed(out_dir):
     run = Run(out_dir, rules=["dead_relu"])
     assert train(run, dying(run, 0.8), steps=210) == []
     assert "from step 200 on" in skipped(run.finish())["dead_relu"]
+
+
+@pytest.mark.parametrize("is_mixed", [True, False])
+def test_two_classes_that_seem_mixed_get_more_examples(out_dir, is_mixed):
+    run, labels = Run(out_dir, rules=["confusion"]), np.arange(20) % 4
+    predicted = np.where((labels < 2) & (np.arange(20) < 10) & is_mixed, 1 - labels, labels)
+    looked = []
+    for number in range(290):
+        if (step := run.begin(1.0)).plan.health_due:
+            run.probes.classes(step, labels, np.eye(4)[predicted])
+            looked.append(number)
+    assert [x.rule for x in run.finish().findings] == ["confusion"] * is_mixed
+    assert looked[10:] == (list(range(25, 290, 25)) if is_mixed else [25, 50, 100, 200])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
 from smhook.rules.confusion import MOST_CLASSES, confusion_matrix
@@ -25,6 +26,7 @@ from smhook.values.statistics import Array
 from smhook.values.step import Step
 
 _FEWEST_SAMPLES = 100
+_MOST_DOUBTS = 16  # a pair that stays mixed must not use up the looks of all rules
 _NO_LABELS = "the labels may be a network's own choices, and not data"
 #: Looks before a verdict inside the job: data may be sorted, and models learn. Where looks are
 #: rare, half as many do for the first one, from the step given.
@@ -205,6 +207,7 @@ class Confusion(Rule):
 
     def start(self) -> None:
         self._counts = {Mode.TRAIN: _Counts(), Mode.EVAL: _Counts()}
+        self._doubts = 0
 
     def observe(self, step: Step) -> Iterator[Finding]:
         labels = _first(step, Kind.LABEL, self.labels_collection, self.labels)
@@ -218,6 +221,13 @@ class Confusion(Rule):
             counts.add(step, matrix)
             if counts.is_due(step, *_CONFUSION_SETTLED):
                 yield from self._judge(counts)
+            elif self._is_in_doubt(counts):
+                self._doubts += 1
+                self.context.look_again(step, WATCHFUL)
+
+    def _is_in_doubt(self, counts: _Counts) -> bool:
+        may_ask = counts.looks > FIRST_LOOKS and self._doubts < _MOST_DOUBTS
+        return may_ask and _has_a_mixed_pair(counts.later_half())
 
     def conclude(self) -> Iterator[Finding]:
         trained = self._counts[Mode.TRAIN].last
@@ -271,6 +281,14 @@ class Confusion(Rule):
         either_way = (wrong + matrix[mistaken, actual], total + totals[mistaken])
         is_mixed_up |= wrong > 0.25 * total and _bounds(*either_way)[0] > 0.25
         return bool(is_common and is_mixed_up)
+
+
+def _has_a_mixed_pair(matrix: Array) -> bool:
+    """The first sign, on too few examples to be sure: two classes swap, and the rest are known."""
+    totals = matrix.sum(axis=1)
+    swapped = np.triu(matrix + matrix.T, 1)
+    is_mixed = (swapped >= 4) & (swapped > 0.25 * np.add.outer(totals, totals))
+    return any(_knows_the_rest(matrix, *pair) for pair in np.argwhere(is_mixed).tolist())
 
 
 def _knows_the_rest(matrix: Array, *pair: int) -> bool:

@@ -129,7 +129,9 @@ def test_an_accelerator_sends_the_loss_ahead_and_all_else_in_one_transfer(accele
             optimizer.step()
             losses.append(loss.item())
         assert hook.flush() and len(accelerator) == 2 * 12
-    assert len(accelerator) == 25  # the final weights, by which a checkpoint is known again
+    # The final weights, by which a checkpoint is known again; and for the last look, whether the
+    # weights are still the training's, whether the gradients are sound, and the statistics.
+    assert len(accelerator) == 2 * 12 + 1 + 3
     trial = create_trial(out_dir)
     assert series(trial, "loss") == losses
     gradients = [parameter.grad for parameter in model.parameters()]

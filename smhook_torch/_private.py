@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from smhook.adapter import PrivateNames
 
 #: `Module.__call__` defers to what an instance has in the slot, else to the plain call.
@@ -57,12 +59,17 @@ NAMES = PrivateNames(
         },
         "Measuring some tensors": {
             "foreach_norm": "torch:_foreach_norm",
-            "foreach_neg": "torch:_foreach_neg",
-            "foreach_add": "torch:_foreach_add_",
-            "joined": "torch._utils:_flatten_dense_tensors",
             "total_norm": (f"torch.nn.utils.clip_grad:{TOTAL_NORM}", None),
             "sparse_values": "._values()",
             "local_place": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+        },
+        "Measuring many tensors in one call": {
+            "joined": (
+                "torch._utils:_flatten_dense_tensors",
+                lambda tensors: torch.cat([each.flatten() for each in tensors]),
+            ),
+            "foreach_neg": ("torch:_foreach_neg", lambda tensors: [-each for each in tensors]),
+            "foreach_add": ("torch:_foreach_add_", lambda *both: [*map(torch.Tensor.add_, *both)]),
         },
         "Reading the loss from its graph": {
             "node_number": "._sequence_nr()",

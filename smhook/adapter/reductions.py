@@ -81,32 +81,35 @@ def merge(
     tensors: int, pieces: Sequence[tuple[int, int]] | Array, rows: Floats, columns: Sequence[str]
 ) -> Floats:
     """A row for each tensor. For each of `rows`, `pieces` has its tensor's number and its size."""
-    merged = np.tile(statistics.measure(np.empty(0), columns), (tensors, 1))
     owners, sizes = np.asarray(pieces, int).reshape(-1, 2).T
-    order = np.flatnonzero(sizes)
-    if not len(order):
-        return merged
-    order = order[np.argsort(owners[order], kind="stable")]
-    filled, starts, counts = np.unique(owners[order], return_index=True, return_counts=True)
-    parts = dict(zip(to_measure(columns), np.asarray(rows, np.float64)[order].T, strict=True))
-    share = sizes[order] / np.repeat(np.add.reduceat(sizes[order], starts), counts)
-    has_nan = np.add.reduceat(parts["nans"], starts) > 0
-
-    def mean_of(means: Floats) -> Any:
-        low, high = np.minimum.reduceat(means, starts), np.maximum.reduceat(means, starts)
-        return np.where(low == high, low, np.add.reduceat(share * means, starts))
-
-    def combined(column: str) -> Any:
-        if column in _COMBINED_BY:
-            return _COMBINED_BY[column].reduceat(parts[column], starts)
-        mean = mean_of(means := parts[column.replace("std", "mean")])
-        if column.endswith("mean"):
-            return mean
-        spreads = np.sqrt(share) * np.hypot(parts[column], means - np.repeat(mean, counts))
-        return np.where(np.isfinite(mean), np.hypot.reduceat(spreads, starts), math.nan)
-
-    with np.errstate(all="ignore"):
-        for index, column in enumerate(columns):
-            is_spoilt = has_nan & (column not in _COUNTS)
-            merged[filled, index] = np.where(is_spoilt, math.nan, combined(column))
+    counts = np.bincount(owners[sizes > 0], minlength=tensors)
+    merged = np.empty((tensors, len(columns)))
+    if not counts.all():
+        merged[:] = statistics.measure(np.empty(0), columns)
+    if len(filled := counts.nonzero()[0]):
+        order = owners.argsort(kind="stable")
+        order = order[sizes[order] > 0]
+        parts = dict(zip(to_measure(columns), np.asarray(rows, float)[order].T, strict=True))
+        with np.errstate(all="ignore"):
+            known = _combine(parts, sizes[order], counts[filled])
+        merged[filled] = np.array([known[column] for column in columns]).T
     return merged
+
+
+def _combine(parts: dict[str, Floats], sizes: Array, counts: Array) -> dict[str, Floats]:
+    """`parts` has the pieces' statistics, tensor after tensor, and `counts` how many each has."""
+    starts = counts.cumsum() - counts
+    share = sizes / np.add.reduceat(sizes, starts).repeat(counts)
+    known = {x: by.reduceat(parts[x], starts) for x, by in _COMBINED_BY.items() if x in parts}
+    for mean, std in (("mean", "std"), ("abs_mean", "abs_std")):
+        if (means := parts.get(mean)) is not None:
+            low, high = np.minimum.reduceat(means, starts), np.maximum.reduceat(means, starts)
+            known[mean] = np.where(low == high, low, np.add.reduceat(share * means, starts))
+        if std in parts:
+            spreads = np.hypot(parts[std], parts[mean] - known[mean].repeat(counts))
+            known[std] = np.hypot.reduceat(np.sqrt(share) * spreads, starts)
+            known[std][~np.isfinite(known[mean])] = math.nan
+    if (has_nan := known["nans"] > 0).any():
+        for column in known.keys() - _COUNTS:
+            known[column][has_nan] = math.nan
+    return known

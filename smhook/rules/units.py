@@ -22,9 +22,9 @@ _FAIR_BATCH = 16
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
     """For each unit, the share of its values between the bounds. NaN is another rule's matter."""
     by_unit = values.swapaxes(unit_axis, -1).reshape(-1, values.shape[unit_axis])
-    is_flat = (by_unit <= low) | (by_unit >= high)
-    shares: Array = np.add.reduce(~is_flat, 0, np.uint32) / len(by_unit)
-    return shares
+    is_flat = by_unit <= low if high == math.inf else (by_unit <= low) | (by_unit >= high)
+    flat: Array = np.add.reduce(is_flat, 0, np.uint32) / len(by_unit)
+    return 1 - flat
 
 
 class UnitWindow:

@@ -48,8 +48,8 @@ class Activations(Observer):
         self._hidden: list[Callable[[], None]] = []
         self._shown: set[str] = set()
         self._first_node = 0
-        #: For each model, how many nodes a pass made in which no function was an activation.
-        self._without_functions: dict[Model, int] = {}
+        #: A model's counts of nodes and of outputs, in a pass where no function was an activation.
+        self._without_functions: dict[Model, tuple[int, int]] = {}
 
     def layer_that_made(self, node: Any) -> Layer | None:
         """The layer whose output this node is, else the last with parameters before it."""
@@ -101,7 +101,7 @@ class Activations(Observer):
             show()
 
     def _show_functions(self, step: OpenStep, call: Call, output: Any) -> None:
-        made = latest_node_number() - self._first_node
+        made = latest_node_number() - self._first_node, len(self._passages)
         if self._without_functions.get(call.model) == made:
             return
         self._without_functions[call.model] = made

@@ -34,10 +34,9 @@ class Variables:
         self._updates: dict[Variable, Entry] = {}
         self._taken_for: Plan | None = None
         self._changes = Changes(recorder)
-        self._changing: list[Variable] = []
-        #: Those that were seen to be updated, so that their optimizer's state exists.
-        self._established: set[Variable] = set()
-        self._entries_changing: list[Entry] = []
+        self._changing: dict[Entry, Variable] = {}
+        #: Those that have come to an update, so that their optimizer's state exists.
+        self._updated: set[Variable] = set()
 
     def add(self, model: Model) -> None:
         self.models.append(model)
@@ -118,20 +117,21 @@ class Variables:
     def remember(self, step: OpenStep, variables: Iterable[Variable]) -> None:
         """Copy the parameters whose update is wanted."""
         self._forget_copies()
+        wanted: dict[Entry, Variable] = {}
         for variable in variables:
             if _can_learn(variable.tensor):
                 entry = self._updates.get(variable)
                 if entry is None:
                     entry = self._updates[variable] = self._entry(variable, Kind.UPDATE)
                 if step.plan.request(entry):
-                    self._changing.append(variable)
-                    self._entries_changing.append(entry)
-        tensors = [each.tensor for each in self._changing]
-        new = [x.tensor for x in self._changing if x not in self._established]
-        if has_room_for(tensors, new):
+                    wanted[entry] = variable
+        tensors = [each.tensor for each in wanted.values()]
+        new = [x for x in wanted.values() if x not in self._updated and x.tensor.grad is not None]
+        self._updated.update(new)
+        if has_room_for(tensors, [each.tensor for each in new]):
             self._changes.remember(tensors)
+            self._changing = wanted
         else:
-            self._entries_changing = []
             self._recorder.notice(
                 "no room for updates",
                 "Some steps' updates are not stored: the device had too little room for a copy of "
@@ -140,15 +140,13 @@ class Variables:
             )
 
     def take_updates(self, step: OpenStep) -> None:
-        if self._entries_changing:
-            changes = self._changes.since([each.tensor for each in self._changing])
-            step.capture(self._entries_changing, changes)
-        self._established.update(x for x in self._changing if x.tensor.grad is not None)
-        self._forget_copies()
+        if changing := self._changing:
+            step.capture(changing, self._changes.since([x.tensor for x in changing.values()]))
+            self._forget_copies()
 
     def _forget_copies(self) -> None:
         self._changes.forget()
-        self._changing, self._entries_changing = [], []
+        self._changing = {}
 
     def take_state(
         self, step: OpenStep, variables: Iterable[Variable], state: Mapping[Tensor, Any]

@@ -35,8 +35,9 @@ class Variables:
         self._taken_for: Plan | None = None
         self._changes = Changes(recorder)
         self._changing: dict[Entry, Variable] = {}
-        #: Those that have come to an update, so that their optimizer's state exists.
+        #: Those that have been updated, so that their optimizer's state exists; and those about to.
         self._updated: set[Variable] = set()
+        self._new: list[Variable] = []
 
     def add(self, model: Model) -> None:
         self.models.append(model)
@@ -127,7 +128,7 @@ class Variables:
                     wanted[entry] = variable
         tensors = [each.tensor for each in wanted.values()]
         new = [x for x in wanted.values() if x not in self._updated and x.tensor.grad is not None]
-        self._updated.update(new)
+        self._new = new
         if has_room_for(tensors, [each.tensor for each in new]):
             self._changes.remember(tensors)
             self._changing = wanted
@@ -140,6 +141,7 @@ class Variables:
             )
 
     def take_updates(self, step: OpenStep) -> None:
+        self._updated.update(self._new)
         if changing := self._changing:
             step.capture(changing, self._changes.since([x.tensor for x in changing.values()]))
             self._forget_copies()

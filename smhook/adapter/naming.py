@@ -54,7 +54,12 @@ class Place:
 
     @property
     def details(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("layer", "layer_type", "model", "order")}
+        return {
+            "layer": self.layer,
+            "layer_type": self.layer_type,
+            "model": self.model,
+            "order": self.order,
+        }
 
     def declare(self, recorder: Recorder, name: str, kind: Kind, **more: Any) -> Entry:
         if name not in self._entries:

@@ -21,10 +21,16 @@ _FAIR_BATCH = 16
 
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
     """For each unit, the share of its values between the bounds. NaN is another rule's matter."""
-    by_unit = values.swapaxes(unit_axis, -1).reshape(-1, values.shape[unit_axis])
-    is_flat = by_unit <= low if high == math.inf else (by_unit <= low) | (by_unit >= high)
-    flat: Array = np.add.reduce(is_flat, 0, np.uint32) / len(by_unit)
-    return 1 - flat
+    shares: Array = responsive_shares(values[None], low, high, unit_axis)[0]
+    return shares
+
+
+def responsive_shares(stack: Array, low: float, high: float, unit_axis: int) -> Array:
+    """A row of `responsive_share` for each of a stack of outputs."""
+    by_unit = stack.swapaxes(unit_axis % (stack.ndim - 1) + 1, -1)
+    by_unit = by_unit.reshape(len(stack), -1, by_unit.shape[-1])
+    flat: Array = np.add.reduce((by_unit <= low) | (by_unit >= high), 1, np.uint32)
+    return 1 - flat / by_unit.shape[1]
 
 
 class UnitWindow:
@@ -54,7 +60,8 @@ class UnitWindow:
     def _has_changed(self, shares: Array, examples: int) -> bool:
         """Earlier batches would hide a sudden death for some steps, and so misdate it."""
         before = self._batches[-1][1]
-        active, earlier = (np.count_nonzero(each) / each.size for each in (shares, before))
+        active = np.count_nonzero(shares) / shares.size
         if before.shape != shares.shape or not active:
             return True
+        earlier = np.count_nonzero(before) / before.size
         return examples >= _FAIR_BATCH and (active < 0.1 or earlier - active > 0.5)

@@ -15,14 +15,15 @@ _ROWS = 1024
 
 def sample_units(output: Any, unit_axis: int) -> Any:
     """Some units of an activation, for some examples and at some positions."""
-    shape = tuple(output.shape)
-    if len(shape) == 2 and unit_axis % 2:  # the usual case, which is worth a short cut
-        return output[_spread(shape[0], _EXAMPLES), _spread(shape[1], _UNITS)]
+    return output[unit_slices(tuple(output.shape), unit_axis)]
+
+
+def unit_slices(shape: Sequence[int | None], unit_axis: int) -> tuple[slice, ...]:
     unit_axis %= len(shape)
     positions = [axis for axis in range(1, len(shape)) if axis != unit_axis]
     limits = dict.fromkeys(positions, _each(_POSITIONS, positions))
     limits |= {0: _EXAMPLES // 2 if positions else _EXAMPLES, unit_axis: _UNITS}
-    return output[tuple(_spread(size, limits[axis]) for axis, size in enumerate(shape))]
+    return tuple(_spread(size, limits[axis]) for axis, size in enumerate(shape))
 
 
 def sample_batch(batch: Any) -> Any:

@@ -2,8 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +16,13 @@ from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import latest_node_number, nodes_behind
 from smhook_torch.tensors.nested import tensors_in
-from smhook_torch.tensors.plain import borrow
 from smhook_torch.tensors.shards import PLAIN
 
 _MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _NODES = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
 _MOST_PER_LAYER = 4
+#: So many samples take up to 6 MB.
+_MOST_TOGETHER = 24
 
 
 class _Passage(NamedTuple):
@@ -34,6 +34,15 @@ class _Passage(NamedTuple):
     unit_axis: int
 
 
+class _Activation(NamedTuple):
+    name: str
+    layer: Layer
+    function: str
+    unit_axis: int
+    #: Its output or a sample of that, which nothing will change.
+    values: Tensor
+
+
 class Activations(Observer):
     """An activation is hidden if a layer with parameters runs after it in the same model."""
 
@@ -43,9 +52,9 @@ class Activations(Observer):
         self._passages: list[_Passage] = []
         self._unit_axis = -1
         self._last_with_parameters = -1
-        self._maybe_hidden: list[Callable[[], None]] = []
-        #: Shown together after the pass, which is quicker than between its layers.
-        self._hidden: list[Callable[[], None]] = []
+        self._maybe_hidden: list[_Activation] = []
+        #: They are shown after the pass, those of one shape together.
+        self._hidden: list[_Activation] = []
         self._shown: set[str] = set()
         self._first_node = 0
         #: A model's counts of nodes and of outputs, in a pass where no function was an activation.
@@ -71,34 +80,51 @@ class Activations(Observer):
         function, unit_axis = _traits(type(layer.module))
         if _has_parameters(layer) and layer.path:
             self._unit_axis, self._last_with_parameters = unit_axis, number
-            self._hidden += self._maybe_hidden
-            self._maybe_hidden.clear()
+            while self._maybe_hidden:
+                self._add_hidden(step, self._maybe_hidden.pop(0))
         self._passages.append(_Passage(number, layer, self._unit_axis))
         if function and entry.name not in self._shown and _has_units(output):
-            is_copy = output.numel() <= statistics.SAMPLED_ABOVE
-            sample = output if is_copy else sample_units(output, self._unit_axis).clone()
-            show = partial(self._show, step, entry.name, function, sample, self._unit_axis, layer)
-            self._maybe_hidden.append(show)
+            if output.numel() > statistics.SAMPLED_ABOVE:
+                output = sample_units(output, self._unit_axis).clone()
+            activation = _Activation(entry.name, layer, function, self._unit_axis, output)
+            self._maybe_hidden.append(activation)
 
     def forward_ended(self, call: Call, output: Any) -> None:
-        self._show_hidden()
         step = self._recorder.step
         if self._passages and step is not None and call.module is call.model.module:
             self._maybe_hidden.clear()
             if call.model.name not in self._shown and torch.is_grad_enabled():
                 self._shown.add(call.model.name)
                 self._show_functions(step, call, output)
+        if step is not None:
+            self._show_hidden(step)
 
     def step_ending(self, step: OpenStep) -> None:
         if self._passages:
-            self._show_hidden()
+            self._show_hidden(step)
             self._passages, self._maybe_hidden, self._shown = [], [], set()
             self._unit_axis = self._last_with_parameters = -1
 
-    def _show_hidden(self) -> None:
+    def _add_hidden(self, step: OpenStep, activation: _Activation) -> None:
+        self._hidden.append(activation)
+        if len(self._hidden) >= _MOST_TOGETHER:
+            self._show_hidden(step)
+
+    def _show_hidden(self, step: OpenStep) -> None:
         hidden, self._hidden = self._hidden, []
-        for show in hidden:
-            show()
+        alike: dict[object, dict[str, _Activation]] = {}
+        for each in hidden:
+            values = each.values
+            key = each.function, each.unit_axis, values.shape, values.dtype, values.device
+            alike.setdefault(key, {})[each.name] = each
+            self._shown.add(each.name)
+        for group in (list(each.values()) for each in alike.values()):
+            _, _, function, unit_axis, first = group[0]
+            stack: Any = torch.stack([each.values for each in group], out=first.new_empty(0))
+            if devices.is_on_host(stack) and stack.dtype is torch.float32:
+                stack = stack.numpy()  # which is measured at once, with no second copy
+            places = {each.name: each.layer.place.details for each in group}
+            self._probes.activation.stacked(step, places, function, stack, unit_axis)
 
     def _show_functions(self, step: OpenStep, call: Call, output: Any) -> None:
         made = latest_node_number() - self._first_node, len(self._passages)
@@ -139,15 +165,8 @@ class Activations(Observer):
             result = _private.saved(node, "result")
             if result is not None and counts[layer] <= _MOST_PER_LAYER and _has_units(result):
                 name = f"{layer.model.name}_{layer.path}.{function}_{counts[layer] - 1}"
-                self._show(step, name, function, result, before.unit_axis, layer)
-
-    def _show(
-        self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, layer: Layer
-    ) -> None:
-        self._shown.add(name)
-        if devices.is_on_host(output) and output.dtype is torch.float32:
-            output = borrow(output)  # NumPy is quicker on small arrays
-        self._probes.activation(step, name, function, output, unit_axis, **layer.place.details)
+                sample = sample_units(result, before.unit_axis)
+                self._add_hidden(step, _Activation(name, layer, function, before.unit_axis, sample))
 
 
 @lru_cache(maxsize=256)
@@ -165,7 +184,7 @@ def _has_parameters(layer: Layer) -> bool:
 
 def _has_units(output: Tensor) -> bool:
     is_plain = type(output) in PLAIN and output.layout is torch.strided and not output.is_nested
-    return is_plain and output.dim() >= 2 and output.is_floating_point()
+    return is_plain and output.dim() >= 2 and output.is_floating_point() and output.numel() > 0
 
 
 def _common_parent(first: Layer, second: Layer) -> Layer:

@@ -2,8 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,10 @@ from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
 from smhook.rules.probe import FedProbe, on_host
 from smhook.rules.rule import SelectingRule
 from smhook.rules.table import is_chosen
-from smhook.rules.units import RESPONSIVE, UnitWindow, responsive_share
+from smhook.rules.units import RESPONSIVE, UnitWindow, responsive_share, responsive_shares
 from smhook.values import names
 from smhook.values.info import Kind, TensorInfo
-from smhook.values.samples import sample_units
+from smhook.values.samples import sample_units, unit_slices
 from smhook.values.statistics import Array
 from smhook.values.step import Step
 
@@ -33,6 +35,9 @@ _OF_A_LAYER = (Kind.INPUT, Kind.OUTPUT, Kind.CUSTOM)
 _PROBED_BOUNDS = (-2.3, 2.3, -4.6, 4.6)
 _DEAD_BELOW = 0.01
 
+#: By an output's name.
+_Places = Mapping[str, Mapping[str, Any]]
+
 
 class ActivationProbe(FedProbe):
     """The output of a hidden activation, on a training step.
@@ -43,26 +48,38 @@ class ActivationProbe(FedProbe):
 
     def __init__(self) -> None:
         super().__init__()
-        self._windows: dict[str, UnitWindow] = {}
+        self._windows: dict[str, UnitWindow] = defaultdict(UnitWindow)
 
     def __call__(
         self, step: OpenStep, name: str, function: str, output: Any, unit_axis: int, **place: Any
     ) -> None:
-        if step.mode is not Mode.TRAIN or len(output.shape) < 2 or 0 in tuple(output.shape):
-            return
+        if step.mode is Mode.TRAIN and len(output.shape) >= 2 and 0 not in tuple(output.shape):
+            measure = partial(self._measure, step, {name: place}, function, unit_axis)
+            on_host(step, [sample_units(output, unit_axis)], lambda sample: measure(sample[None]))
 
-        def measure(sample: Array) -> None:
-            values = sample.astype(np.float32, copy=False)
-            shares = responsive_share(values, *RESPONSIVE[function], unit_axis)
-            if not function.startswith("relu"):
-                step.probe(names.SATURATED + name, 1 - shares.mean(), source=name, **place)
-                return
-            window = self._windows.setdefault(name, UnitWindow())
-            shares = window.add(shares, len(sample), step.mode_step)
-            dead = np.count_nonzero(shares < _DEAD_BELOW) / shares.size
-            step.probe(names.DEAD + name, dead, source=name, **place)
+    def stacked(
+        self, step: OpenStep, places: _Places, function: str, outputs: Any, unit_axis: int
+    ) -> None:
+        """Several of one shape, along a new first axis. That costs little more than one does."""
+        samples = outputs[(slice(None), *unit_slices(tuple(outputs.shape)[1:], unit_axis))]
+        on_host(step, [samples], partial(self._measure, step, places, function, unit_axis))
 
-        on_host(step, [sample_units(output, unit_axis)], measure)
+    def _measure(
+        self, step: OpenStep, places: _Places, function: str, unit_axis: int, samples: Array
+    ) -> None:
+        values = samples.astype(np.float32, copy=False)
+        shares = responsive_shares(values, *RESPONSIVE[function], unit_axis)
+        if function.startswith("relu"):
+            windows = (self._windows[name] for name in places)
+            lately = [
+                window.add(each, values.shape[1], step.mode_step)
+                for window, each in zip(windows, shares, strict=True)
+            ]
+            prefix, found = names.DEAD, (np.array(lately) < _DEAD_BELOW).mean(axis=1)
+        else:
+            prefix, found = names.SATURATED, 1 - shares.mean(axis=1)
+        for (name, place), share in zip(places.items(), found.tolist(), strict=True):
+            step.probe(prefix + name, share, source=name, **place)
 
 
 def _probed(step: Step, prefix: str) -> dict[str, float]:

@@ -64,4 +64,4 @@ class UnitWindow:
         if before.shape != shares.shape or not active:
             return True
         earlier = np.count_nonzero(before) / before.size
-        return examples >= _FAIR_BATCH and (active < 0.1 or earlier - active > 0.5)
+        return examples >= _FAIR_BATCH and bool(active < 0.1 or earlier - active > 0.5)

@@ -77,7 +77,8 @@ class Activations(Observer):
         if step is None or step.mode is not Mode.TRAIN or not Probes.due(step):
             return
         number = latest_node_number()
-        function, unit_axis = _traits(type(layer.module))
+        kind: type = type(layer.module)
+        function, unit_axis = _traits(kind)
         if _has_parameters(layer) and layer.path:
             self._unit_axis, self._last_with_parameters = unit_axis, number
             while self._maybe_hidden:

@@ -1,17 +1,20 @@
 """Whether what the model does feeds back into its loss, so that the loss need not fall."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from smhook.adapter import Mode, OpenStep
+from smhook.adapter import Array, Mode, OpenStep
 from smhook.probes import Motion, Probes
 from smhook_torch.probes.objective import Objective
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Job, Observer
+from smhook_torch.tensors import devices
 
 _FIRST_LOOKS = 10
+_WEIGHTS_LOOKED_AT = 1024
 _GROWN = 1.5
 _MANY = 4  # a few coefficients of a loss's terms are no returns
 
@@ -32,8 +35,12 @@ class Feedback(Observer):
         if (classes := objective.classes) is not None:
             self._probes.cross_entropy(step, classes)
         self._summands = max(self._summands, objective.count_summands())
-        if self._reinforces(objective.weights_of_likelihoods()):
-            self._motion = "choices"
+        if weights := [each for each in objective.weights_of_likelihoods() if each.numel()]:
+            device = next((x.device for x in weights if not x.is_cpu), weights[0].device)
+            values = torch.cat([each.flatten().float().to(device) for each in weights])
+            summary = torch.stack([*values.aminmax(), values.sum()])
+            judge = functools.partial(self._judge_weights, step)
+            devices.when_known(step, [summary, values[:_WEIGHTS_LOOKED_AT]], judge)
 
     def step_ending(self, step: OpenStep) -> None:
         if step.mode is not Mode.TRAIN or self._job.probed_step() is None:
@@ -51,15 +58,14 @@ class Feedback(Observer):
         if self._motion or may_move:
             self._probes.moving_loss(step, self._motion)
 
-    def _reinforces(self, weights: Sequence[Tensor]) -> bool:
+    def _judge_weights(self, step: OpenStep, summary: Array, values: Array) -> None:
+        if not self._motion and self._reinforces(summary, values):
+            self._motion = "choices"
+            self._probes.moving_loss(step, self._motion)  # on a device, the step has ended by now
+
+    def _reinforces(self, summary: Array, values: Array) -> bool:
         """A policy gradient weights the likelihood of the model's own choices by how they paid."""
-        if not weights:
-            return False
-        device = next((x.device for x in weights if not x.is_cpu), weights[0].device)
-        values = torch.cat([x.flatten().float().to(device) for x in weights])
-        if not len(values):
-            return False
-        low, high, total = torch.stack([*values.aminmax(), values.sum()]).tolist()
+        low, high, total = summary.tolist()
         # No weight of a label is negative; one of a choice is, if it paid less than expected.
         if len(values) >= _MANY and low < 0 < high:
             return True
@@ -68,4 +74,4 @@ class Feedback(Observer):
             return False
         if self._survey.draws_from_outputs:
             return True
-        return self._survey.passes.has_episodes and len(values.unique()) >= _MANY
+        return self._survey.passes.has_episodes and len(set(values.tolist())) >= _MANY

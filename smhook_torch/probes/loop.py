@@ -9,18 +9,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from smhook.adapter import Loaders, Mode, OpenStep
+from smhook.adapter import Array, Loaders, Mode, OpenStep
 from smhook.probes import LayerMode, Probes
 from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, Variable
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.steps.optimizers import parameters_of
+from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import leaves_behind
 from smhook_torch.tensors.nested import tensors_in, values_of
 from smhook_torch.tensors.shards import PLAIN
 
 _GRADIENTS_LOOKED_AT = 4
+
+_Leftovers = list[list[Tensor]]
 
 
 class Loop(Observer):
@@ -42,9 +45,10 @@ class Loop(Observer):
         self._updated: set[Optimizer] = set()
         #: Each layer's modes in this step, apart for calls with and without autograd.
         self._modes: dict[bool, dict[Layer, LayerMode]] = {True: {}, False: {}}
-        #: Whether each optimizer's gradients were clear before some backward pass; None for all.
-        self._were_clear: dict[Optimizer | None, bool] = {}
-        self._staleness: list[bool] = []
+        #: Before each backward pass, whether some gradients held values: by optimizer, with None
+        #: for all parameters; and for each update that is over.
+        self._leftovers: dict[Optimizer | None, _Leftovers] = {}
+        self._updates: list[_Leftovers] = []
         self._with_gradient: set[str] | None = None
 
     def forward_began(self, call: Call) -> None:
@@ -68,8 +72,9 @@ class Loop(Observer):
         if len(self._job.optimizers) > 1 or self._updated:
             self._passes.append((self._reached_from(roots), set(self._updated)))
         for optimizer in self._optimizers():
-            if not self._were_clear.get(optimizer):
-                self._were_clear[optimizer] = _are_clear(self._parameters_of(optimizer))
+            passes = self._leftovers.setdefault(optimizer, [])
+            if all(passes):  # a pass that found no gradients at all has settled it
+                passes.append(_hold_values(self._parameters_of(optimizer)))
 
     def backward_ended(self) -> None:
         if not self._job.optimizers and self._due_step() is not None:
@@ -77,7 +82,7 @@ class Loop(Observer):
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._due_step() is not None:
-            if None in self._were_clear:
+            if None in self._leftovers:
                 self._with_gradient = None
             self._note_gradients()
             self._judge_staleness(optimizer)
@@ -95,8 +100,8 @@ class Loop(Observer):
             self._probes.layer_modes(step, modes.values())
         if len(self._updated) > 1 and self._has_rivals():
             self._probes.rivals(step)
-        if self._staleness:
-            self._probes.stale_gradients(step, any(self._staleness))
+        if self._updates:
+            self._show_staleness(step, self._updates)
         if is_training and self._with_gradient is not None:
             self._show_parameters(step, self._with_gradient)
         self._reset()
@@ -155,8 +160,18 @@ class Loop(Observer):
         return False
 
     def _judge_staleness(self, optimizer: Optimizer | None) -> None:
-        if (were_clear := self._were_clear.pop(optimizer, None)) is not None:
-            self._staleness.append(not were_clear)
+        if (passes := self._leftovers.pop(optimizer, None)) is not None:
+            self._updates.append(passes)
+
+    def _show_staleness(self, step: OpenStep, updates: list[_Leftovers]) -> None:
+        """An update's gradients are stale if they were clear before none of its passes."""
+
+        def judge(*values: Array) -> None:
+            known = iter(values)
+            held = [[[bool(next(known)) for _ in flags] for flags in each] for each in updates]
+            self._probes.stale_gradients(step, any(all(map(any, each)) for each in held))
+
+        devices.when_known(step, [x for each in updates for flags in each for x in flags], judge)
 
     def _note_gradients(self) -> None:
         reached = {x.name for x in self._variables.parameters if x.tensor.grad is not None}
@@ -190,10 +205,10 @@ class Loop(Observer):
         )
 
 
-def _are_clear(parameters: list[Tensor]) -> bool:
+def _hold_values(parameters: list[Tensor]) -> list[Tensor]:
     gradients = [each.grad for each in parameters if each.grad is not None]
     values = (values_of(each) for each in gradients[-_GRADIENTS_LOOKED_AT:])
-    return not any(each is not None and each.any() for each in values)
+    return [each.any() for each in values if each is not None]
 
 
 def _modes_in(call: Call) -> Iterator[tuple[Layer, LayerMode]]:

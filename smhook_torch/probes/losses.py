@@ -16,6 +16,7 @@ from smhook_torch import _private
 from smhook_torch.probes.activations import Activations
 from smhook_torch.probes.objective import REARRANGES, operation
 from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import nodes_behind
 from smhook_torch.tensors.nested import tensors_in
 from smhook_torch.tensors.shards import PLAIN
@@ -37,8 +38,8 @@ class Losses(Observer):
         self._job = job
         self._probes = probes
         self._activations = activations
-        #: The nodes of compiled models whose outputs are rows of probabilities.
-        self._compiled_softmaxes: set[int] = set()
+        #: By the node of a compiled model's output: whether that is rows of probabilities.
+        self._compiled_softmaxes: dict[int, Tensor] = {}
         self._updated_at = -1
         #: Whether a backward pass has ever followed an update within a step.
         self._takes_turns = False
@@ -46,8 +47,9 @@ class Losses(Observer):
     def forward_ended(self, call: Call, output: Any) -> None:
         if call.compiled and self._job.probed_step() is not None:
             for each in list(tensors_in(output).values())[:1]:
-                if each.grad_fn is not None and _is_probabilities(each.detach()):
-                    self._compiled_softmaxes.add(_private.node_number(each.grad_fn))
+                if each.grad_fn is not None and _has_rows(each):
+                    number = _private.node_number(each.grad_fn)
+                    self._compiled_softmaxes[number] = _is_probabilities(each.detach())
 
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         if (step := self._job.probed_step()) is None:
@@ -75,9 +77,8 @@ class Losses(Observer):
             name = "" if source is None else source.name()
             if loss == "nll_loss" and name == "LogSoftmaxBackward0":
                 continue
-            if name in _SQUASHES or (
-                name and _private.node_number(source) in self._compiled_softmaxes
-            ):
+            is_compiled = name and _private.node_number(source) in self._compiled_softmaxes
+            if name in _SQUASHES or (is_compiled and squashed.get(loss) is None):
                 squashed[loss] = source
             else:
                 squashed.setdefault(loss, None)
@@ -85,9 +86,19 @@ class Losses(Observer):
             if source is None:
                 self._probes.logits(step, loss, None)
             else:
-                layer = self._activations.layer_that_made(source)
-                path = layer.name if layer else None
-                self._probes.logits(step, loss, _SQUASHES.get(source.name(), "softmax"), path)
+                self._show_squashed(step, loss, source)
+
+    def _show_squashed(self, step: OpenStep, loss: str, source: Any) -> None:
+        layer = self._activations.layer_that_made(source)
+        found = _SQUASHES.get(source.name(), "softmax"), layer.name if layer else None
+
+        def show(is_squashed: object = True) -> None:
+            self._probes.logits(step, loss, *(found if is_squashed else (None, None)))
+
+        if source.name() in _SQUASHES:
+            show()
+        else:
+            devices.when_known(step, [self._compiled_softmaxes[_private.node_number(source)]], show)
 
     def _count_classes(self, step: OpenStep, node: Any) -> None:
         # Whoever weights the classes knows that they are uneven.
@@ -128,8 +139,12 @@ def _compares_tokens(node: Any) -> bool:
     return False
 
 
-def _is_probabilities(output: Tensor) -> bool:
-    if type(output) not in PLAIN or output.dim() < 2 or output.shape[-1] < 2 or not output.numel():
-        return False
+def _has_rows(output: Tensor) -> bool:
+    return (
+        type(output) in PLAIN and output.dim() > 1 and output.shape[-1] > 1 and output.numel() > 0
+    )
+
+
+def _is_probabilities(output: Tensor) -> Tensor:
     rows = output[(slice(8),) * (output.dim() - 1)].float()
-    return bool((rows >= 0).all() & ((rows.sum(-1) - 1).abs() < 0.01).all())
+    return (rows >= 0).all() & ((rows.sum(-1) - 1).abs() < 0.01).all()

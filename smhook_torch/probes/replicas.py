@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from smhook.adapter import Mode, OpenStep
 from smhook.probes import Probes
 from smhook_torch.group import GroupChannel
 from smhook_torch.models.model import Model
 from smhook_torch.steps.job import Job, Observer
+from smhook_torch.tensors import devices
 from smhook_torch.tensors.shards import PLAIN
 
 _VALUES_PER_PARAMETER = 1024
@@ -30,6 +32,8 @@ class Replicas(Observer):
         #: Ranks whose weights were once all equal to this one's, which makes them replicas.
         self._twins: set[int] = set()
         self._turn = 0
+        #: A step's samples on their way to the host, with each parameter's count of them.
+        self._coming: tuple[int, dict[str, int], devices.Transfer] | None = None
 
     def begin(self, step: OpenStep) -> None:
         is_common = step.plan.health_due and not step.plan.is_extra_look
@@ -37,19 +41,32 @@ class Replicas(Observer):
             return
         if self._channel is None or not self._channel.is_open:
             self._channel = GroupChannel("replicas")
-        checksums = _checksums(self._job.models)
+        samples = _samples(self._job.models)
+        sizes = {name: len(each) for name, each in samples.items()}
+        self._coming = step.mode_step, sizes, devices.Transfer(_joined(list(samples.values())))
+        if self._coming[2].is_complete:
+            self._post()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._post()  # the samples left the device ahead of the loss, which has arrived
+
+    def _post(self) -> None:
+        if self._coming is None or self._channel is None:
+            return
+        (mode_step, sizes, transfer), self._coming = self._coming, None
+        parts = zip(sizes, transfer.wait().split_with_sizes(list(sizes.values())), strict=True)
+        checksums = {name: zlib.crc32(part.numpy().data) for name, part in parts}
         recorder = self._job.recorder
         if recorder.worker.name != recorder.settings.chief_worker:
             # The first is kept apart: only it can show that ranks without DDP began as replicas.
             key = "latest" if self._own else "first"
-            self._channel.put(
-                f"{key}/{self._channel.rank}", json.dumps([step.mode_step, checksums])
-            )
-        self._own[step.mode_step] = checksums
+            self._channel.put(f"{key}/{self._channel.rank}", json.dumps([mode_step, checksums]))
+        self._own[mode_step] = checksums
         for old in list(self._own)[1:-_STEPS_KEPT]:
             del self._own[old]
 
     def step_ending(self, step: OpenStep) -> None:
+        self._post()
         channel, recorder = self._channel, self._job.recorder
         if channel is None or step.mode is not Mode.TRAIN or not Probes.due(step):
             return
@@ -86,14 +103,14 @@ def _ranks_of_ddp(models: Sequence[Model]) -> set[int]:
     return {rank for group in groups for rank in group}
 
 
-def _checksums(models: Sequence[Model]) -> dict[str, int]:
+def _samples(models: Sequence[Model]) -> dict[str, Tensor]:
     ignored = {
         id(parameter)
         for wrapper in _wrappers(models)
         for path, parameter in wrapper.module.named_parameters()
         if path in wrapper.parameters_to_ignore
     }
-    samples = {
+    return {
         each.name: _sample(each.tensor)
         for model in models
         if not model.is_flattened
@@ -101,15 +118,14 @@ def _checksums(models: Sequence[Model]) -> dict[str, int]:
         if type(each.tensor) in PLAIN and id(each.tensor) not in ignored
         if each.tensor.requires_grad and each.tensor.layout is torch.strided
     }
-    if not samples:
-        return {}
-    device = next(iter(samples.values())).device
-    joined = torch.cat([each.to(device) for each in samples.values()]).cpu()
-    parts = joined.split([len(each) for each in samples.values()])
-    return {name: zlib.crc32(x.numpy().data) for name, x in zip(samples, parts, strict=True)}
 
 
 def _sample(parameter: Tensor) -> Tensor:
-    """A NaN's bits can differ between replicas, and is another rule's matter."""
     flat = parameter.detach().reshape(-1)
-    return flat[:: len(flat) // _VALUES_PER_PARAMETER | 1].real.float().nan_to_num()
+    return flat[:: len(flat) // _VALUES_PER_PARAMETER | 1].real
+
+
+def _joined(samples: list[Tensor]) -> Tensor:
+    """A NaN's bits can differ between replicas, and is another rule's matter."""
+    parts = [each.to(samples[0].device, torch.float32) for each in samples]
+    return torch.cat(parts).nan_to_num_() if parts else torch.empty(0, device="cpu")

@@ -230,7 +230,7 @@ class Activations:
 
 def _unseen_by_modes() -> contextlib.AbstractContextManager[object]:
     """A mode such as selective checkpointing's would count our operations as the model's."""
-    return _private.no_dispatch_modes() if _private.dispatch_modes() else _AS_IT_IS  # type: ignore[no-any-return]
+    return _private.no_dispatch_modes() if _private.dispatch_modes() else _AS_IT_IS
 
 
 def _may_be_sampled(step: OpenStep, entry: Entry) -> bool:

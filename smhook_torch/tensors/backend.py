@@ -93,7 +93,8 @@ class TorchBackend(Backend):
     @torch.no_grad()
     def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
         # A sparse tensor is never made dense: an embedding's gradient could fill the memory.
-        zeros, samples, values, summaries = {}, {}, [], []
+        zeros, samples, values = {}, {}, []
+        summaries: list[Tensor] = []
         for index, tensor in enumerate(tensors):
             if type(tensor) is Sample:
                 values.append(tensor.values)

@@ -2,10 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from smhook.adapter import OpenStep
 
 #: A number on the host, or a 0-d tensor on an accelerator that nobody has waited for yet.
 Number = float | Tensor
@@ -13,6 +16,14 @@ Number = float | Tensor
 
 def is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
+
+
+def when_known(step: OpenStep, tensors: Sequence[Tensor], use: Callable[..., None]) -> None:
+    """Call `use` with their values as arrays: now, or on a device once the step's have arrived."""
+    if all(map(is_on_host, tensors)):
+        use(*(each.numpy() for each in tensors))
+    else:
+        step.on_host(tensors, use)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -115,6 +115,23 @@ def test_a_statistics_step_grows_by_nothing_for_a_weight_and_a_copy_for_a_layer(
     assert deeper - shallow == {"clone": 10}
 
 
+def test_a_policy_gradient_with_kept_gradients_is_probed_with_no_value_read(accelerator, out_dir):
+    model = seeded()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with hook_on(out_dir, model):
+        for step in range(11):
+            advantages = torch.randn(6) if step == 9 else torch.ones(6)
+            with Tally() as tally:
+                optimizer.zero_grad(set_to_none=False)
+                (model(torch.randn(6, 4)).log_softmax(1)[:, 0] * advantages).mean().backward()
+                optimizer.step()
+            assert step < 9 or not tally.operations.keys() & {"_local_scalar_dense", "equal"}
+    trial = create_trial(out_dir)
+    assert trial.tensor("probe/stale_gradients").value(9) == 0
+    note = trial.notes("moving_loss")[-1]
+    assert (note.global_step, note.data["cause"]) == (9, "choices")
+
+
 @pytest.mark.parametrize(
     ("copies_free", "first_stored"), [(3, None), (4, 1), (19, 1), (20, 0), (math.inf, 0)]
 )

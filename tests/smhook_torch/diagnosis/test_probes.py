@@ -75,7 +75,7 @@ def test_healthy_loops_pass_the_rules_that_the_probes_feed(out_dir, model, parts
 
 
 @pytest.mark.parametrize(("activation", "layer"), [(nn.ReLU(True), "act2"), (F.relu, "fc2")])
-def test_dead_units(out_dir, activation, layer):
+def test_dead_units(anywhere, out_dir, activation, layer):
     model = Mlp(activation)
     nn.init.constant_(model.fc2.bias[:30], -10)
     train(out_dir, model, steps=STEPS)
@@ -93,7 +93,7 @@ def test_a_convolutions_units_are_its_channels_and_a_shared_relu_counts_twice(ou
 
 
 @pytest.mark.parametrize(("activation", "layer"), [(nn.Tanh(), "act1"), (torch.sigmoid, "fc1")])
-def test_saturated_units(out_dir, activation, layer):
+def test_saturated_units(anywhere, out_dir, activation, layer):
     model = Mlp(activation)
     nn.init.normal_(model.fc1.weight, std=30)
     train(out_dir, model, steps=STEPS)
@@ -126,7 +126,7 @@ def test_double_softmax(out_dir, last, loss_of, layer):
     assert alarms(out_dir) == [("double_softmax", layer)]
 
 
-def test_double_softmax_in_a_compiled_model(out_dir):
+def test_double_softmax_in_a_compiled_model(anywhere, out_dir):
     torch.compiler.reset()
     train(out_dir, torch.compile(Mlp(nn.ReLU(), nn.Softmax(1)), backend="aot_eager"), steps=30)
     assert [rule for rule, _ in alarms(out_dir)] == ["double_softmax"]
@@ -187,7 +187,7 @@ CLEARINGS = {
 
 
 @pytest.mark.parametrize("clearing", CLEARINGS)
-def test_missing_zero_grad(out_dir, clearing):
+def test_missing_zero_grad(anywhere, out_dir, clearing):
     model = Mlp(nn.ReLU())
 
     def body(optimizer, x, y):

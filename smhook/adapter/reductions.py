@@ -5,7 +5,7 @@ them, and `merge` puts the numbers together once they are on the host.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,10 +78,11 @@ def measure(by: Reductions, pieces: Any, columns: Sequence[str], may_overflow: b
 
 
 def merge(
-    tensors: int, pieces: Sequence[tuple[int, int]] | Array, rows: Floats, columns: Sequence[str]
+    tensors: int, pieces: Iterable[tuple[int, int]] | Array, rows: Floats, columns: Sequence[str]
 ) -> Floats:
     """A row for each tensor. For each of `rows`, `pieces` has its tensor's number and its size."""
-    owners, sizes = np.asarray(pieces, int).reshape(-1, 2).T
+    listed = pieces if isinstance(pieces, np.ndarray) else np.array(list(pieces), int)
+    owners, sizes = listed.reshape(-1, 2).T
     counts = np.bincount(owners[sizes > 0], minlength=tensors)
     merged = np.empty((tensors, len(columns)))
     if not counts.all():

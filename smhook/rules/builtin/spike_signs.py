@@ -73,5 +73,5 @@ class Climb(Generic[Place]):
             return False
         self.began = self._place if self.began is None else self.began
         share = 0.15 if is_steady(best.loss, best.jitter) else 0.5
-        least = max(share * (untrained - best.loss), 0.15 * abs(best.loss), 3 * best.jitter)
+        least = max(share * (untrained - best.loss), 0.15 * abs(best.loss), 2 * best.jitter)
         return min(before.loss, self.now.loss) - best.loss > least

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from smhook.values.names import LEARNING_RATE
-from smhook.values.spread import Jump
+from smhook.values.spread import LAG, Jump
 from smhook.values.statistics import Floats
 from smhook.values.step import Step
 
@@ -81,7 +81,8 @@ def rescaled_weights(
         names, before = look.table(sorted(unseen), ["l2"])
         updated, updates = look.table([f"update/{name}" for name in names], ["l2"])
         pace = dict(zip(updated, updates[:, 0], strict=True))
-        unseen.difference_update(names)
+        if step - look.mode_step > 4 * LAG:  # a later one may have come after the change
+            unseen.difference_update(names)
         rate_then = look.scalars.get(LEARNING_RATE, 0.0)
         steps = (step - look.mode_step) * max(1.0, rate / rate_then if rate_then else 1.0)
         for name, (old,) in zip(names, before.tolist(), strict=True):
@@ -89,6 +90,7 @@ def rescaled_weights(
             reach = 3 * steps * pace.get(f"update/{name}", 0.0)
             if old > 0 and abs(new - old) > reach and not 1 / _RESCALED < new / old < _RESCALED:
                 place = {"name": name, "layer": look.infos[name].layer, "since": look.mode_step}
+                unseen.discard(name)
                 found.append({**place, "before": old, "norm": new})
     found.sort(key=lambda x: min(x["norm"], x["before"]) / max(x["norm"], x["before"]))
     return found[:_MOST_LAYERS]

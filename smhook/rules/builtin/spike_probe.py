@@ -46,7 +46,7 @@ class SpikeProbe:
         #: The latest steps; and one in 16 of those before, for a slow climb.
         self._ring: deque[_Norms] = deque(maxlen=_RING)
         self._sparse: deque[_Norms] = deque(maxlen=_RING)
-        self._looks: deque[Step] = deque(maxlen=4)
+        self._looks: deque[Step] = deque(maxlen=8)
         self._rate = 0.0
         self._allowance = Allowance(_STEPS_FOR_A_SPIKE)
         #: For the loss and for the norm: the step that was last noted, and its value.

@@ -91,7 +91,8 @@ class LossSpike(Rule):
         self._latest = (-1, 0.0)
         #: The largest norm so far, and the largest rate before the loss began to climb.
         self._peak_norm = self._peak_rate = 0.0
-        self._thawed_at = -math.inf
+        #: When frozen layers last began to learn, and until when a reported spike goes on.
+        self._thawed_at = self._aftermath = -math.inf
         self._is_in_doubt = False
 
     def observe(self, step: Step) -> Finding | None:
@@ -168,7 +169,7 @@ class LossSpike(Rule):
         return max(self.context.untrained_loss, self.context.first_loss - level)
 
     def _add(self, step: Step, loss: Jump, norm: Jump | None, untrained: float, *more: Any) -> None:
-        if len(self._open) < _MOST_OPEN:
+        if len(self._open) < _MOST_OPEN and step.global_step > self._aftermath:
             self._is_in_doubt = self._is_in_doubt if self._open else self.context.loss_may_move
             jump = self.context.rate_jump
             jump = jump if jump and step.mode_step - jump.step <= 4 * LAG else None
@@ -195,9 +196,9 @@ class LossSpike(Rule):
         if not verdicts or verdicts[0][0].count > max(up_to, if_sure * (verdicts[0][1] != "info")):
             return None
         spike, severity = verdicts[0]
-        if severity != "info":
-            self._open, self._climb = [], Climb()
         at = spike.step.global_step
+        if severity != "info":
+            self._open, self._climb, self._aftermath = [], Climb(), at + 4 * LAG
         others = [x.step.worker for x, _ in verdicts[1:] if x.step.global_step == at]
         return self._describe(spike, severity, others)
 

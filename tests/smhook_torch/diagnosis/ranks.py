@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import smhook
+from tests.smhook_torch.diagnosis import spiking
 from tests.smhook_torch.diagnosis.trainings import BAD, Net, arming, batch, hooked, train
 
 
@@ -143,6 +144,41 @@ def stop_by_edits_that_come_apart(out_dir):
         return fault(step, part, x)
 
     return run(out_dir, DistributedDataParallel(model), edit, steps=99, config_file=config)
+
+
+def spread_over_ranks(out_dir):
+    model = spiking.Speller()
+    if out_dir.name.endswith("_sharded"):
+        fully_shard(model.mix)
+        return fully_shard(model)
+    return DistributedDataParallel(model)
+
+
+def bad_rows(out_dir):
+    """On the second rank."""
+    rank, said = dist.get_rank(), []
+    data = spiking.corrupt(spiking.BAD_ROWS * rank, seed=rank)
+    spiking.spell(
+        out_dir, data, spread_over_ranks(out_dir), on_finding=said.append, incidents="full"
+    )
+    return [each.step for each in said]
+
+
+def multiplied_layer(out_dir):
+    def multiply(step, model, optimizer):
+        if step == spiking.AT:
+            getattr(model, "module", model).mix.weight.mul_(300)
+
+    data = spiking.text(seed=dist.get_rank())
+    spiking.spell(out_dir, data, spread_over_ranks(out_dir), tamper=multiply)
+
+
+def sound_text(out_dir):
+    spiking.spell(out_dir, spiking.text(seed=dist.get_rank()), spread_over_ranks(out_dir))
+
+
+bad_rows_sharded, multiplied_layer_sharded = bad_rows, multiplied_layer
+sound_text_sharded = sound_text
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Speller(nn.Module):
         self.head = nn.Linear(24, TOKENS)
 
     def forward(self, ids):
-        return self.head(self.drop(self.mix(self.embed(ids)).tanh()))
+        return self.head(self.drop(F.gelu(self.mix(self.embed(ids)))))
 
 
 def text(bad=(), examples=STEPS * ROWS, seed=0):

@@ -77,10 +77,10 @@ def store(
             content["state"] = state
         else:
             message = f"An incident is stored without weights: they exceed queue_bytes={bound}."
-            _say(recorder, message)
+            say(recorder, message)
         recorder.attach(name, pack(content))
     except UnsupportedTensor as error:
-        _say(recorder, f"An incident is stored without its batch and weights: {error}.")
+        say(recorder, f"An incident is stored without its batch and weights: {error}.")
         return None
     return name
 
@@ -197,5 +197,5 @@ def _size_of(value: Any) -> int:
     return sum(each.numel() * each.element_size() for each in tensors_in(value).values())
 
 
-def _say(recorder: Recorder, message: str) -> None:
+def say(recorder: Recorder, message: str) -> None:
     recorder.notice(f"failed:incident:{message}", message)  # that prefix is heard on every rank

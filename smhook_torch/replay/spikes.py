@@ -29,7 +29,7 @@ class KeptSpikes:
             return None
         if obstacle := obstacle_in(calls[-1].model):
             message = f"A spike is stored without its batch and weights, because {obstacle}."
-            self._recorder.notice("spike:unreplayable", message)
+            archive.say(self._recorder, message)
             return None
         self._sizes.append(size)
         spike = {"term": term and term.describe(rows)}

@@ -45,7 +45,7 @@ def of_tokens(logits, targets):
 
 def spell(out_dir, data, model=None, *, loss_of=of_tokens, parts=1, tamper=None, **arguments):
     """`data` is examples, or batches. Without `out_dir` there is no hook. Returns the model."""
-    model = model or Speller()
+    model = Speller() if model is None else model
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
     batches = DataLoader(data, ROWS // parts) if isinstance(data, torch.Tensor) else data
     with hooked(out_dir, model, **arguments) if out_dir else contextlib.nullcontext():

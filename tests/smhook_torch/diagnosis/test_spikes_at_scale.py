@@ -94,7 +94,7 @@ def test_a_compiled_models_multiplied_layer(out_dir):
 def test_hugging_faces_trainer_with_accumulation(out_dir, tmp_path):
     import transformers
 
-    from smhook_torch.huggingface import SMHookCallback
+    from smhook_torch.huggingface import HuggingFaceHook
 
     sizes = {"n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
     config = transformers.GPT2Config(vocab_size=TOKENS, bos_token_id=0, eos_token_id=0, **sizes)
@@ -112,7 +112,7 @@ def test_hugging_faces_trainer_with_accumulation(out_dir, tmp_path):
     examples = [{"input_ids": each, "labels": each} for each in corrupt()]
     model, callback = (
         transformers.GPT2LMHeadModel(config),
-        SMHookCallback(out_dir, incidents="full"),
+        HuggingFaceHook(out_dir, incidents="full"),
     )
     transformers.Trainer(model, arguments, train_dataset=examples, callbacks=[callback]).train()
     finding, facts = the_spike(out_dir)

@@ -16,6 +16,8 @@ WRAPPERS = {
     "DeepSpeedEngine": "module",
 }
 TOTAL_NORM = "_get_total_norm"
+#: A loader's iterator counts the batches that it has given, and that workers were asked for.
+GIVEN, ASKED = "_num_yielded", "_send_idx"
 DEEPSPEED_UPDATE = "DeepSpeedEngine._take_model_step"
 LIGHTNING_STEP, LIGHTNING_LOG = "_call_strategy_hook", "_LoggerConnector.log_metrics"
 
@@ -85,8 +87,7 @@ NAMES = PrivateNames(
         },
         "Naming a batch's examples": {
             "next_index": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
-            "batches_given": "._num_yielded",
-            "batches_asked": "._send_idx",
+            "batches_asked": f".{ASKED}",
             "is_in_order": "._in_order",
         },
         "Messages between ranks": {
@@ -110,7 +111,7 @@ def __getattr__(name: str) -> Any:
     return NAMES.find(name)
 
 
-def saved(node: Any, name: str, detached: bool = True) -> Any:
+def saved(node: Any, name: str) -> Any:
     """What an autograd node keeps for the backward pass, if reading it is free of side effects.
 
     A tensor that is packed, by a checkpoint or by offloading, would be recomputed or fetched.
@@ -122,7 +123,17 @@ def saved(node: Any, name: str, detached: bool = True) -> Any:
         value = getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # freed, or changed in place: the backward pass will say so itself
         return None
-    return value if raw is None or value is None or not detached else value.detach()
+    return value if raw is None or value is None else value.detach()
+
+
+def compared(node: Any) -> tuple[Any, Any]:
+    """A loss's `saved` input and target, with their graph. It runs on every step."""
+    try:
+        if node._raw_saved_self.unpack_hook is None:
+            return node._saved_self, node._saved_target
+    except (AttributeError, RuntimeError):
+        pass
+    return None, None
 
 
 def is_compiled(function: Any) -> bool:

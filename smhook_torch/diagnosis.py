@@ -43,12 +43,13 @@ class Diagnosis(Listener):
     def _make_parts(self) -> None:
         job, probes = self._job, self._probes
         self._incidents, self.last_step = Incidents(job, self._first_nan), LastStep(job)
-        self._spikes = Spikes(job, self._incidents.tape)
+        short = ShortBatches(probes)
+        self._spikes = Spikes(job, self._incidents.tape, self.last_step, short)
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations), Feedback(job, probes, survey)
         self._groups: tuple[list[Observer], ...] = (
-            [self._spikes, self._incidents, self.last_step, survey, ShortBatches(probes)],
+            [self._spikes, self._incidents, self.last_step, survey, short],
             [activations, *losses, Loop(job, probes, survey), self._replicas],
         )
         self._connected = (False, False)

@@ -45,3 +45,8 @@ class Spread:
     @property
     def latest(self) -> Jump:
         return Jump(self._recent[-1], self.level, self.rise, self.jitter)
+
+    @property
+    def floor(self) -> float:
+        """The level cannot fall below this, unless a value that is yet to come does."""
+        return min(self.level, min(self._recent, default=self.level))

@@ -3,11 +3,9 @@
 A trainer may read ahead of the model, so a batch is recognised by its values, never by its turn.
 """
 
-import functools
 import numbers
-import weakref
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import UserDict, deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +16,10 @@ from smhook_torch import _private
 from smhook_torch.models.compiler import uncompiled, untraced
 
 _MOST_BATCHES, _READ_AHEAD = 64, 3
-_MOST_BYTES = 2 << 20
+#: What is kept of a batch: so many tensors, of up to this size.
+_MOST_PARTS, _MOST_BYTES = 4, 1 << 20
+#: Attributes that an iterator is given.
+_ASKED, _TRAIL = "_smhook_asked", "_smhook_trail"
 _EARLIER_BATCHES, _MOST_INDICES = 4, 256
 
 
@@ -42,27 +43,24 @@ class Loaded(NamedTuple):
 
 
 class LoadedBatches:
+    """It runs for every batch, so it keeps plain tuples, and reads them only at a spike."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._patches = Patches(end_at_fork=True)
         self._is_on = False
-        #: By iterator and position, the indices of batches that have been asked for.
-        self._asked: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
-        self._given: deque[Loaded] = deque(maxlen=2 * _MOST_BATCHES)
-        #: The first and last tensor of each that may be yet to train on, if they are small.
-        self._witnesses: deque[tuple[Loaded, list[Tensor]]] = deque(maxlen=_MOST_BATCHES)
+        self._given: deque[tuple[int, int, Any]] = deque(maxlen=2 * _MOST_BATCHES)
+        #: Those that may be yet to train on, each with as much of it as is small.
+        self._witnesses: deque[tuple[tuple[int, int, Any], Any]] = deque()
+        self._meet = untraced(self._meet_iterator)
 
-    def step_is_over(self) -> None:
-        """A worker's tensor holds a file descriptor, so few are kept. The first call begins it."""
-        while len(self._witnesses) > _READ_AHEAD:
-            self._witnesses.popleft()
+    def expect(self, batches: int) -> None:
+        """So many make a step. A worker's tensor holds a file descriptor, so no more are kept."""
+        self._witnesses = deque(self._witnesses, min(batches, _MOST_BATCHES) + _READ_AHEAD)
         if not self._is_on:
             self._is_on, kind = True, _private.LoaderIterator
-            for name, follow in (
-                (_private.next_index.__name__, self._was_sampled),
-                ("__next__", self._was_given),
-            ):
-                self._patches.replace(kind, name, functools.partial(self._wrap, follow))
+            self._patches.replace(kind, _private.next_index.__name__, _wrap_ask)
+            self._patches.replace(kind, "__next__", self._wrap_next)
 
     def stop(self) -> None:
         self._is_on = False
@@ -73,9 +71,9 @@ class LoadedBatches:
         """The one recent batch from which one of these came, whole or shifted by a token."""
         for ours in (x.detach().cpu().reshape(rows, -1) for x in tensors if not x.numel() % rows):
             found = [
-                batch
-                for batch, witnesses in list(self._witnesses)
-                if any(_holds(each, ours) for each in witnesses)
+                Loaded(*given)
+                for given, batch in list(self._witnesses)
+                if any(_is_small(each) and _holds(each, ours) for each in _parts_of(batch))
             ]
             if len(found) == 1:
                 return found[0]
@@ -84,46 +82,61 @@ class LoadedBatches:
     def leading_up_to(self, first: Loaded, last: Loaded) -> list[dict[str, Any]]:
         """As JSON data."""
         positions = range(first.position - _EARLIER_BATCHES, last.position + 1)
-        own = [x for x in list(self._given) if x.iterator == last.iterator]
+        own = [Loaded(*each) for each in list(self._given) if each[0] == last.iterator]
         return [
             {"position": position, "indices": (batch.indices() or [])[:_MOST_INDICES]}
             for position, batch in {x.position: x for x in own if x.position in positions}.items()
         ]
 
-    def _wrap(
-        self, follow: Callable[[Any, Any], None], original: Function, patch: Patch
-    ) -> Function:
-        """Not behind `recorder.guard`, since a loader may be read on any thread."""
+    def _wrap_next(self, original: Function, patch: Patch) -> Function:
+        small_parts = untraced(_small_parts)
 
-        @untraced
-        def follow_safely(iterator: Any, result: Any) -> None:
-            try:
-                follow(iterator, result)
-            except Exception as error:
-                self._recorder.failed_in_background("following a loader", error)
+        def give(iterator: Any) -> Any:
+            batch, state = original(iterator), iterator.__dict__
+            if patch.is_on and (trail := state.get(_TRAIL) or self._meet(iterator, batch)):
+                position = state[_private.GIVEN] - 1
+                self._given.append(given := (id(iterator), position, trail[0].pop(position, None)))
+                self._witnesses.append((given, batch if trail[1] else small_parts(batch)))
+            return batch
 
-        def call(iterator: Any) -> Any:
-            result = original(iterator)
-            if patch.is_on:
-                follow_safely(iterator, result)
-            return result
+        return uncompiled(give)
 
-        return uncompiled(call)
+    def _meet_iterator(self, iterator: Any, batch: Any) -> tuple[dict[int, Any], bool] | None:
+        """Its trail: the indices asked for, by position; and whether its batches are small."""
+        state = vars(iterator)
+        try:
+            is_told = not _private.loader_workers(iterator) or (
+                _private.is_in_order(iterator) and _private.batches_asked(iterator)
+            )
+            parts = _parts_of(batch)
+            is_small = len(parts) <= _MOST_PARTS and all(map(_is_small, parts))
+            if _private.GIVEN in state:
+                state[_TRAIL] = (state.setdefault(_ASKED, {}) if is_told else {}, is_small)
+            if not is_told:
+                state[_ASKED] = None
+        except Exception as error:
+            self._recorder.failed_in_background("following a loader", error)
+        return state.get(_TRAIL)
 
-    def _was_sampled(self, iterator: Any, sampled: Any) -> None:
-        if not _private.loader_workers(iterator):
-            self._asked[iterator] = {_private.batches_given(iterator): sampled}
-        elif _private.is_in_order(iterator):
-            self._asked.setdefault(iterator, {})[_private.batches_asked(iterator)] = sampled
 
-    def _was_given(self, iterator: Any, batch: Any) -> None:
-        position = _private.batches_given(iterator) - 1
-        loaded = Loaded(id(iterator), position, self._asked.get(iterator, {}).pop(position, None))
-        if not isinstance(batch, list | tuple):
-            batch = list(batch.values()) if isinstance(batch, Mapping) else [batch]
-        ends = batch if len(batch) < 3 else (batch[0], batch[-1])
-        self._given.append(loaded)
-        self._witnesses.append((loaded, [each for each in ends if _is_small(each)]))
+def _wrap_ask(original: Function, patch: Patch) -> Function:
+    def ask(iterator: Any) -> Any:
+        sampled, state = original(iterator), iterator.__dict__
+        if patch.is_on and (asked := state.setdefault(_ASKED, {})) is not None:
+            asked[state.get(_private.ASKED, state.get(_private.GIVEN))] = sampled
+        return sampled
+
+    return uncompiled(ask)
+
+
+def _parts_of(batch: Any) -> Sequence[Any]:
+    if isinstance(batch, list | tuple):
+        return batch
+    return list(batch.values()) if isinstance(batch, dict | UserDict) else [batch]
+
+
+def _small_parts(batch: Any) -> list[Tensor]:
+    return [each for each in _parts_of(batch)[:_MOST_PARTS] if _is_small(each)]
 
 
 def _is_small(value: Any) -> bool:

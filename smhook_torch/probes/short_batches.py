@@ -19,6 +19,11 @@ class ShortBatches(Observer):
         if isinstance(first, Tensor) and first.ndim and not first.is_nested:
             self._rows = first.shape[0]
 
+    @property
+    def share(self) -> float:
+        """That of the open step's batch, if it is a short one."""
+        return self._rows / self._usual if 0 < 2 * self._rows <= self._usual else 1.0
+
     def step_ending(self, step: OpenStep) -> None:
         rows, self._rows = self._rows, 0
         if rows != self._usual and rows and step.mode is Mode.TRAIN:

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from smhook.adapter import Floats, Mode, OpenStep
 from smhook.probes import Jump, SpikeProbe, carrying_rows
 from smhook_torch.probes.loaded import Loaded, LoadedBatches
-from smhook_torch.probes.loss_rows import LossTerm, first_term
+from smhook_torch.probes.loss_rows import Held, LossTerm, first_term
+from smhook_torch.probes.short_batches import ShortBatches
+from smhook_torch.replay.last_step import LastStep
 from smhook_torch.replay.spikes import KeptSpikes
 from smhook_torch.replay.tape import Tape
 from smhook_torch.steps.job import Call, Job, Observer
@@ -31,75 +33,85 @@ class _Pass(NamedTuple):
 
 
 class Spikes(Observer):
-    def __init__(self, job: Job, tape: Tape) -> None:
-        self._job = job
+    def __init__(self, job: Job, tape: Tape, last_step: LastStep, short: ShortBatches) -> None:
+        self._job, self._signals, self._last_step = job, job.signals, last_step
+        self._short = short
         self.probe = SpikeProbe(job.recorder, lambda each: (each.name, each.layer.name))
         self._loaded, self._kept = LoadedBatches(job.recorder), KeptSpikes(job.recorder, tape)
+        #: The step's backward passes so far, and those of the step before.
+        self._count = self._usual_count = 0
         self._passes: list[_Pass] = []
-        self._input: Tensor | None = None
-        self._rows = self._usual_rows = self._held = 0
+        self._held_bytes = 0
+        #: A step's only pass is not put in order unless it turns out to be a spike.
+        self._only: tuple[Call | None, Held | None] | None = None
+        self._call: Call | None = None
         self._judged: OpenStep | None = None
         job.signals.on_norms[:] = [self.probe.norms]
 
-    def forward_began(self, call: Call) -> None:
-        if self._rows:
-            return
-        if self._passes and (term := self._passes[-1].term):
-            term.let_go_of_graph()
-        first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
-        if not isinstance(first, Tensor):
-            first = next(iter(tensors_in((call.args, call.kwargs)).values()), None)
-        if type(first) is Tensor and first.ndim and first.layout is torch.strided:
-            self._rows = 0 if first.is_nested else first.shape[0]
-            is_light = self._rows and first.nbytes <= _MOST_INPUT_BYTES and not first.requires_grad
-            self._input = first if is_light else None
-
     def backward_began(self, roots: Sequence[Tensor]) -> None:
-        rows, first, self._rows, self._input = self._rows, self._input, 0, None
-        if len(self._passes) > _MOST_PASSES:
-            return
-        term = first_term(roots) if rows and len(self._passes) < _MOST_PASSES else None
-        if term is not None:
-            if self._held + (size := term.saved[0].nbytes) > MOST_HELD_BYTES:
-                term.let_go_of_scores(rows)
-                first = None if first is None or first.is_floating_point() else first
-            else:
-                self._held += size
-        self._passes.append(_Pass(rows, first, term))
+        self._count += 1
+        is_only = self._count == self._usual_count == 1
+        if is_only and type(loss := self._signals.loss) is float and self.probe.is_calm(loss):
+            return  # on the host, the loss is known already
+        held = first_term(roots) if self._count <= _MOST_PASSES else None
+        if is_only and (held is None or held[0].nbytes <= MOST_HELD_BYTES):
+            self._only = self._last_step.call, held
+        elif self._count <= _MOST_PASSES:
+            self._add_only_pass()
+            self._add_pass(self._last_step.call, held)
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if (step := self._job.recorder.step) is not None:
-            self._judge(step, are_weights_intact=True)
+    def before_update(self, optimizer: Optimizer | None) -> None:
+        """Without an optimizer the update is over: it was made by hand, or skipped."""
+        step, probe, loss = self._job.recorder.step, self.probe, self._signals.backpropagated
+        if step is not self._judged and step is not None and type(loss) is float:
+            self._judged = step
+            if (jump := probe.loss(step, loss)) is not None:
+                self._add_only_pass()
+                passes = self._passes if len(self._passes) == self._count else []
+                facts = self._describe(passes, jump)
+                if optimizer is not None:
+                    facts["attachment"] = self._keep(step, passes, facts, jump)
+                probe.batch(step, **facts)
+            if probe.wants_weights is not None:
+                rate = optimizer.param_groups[0].get("lr", 0) if optimizer else 0
+                probe.weights(step, float(rate), self._measure_weights)
+        if self._count != self._usual_count and self._count:
+            self._usual_count = self._count
+            self._loaded.expect(self._count)
+        self._count = self._held_bytes = 0
+        self._passes, self._only, self._call = [], None, None
 
     def step_ending(self, step: OpenStep) -> None:
-        if self._passes and step.mode is Mode.TRAIN:  # updated by hand, or skipped by a scaler
-            self._judge(step, are_weights_intact=False)
-        self._passes, self._input, self._rows, self._held = [], None, 0, 0
+        if self._count:
+            self._judged = self._judged if step.mode is Mode.TRAIN else step
+            self.before_update(None)
 
     def detach(self) -> None:
         self._loaded.stop()
 
-    def _judge(self, step: OpenStep, are_weights_intact: bool) -> None:
-        passes, self._passes, self._held = self._passes, [], 0
-        probe, loss = self.probe, self._job.signals.backpropagated
-        if step is self._judged or not isinstance(loss, float):
+    def _add_only_pass(self) -> None:
+        only, self._only = self._only, None
+        if only is not None:
+            self._add_pass(*only)
+
+    def _add_pass(self, call: Call | None, held: Held | None) -> None:
+        first = next(iter(tensors_in((call.args, call.kwargs)).values()), None) if call else None
+        is_new, self._call = call is not self._call, call  # or else a second loss of the same rows
+        is_plain = type(first) is Tensor and first.layout is torch.strided and not first.is_nested
+        if first is None or not (is_new and is_plain and first.ndim):
+            self._passes.append(_Pass(0, None, None))
             return
-        self._judged = step
-        rows = sum([each.rows for each in passes])
-        if (jump := probe.loss(step, loss)) is not None:
-            facts = self._describe(passes, jump)
-            if 2 * rows <= self._usual_rows and rows:
-                facts["share"] = rows / self._usual_rows
-            if are_weights_intact:
-                facts["attachment"] = self._keep(step, passes, facts, jump)
-            probe.batch(step, **facts)
-        if probe.wants_weights is not None:
-            probe.weights(step, self._measure_weights)
-        self._usual_rows = rows
-        self._loaded.step_is_over()
+        rows, term = len(first), held and LossTerm.of(held)
+        is_light = not first.requires_grad and first.nbytes <= _MOST_INPUT_BYTES
+        self._held_bytes += (held[0].nbytes if held else 0) + (first.nbytes if is_light else 0)
+        if self._held_bytes > MOST_HELD_BYTES:
+            is_light &= not first.is_floating_point()
+            if term:
+                term.let_go_of_scores(rows)
+        self._passes.append(_Pass(rows, first if is_light else None, term))
 
     def _describe(self, passes: list[_Pass], jump: Jump) -> dict[str, Any]:
-        facts: dict[str, Any] = {"micro_batches": len(passes)}
+        facts: dict[str, Any] = {"micro_batches": len(passes), "share": self._short.share}
         batches = [self._find(each) for each in passes]
         if batches and batches[0] and batches[-1]:
             facts["position"] = batches[0].position

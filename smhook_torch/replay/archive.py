@@ -144,7 +144,7 @@ def _reproduce_spike(call: TapedCall, term: Any, step: int) -> Reproduction:
     elif not replay(call).matches:
         origin, message = "unknown", "The replay gave other outputs than training did."
     set_random_state(call)
-    targets = term and term["saved"][0]
+    targets = term and term["fields"]["target"]
     return Reproduction(origin, None, None, message, step, *call.inputs, targets, losses)
 
 

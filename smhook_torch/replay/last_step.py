@@ -21,15 +21,15 @@ class LastStep(Observer):
         self._job = job
         #: The latest step, which outlives the recorder's.
         self.step: OpenStep | None = None
-        self._call: Call | None = None
+        self.call: Call | None = None
 
     def forward_began(self, call: Call) -> None:
         if not call.model.root.is_loss:
-            self._call = call
+            self.call = call
 
     def write(self, error: BaseException) -> dict[str, Any]:
         """Returns the phase and the layer."""
-        step, call, self._call = self.step, self._call, None
+        step, call, self.call = self.step, self.call, None
         if step is None:
             return {}
         layer, loss = self._layer_that_raised(error), self._job.signals.loss

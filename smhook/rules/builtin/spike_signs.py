@@ -10,7 +10,7 @@ Place = TypeVar("Place")
 
 #: A gradient norm surges if it is so many times the most that it has lately been.
 SURGE = 10.0
-_STRETCH = 16
+STRETCH = 16
 
 
 def is_steady(level: float, jitter: float) -> bool:
@@ -58,7 +58,7 @@ class Climb(Generic[Place]):
             self._place = place
         self._losses.append(loss)
         self._norms.append(norm)
-        return len(self._losses) == _STRETCH
+        return len(self._losses) == STRETCH
 
     def has_climbed(self, untrained: float, jitter: float, rate: float = math.nan) -> bool:
         """Ends the stretch. True if it and the one before have lost some of what was learnt."""

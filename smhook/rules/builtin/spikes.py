@@ -182,8 +182,8 @@ class LossSpike(Rule):
                 if (spike.step.global_step, spike.step.worker) == (data["of"], step.worker):
                     spike.facts.update(data)
             if data.get("thawed"):
-                self._thawed_at = step.global_step
-            if data["of"] < step.global_step and "layers" in data:
+                self._thawed_at = data["of"]
+            if data.get("is_climb"):
                 self._of_climb = data
 
     # Judgement

@@ -14,7 +14,7 @@ import smhook
 from smhook.exceptions import TensorUnavailable
 from smhook_torch import reproduce
 from smhook_torch.probes import spikes
-from smhook_torch.probes.loss_rows import first_term
+from smhook_torch.probes.loss_rows import LossTerm, first_term
 from tests.smhook_torch.diagnosis.spiking import (
     AT,
     BAD_ROWS,
@@ -121,9 +121,8 @@ def test_on_an_accelerator_the_norms_come_later(out_dir, stream):  # noqa: F811
 
 
 @pytest.mark.parametrize(("most_held", "kernels"), [(spikes.MOST_HELD_BYTES, 0), (1000, 1)])
-def test_large_scores_are_not_kept_through_the_backward_pass(
-    out_dir, monkeypatch, most_held, kernels
-):
+@pytest.mark.usefixtures("stream")
+def test_only_small_scores_are_kept_until_the_update(out_dir, monkeypatch, most_held, kernels):
     monkeypatch.setattr(spikes, "MOST_HELD_BYTES", most_held)
     model, batch = Speller(), text()[:ROWS]
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -176,7 +175,7 @@ def hot(y):
 def test_a_rows_loss_is_that_of_a_batch_of_it_alone(loss_of, is_large):
     x, y = torch.randn(6, 7, 5, requires_grad=True), torch.randint(5, (6, 7))
     loss = 1024 * loss_of(x, y) / 3
-    term = first_term([loss])
+    term = LossTerm.of(first_term([loss]))
     if is_large:
         term.let_go_of_scores(6)
     loss.backward()

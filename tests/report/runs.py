@@ -7,6 +7,7 @@ import numpy as np
 
 import smhook
 from smhook.adapter import Kind, Spec
+from smhook.probes import SpikeProbe, carrying_rows
 from smhook.values.statistics import HEALTH
 from tests.helpers import record
 
@@ -79,3 +80,19 @@ def zero_some_bytes(run, stream, share=0.5):
     with next(Path(run, stream).glob("*/*.tfrecord")).open("r+b") as file:
         file.seek(int(share * os.fstat(file.fileno()).st_size))
         file.write(bytes(2000))
+
+
+def spiking(hook, layers=("first", "second"), at=60):
+    """Steps on which rows 1 and 5 go bad, and the last layer's gradient rises two steps before."""
+    probe, random = SpikeProbe(hook.recorder, lambda name: (name, name)), np.random.default_rng(0)
+    for number in range(at + 3):
+        rows = random.normal(2 + 3 * 0.8**number, 0.1, 8)
+        rows[[1, 5]] += (number == at) * np.array([6, 7])
+        norms = random.uniform(0.9, 1.1, len(layers)) * (3 if number == at else 1)
+        norms[-1] *= 5 if at - 2 <= number <= at else 1
+        opened = step(hook, rows.mean())
+        probe.norms(opened, layers, norms)
+        if jump := probe.loss(opened, rows.mean()):
+            found = carrying_rows(rows, np.ones(8), jump)
+            found["worst"] = [row | {"index": 480 + row["row"]} for row in found["worst"]]
+            probe.batch(opened, micro_batches=1, rows=found)

@@ -16,7 +16,17 @@ from smhook.probes import Probes
 from smhook.report.live import app
 from smhook.report.page import render
 from smhook.storage import open_store
-from tests.report.runs import HOSTILE, blocks, declare, falling, step, train, with_losses
+from tests.report.runs import (
+    HOSTILE,
+    blocks,
+    commit,
+    declare,
+    falling,
+    spiking,
+    step,
+    train,
+    with_losses,
+)
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
@@ -121,6 +131,19 @@ def test_a_faulty_run(report, out_dir):
     link = page.locator(".finding .plot-link").first
     link.click()
     expect(page.locator(link.get_attribute("href"))).to_be_in_viewport()
+
+
+def test_a_spikes_rows_and_layers(report, out_dir):
+    with smhook.BaseHook(out_dir, rules=False) as hook:
+        spiking(hook, ["first", HOSTILE])
+    page = report(out_dir)
+    cells = page.locator(".spike .rows .bad td:nth-child(-n+2)").all_text_contents()
+    assert [each.strip() for each in cells] == ["5", "485", "1", "481"]
+    widths = [each.bounding_box()["width"] for each in page.locator(".spike rect").all()]
+    assert len(widths) == 8 and widths[0] > widths[1] > 3 * widths[2] > 0
+    cells = page.locator(".spike .layers td:nth-child(-n+2)").all_text_contents()
+    assert [each.strip() for each in cells] == [HOSTILE, "58", "first", "60"]
+    assert page.locator(".spike polyline").first.bounding_box()["height"] > 15
 
 
 def test_search_and_history(report, out_dir):
@@ -240,6 +263,19 @@ def test_compared_runs_share_colours_and_scales_and_nothing_vanishes(report, tmp
     assert {x["name"]: x["x"] for x in traces(page, "#charts")}["b/run: zero or negative"] == [3]
     maps = [traces(page, f"#map-gradients-{index}")[0] for index in (0, 1)]
     assert [(each["zmin"], each["zmax"]) for each in maps] == [(0, 3)] * 2
+
+
+def test_a_spike_reaches_the_open_page_with_its_rows(page, server, out_dir):
+    with smhook.BaseHook(out_dir, rules=False) as hook:
+        step(hook, 5.0)
+        commit(hook)
+        page.goto(f"http://127.0.0.1:{server.port}/")
+        page.click("#runs a")
+        spiking(hook)
+        commit(hook)
+        expect(page.locator(".spike .rows .bad")).to_have_count(2, timeout=30_000)
+        assert page.locator(".spike rect").first.bounding_box()["width"] > 100
+    page.goto("about:blank")
 
 
 def test_a_nan_reaches_the_open_page_and_disturbs_nothing(page, server, out_dir):

@@ -33,10 +33,12 @@ def carrying_rows(losses: Floats, counts: Floats, jump: Jump) -> dict[str, Any]:
         excess = np.cumsum((values - mean) * weights)[:-1]
         cut = int(np.argmax(excess**2 / (above * (weights.sum() - above)))) + 1
         rest = float(np.average(values[cut:], weights=weights[cut:]))
-        left_over = (rest / mean * jump.value - jump.level) / jump.size
-        if left_over < 1 / 3 and cut <= 0.75 * len(values):
+        left_over = rest / mean * jump.value - jump.level
+        if left_over < jump.size / 3 and cut <= 0.75 * len(values):
             carriers, others = cut, rest
-            is_clean = bool(left_over > -1 / 3 and values[cut - 1] > 1.5 * values[cut])
+            # Bad weights may spare some rows too, but seldom leave them just as they were.
+            is_usual = abs(left_over) < max(2 * jump.jitter, 0.2 * jump.level)
+            is_clean = bool(is_usual and values[cut - 1] > 1.5 * values[cut])
     return {
         "count": len(losses),
         "carriers": carriers,
@@ -87,8 +89,10 @@ def rescaled_weights(
         steps = (step - look.mode_step) * max(1.0, rate / rate_then if rate_then else 1.0)
         for name, (old,) in zip(names, before.tolist(), strict=True):
             new = norms[name]
-            reach = 3 * steps * pace.get(f"update/{name}", 0.0)
-            if old > 0 and abs(new - old) > reach and not 1 / _RESCALED < new / old < _RESCALED:
+            update = pace.get(f"update/{name}", 0.0)
+            factor = _RESCALED if update else 10 * _RESCALED
+            is_far = abs(new - old) > 3 * steps * update
+            if old > 0 and is_far and not 1 / factor < new / old < factor:
                 place = {"name": name, "layer": look.infos[name].layer, "since": look.mode_step}
                 unseen.discard(name)
                 found.append({**place, "before": old, "norm": new})

@@ -55,7 +55,7 @@ class Suspect:
         # As if a short batch had been filled up with usual examples.
         loss = self.loss._replace(value=self.loss.level + self.share * self.loss.size)
         # Where the gradient has faded instead, the rules on activations can say more.
-        is_shaken = self.facts.get("weights") and self.norm is not None and self.norm.size > 0
+        is_shaken = self.facts.get("weights") and self._is_borne_out(loss, threshold)
         if is_shaken and loss.size > max(loss.rise, 0.2 * abs(loss.level)):
             return "warning"
         is_meant = has_thawed or bool(self.rate_jump and self.rate_jump.is_restart)

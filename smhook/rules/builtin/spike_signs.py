@@ -18,13 +18,19 @@ def is_steady(level: float, jitter: float) -> bool:
     return jitter < 0.15 * abs(level)
 
 
-def stands_out(loss: Jump, untrained: float, threshold: float = 3.0) -> bool:
-    """Whether a loss has left its noise, by an amount that matters beside what was learnt."""
+def stands_out(
+    loss: Jump, untrained: float, threshold: float = 3.0, is_lenient: bool = True
+) -> bool:
+    """Whether a loss has left its noise, by an amount that matters beside what was learnt.
+
+    It `is_lenient` where a few rows stand apart, or may yet be found to.
+    """
     size, learnt = loss.size, abs(untrained - loss.level)
     if size <= 0.2 * abs(loss.level):
         return False
     if is_steady(loss.level, loss.jitter):
-        return size > max(threshold * max(loss.rise / 1.5, 2 * loss.jitter), 0.1 * learnt)
+        noise = max(loss.rise, (2 if is_lenient else 3) * loss.jitter)
+        return size > max(threshold / 1.5 * noise, 0.1 * learnt)
     return size > max(threshold * loss.rise, 0.3 * min(learnt, abs(untrained)))
 
 

@@ -55,7 +55,9 @@ class Suspect:
         # As if a short batch had been filled up with usual examples.
         loss = self.loss._replace(value=self.loss.level + self.share * self.loss.size)
         # Where the gradient has faded instead, the rules on activations can say more.
-        is_shaken = self.facts.get("weights") and self._is_borne_out(loss, threshold)
+        is_shaken = self.facts.get("weights") and not (
+            self.norm and self.norm.size < -self.norm.value
+        )
         if is_shaken and loss.size > max(loss.rise, 0.2 * abs(loss.level)):
             return "warning"
         is_meant = has_thawed or bool(self.rate_jump and self.rate_jump.is_restart)
@@ -86,7 +88,7 @@ class Suspect:
         if (self.count < _SETTLED or self.facts.get("position") == 0) and not self.has_odd_rows:
             return False  # an overshoot; or a new epoch, of data that is in order
         if self.is_steady:
-            return stands_out(loss, self.untrained, threshold)
+            return stands_out(loss, self.untrained, threshold, self.has_odd_rows)
         least = max(0.4, _HARD_EXAMPLE / self.rows) * self.untrained
         return loss.size > max(2 * threshold * loss.rise, least)
 

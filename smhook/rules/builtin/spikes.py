@@ -191,7 +191,8 @@ class LossSpike(Rule):
         learnt = untrained - best.loss
         if not has_climbed or began is None or is_cycle or learnt < 0.1 * abs(untrained):
             return None
-        if not (now.norm > 2.5 * best.norm or now.loss - best.loss > 0.75 * learnt):
+        is_undone = now.loss - best.loss > 0.75 * learnt and not now.norm < 0.5 * best.norm
+        if not (now.norm > 2.5 * best.norm or is_undone):
             return None
         if any(self._severity(each) == "warning" for each in self._open):
             return None

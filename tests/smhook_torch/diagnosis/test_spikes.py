@@ -141,6 +141,24 @@ def test_only_small_scores_are_kept_until_the_update(out_dir, monkeypatch, most_
     assert (was_kept, kept()) == (not kernels, None)
 
 
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_under_a_loss_scaler_and_without_an_optimizer(out_dir, is_by_hand):
+    model, scaler = Speller(), torch.amp.GradScaler("cpu", 256.0, enabled=not is_by_hand)
+    optimizer = None if is_by_hand else torch.optim.Adam(model.parameters(), 0.02)
+    with hooked(out_dir, model):
+        for batch in DataLoader(corrupt(), ROWS):
+            scaler.scale(of_tokens(model(batch[:, :-1]), batch[:, 1:])).backward()
+            if is_by_hand:
+                for each in model.parameters():
+                    each.data -= 3 * each.grad
+            else:
+                scaler.step(optimizer)
+                scaler.update()
+            model.zero_grad()
+    finding, facts = the_spike(out_dir)
+    assert (finding.step, carriers(facts, "index")) == (AT, BAD_INDICES)
+
+
 def masked(x, y):
     mask = (torch.arange(y.shape[1]) < 4).expand_as(y)
     return (F.cross_entropy(x.mT, y, reduction="none") * mask).sum() / mask.sum()

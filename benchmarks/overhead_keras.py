@@ -1,27 +1,32 @@
 """What the default hook, rules included, adds to a Keras conv net once tracing is done.
 
-    python benchmarks/overhead_keras.py [--rounds 20]
+    python benchmarks/overhead_keras.py [--repeats 2]
 
-Plain and hooked `fit` calls of one model alternate in one process, with one compute thread. Each
-is 50 steps, two periods of `health`, and a hooked one ends only when its data is written.
+A plain `fit` and a hooked one take turns, batch by batch, with one compute thread. Each runs 200
+steps, two periods of `health`, after the first looks are over. A hooked one ends only when its data
+is written. The exit status is 1 if it adds 3%, in wall time or in the CPU time of all threads.
 """
 
 import argparse
-import statistics
+import contextlib
+import logging
+import sys
 import tempfile
-import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from turns import Turns, compare, two_processes
 
-import smhook_tf
-
-STEPS, BATCH = 50, 64
+TARGET = 0.03
+FIRST_STEPS, STEPS, BATCH = 60, 200, 64
 
 
-def conv_net() -> keras.Model:
+def conv_net() -> Any:
+    import keras
+    from keras import layers
+
+    keras.utils.set_random_seed(0)
     model = keras.Sequential(
         [
             keras.Input((28, 28, 1)),
@@ -38,7 +43,11 @@ def conv_net() -> keras.Model:
     return model
 
 
-def batches() -> tf.data.Dataset:
+def batches() -> Any:
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
     random = np.random.default_rng(0)
     labels = random.integers(10, size=STEPS * BATCH)
     images = random.normal(size=(10, 28, 28, 1))[labels] / 2
@@ -46,37 +55,38 @@ def batches() -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices((images.astype("float32"), labels)).batch(BATCH)
 
 
-def milliseconds_a_step(model: keras.Model, data: tf.data.Dataset, callbacks: list) -> np.ndarray:
-    """Wall time, and the processor time of all threads."""
-    began = np.array([time.perf_counter(), time.process_time()])
-    model.fit(data, shuffle=False, verbose=0, callbacks=callbacks)
-    return (np.array([time.perf_counter(), time.process_time()]) - began) * 1000 / STEPS
+@contextlib.contextmanager
+def prepared() -> Iterator[Callable[[Turns, bool], None]]:
+    import keras
 
+    import smhook_tf
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=20)
-    rounds = parser.parse_args().rounds
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-    tf.config.threading.set_inter_op_parallelism_threads(1)
-    keras.utils.set_random_seed(0)
-    model, data = conv_net(), batches()
-    plain, hooked, own = [], [], []
+    logging.disable(logging.WARNING)
+    data, model = batches(), conv_net()
     with tempfile.TemporaryDirectory() as folder, smhook_tf.KerasHook(folder, strict=True) as hook:
-        milliseconds_a_step(model, data, [hook])  # traces both graphs
-        for _ in range(rounds):
-            plain.append(milliseconds_a_step(model, data, []))
-            before = hook.recorder.own_seconds
-            hooked.append(milliseconds_a_step(model, data, [hook]))
-            own.append((hook.recorder.own_seconds - before) * 1000 / STEPS)
-    added = 100 * (np.array(hooked) / np.array(plain) - 1)
-    step, own_time = np.median(plain, axis=0), statistics.median(own)
-    for column, clock in enumerate(("wall", "processor")):
-        low, middle, high = np.percentile(added[:, column], [25, 50, 75])
-        spread = f"(quartiles {low:+.1f}, {high:+.1f})"
-        print(f"{clock:9}  step {step[column]:.1f} ms  added {middle:+.1f}% {spread}")
-    print(f"in the hook's callbacks: {own_time:.2f} ms a step, {own_time / step[0]:.1%}")
+        # These trace every graph.
+        model.fit(data.take(FIRST_STEPS), shuffle=False, verbose=0, callbacks=[hook])
+        model.fit(data.take(2), shuffle=False, verbose=0)
+
+        def job(turns: Turns, is_hooked: bool) -> None:
+            turn = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: turns.each_step())
+            model.fit(data, shuffle=False, verbose=0, callbacks=[*[hook] * is_hooked, turn])
+
+        yield job
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=2)
+    with two_processes() as pool:
+        cost = compare(pool, prepared, parser.parse_args().repeats, steps_in_a_turn=1)
+    is_missed = max(cost.share) >= TARGET
+    print(
+        f"step {1e3 * cost.plain:.1f} ms; added: {cost.share.wall:+.1%} of wall time, "
+        f"{cost.share.cpu:+.1%} of CPU time; target {TARGET:.0%}{', missed' * is_missed}"
+    )
+    return int(is_missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -7,7 +7,7 @@ import keras
 
 from smhook.adapter import Trainee
 from smhook_tf.steps import optimizers
-from smhook_tf.tensors.backend import dense
+from smhook_tf.tensors.backend import dense, is_on_host, to_numpy
 
 
 class KerasTrainee(Trainee):
@@ -37,8 +37,11 @@ class KerasTrainee(Trainee):
         }
 
     def flat(self, tensor: Any) -> Any:
-        is_tensorflow = keras.backend.backend() == "tensorflow"
-        return keras.ops.reshape(dense(tensor) if is_tensorflow else tensor, [-1])
+        """NumPy slices for nothing, where TensorFlow takes a millisecond."""
+        if keras.backend.backend() != "tensorflow":
+            return keras.ops.reshape(tensor, [-1])
+        value = dense(tensor)
+        return to_numpy(value).reshape(-1) if is_on_host(value) else keras.ops.reshape(value, [-1])
 
     def updates(self) -> int | None:
         optimizer = self._optimizer

@@ -45,7 +45,7 @@ class Runner:
         self._is_plain = mode is Mode.PREDICT or runs_plain_steps(model, mode)
         self._mean = None
         if self._is_plain and mode is not Mode.PREDICT and _private.model_strategy(model) is None:
-            self._mean = EmptiedMean(loss_tracker(model))
+            self._mean = EmptiedMean(loss_tracker(model), lambda x: self._graphs.run(None, x)[0])
         source = self._source()
         self._graphs = Graphs(recording, self._own_graph(source), source, model)
         self._carried_losses: list[float] = []
@@ -97,7 +97,7 @@ class Runner:
                 result = self._function(self._as_data(batch))
             seen_tensors = without_tape_gradients(watch.take())
         elif twin is None and self._mean and (not capture or Kind.LOSS in capture.step.plan.kinds):
-            result, loss = self._mean.around(lambda: self._graphs.run(None, batch)[0])
+            result, loss = self._mean.around(batch, self._graphs.may_be_nested)
         else:
             result, seen_tensors = self._graphs.run(twin, batch)
         self._end(capture, batch, result, seen_tensors, loss)

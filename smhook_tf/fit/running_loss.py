@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from smhook.adapter import Patches
 from smhook_tf.steps.optimizers import number
+from smhook_tf.tensors.backend import to_numpy
 from smhook_tf.watching.autograph import as_written
 
 _ops = tf.raw_ops
+_NOTHING = (0.0, -1.0)  # no count is negative
 
 
 def loss_tracker(model: Any) -> Any | None:
@@ -30,26 +32,55 @@ class EmptiedMean:
     The total ends as the same sum of the same two numbers, so Keras's figures do not change.
     """
 
-    def __init__(self, tracker: Any) -> None:
-        self._handles = (tracker.total.value.handle, tracker.count.value.handle)
-        self._dtype = tracker.total.value.dtype
-        self._zero = tf.zeros((), self._dtype)
+    def __init__(self, tracker: Any, step: Callable[[Any], Any]) -> None:
+        self._step = step
+        self._sums = (tracker.total.value, tracker.count.value)
+        self._zero = tf.zeros((), tracker.total.value.dtype)
+        #: What the mean held, for as long as a graph has it emptied. That graph may fail.
+        self._spare = tf.Variable(_NOTHING, dtype=self._zero.dtype, trainable=False)
+        self._graph = tf.function(self._with_a_spare, autograph=False, reduce_retracing=True)
 
-    def around(self, step: Callable[[], Any]) -> tuple[Any, float]:
-        """The step's logs, with the running loss as Keras would give it, and the batch's loss."""
-        held = self._read()
-        for handle in self._handles:
-            _ops.AssignVariableOp(resource=handle, value=self._zero)
+    def around(self, batch: Any, in_graph: bool) -> tuple[Any, float]:
+        """The step's logs, with the running loss as Keras would give it, and the batch's loss.
+
+        `in_graph` calls the step's graph from one that does the rest, at a fraction of the cost.
+        """
+        if not in_graph:
+            logs, loss = self._emptied(batch, self._read())
+            return logs, number(loss)
         try:
-            logs = step()
+            logs, loss = self._graph(batch)
+        except tf.errors.OpError:
+            if (held := self._spare.numpy())[1] >= 0:
+                self._spare.assign(_NOTHING)
+                for variable, value in zip(self._sums, held, strict=True):
+                    variable.assign(value)
+            raise
+        return logs, float(to_numpy(loss))
+
+    def _with_a_spare(self, batch: Any) -> tuple[Any, Any]:
+        held = self._read()
+        with tf.control_dependencies([self._spare.assign(held)]):
+            held = [tf.identity(value) for value in held]
+        logs, loss = self._emptied(batch, held)
+        with tf.control_dependencies([logs["loss"]]):
+            self._spare.assign(_NOTHING)
+        return logs, loss
+
+    def _emptied(self, batch: Any, held: list[Any]) -> tuple[Any, Any]:
+        with tf.control_dependencies(held):
+            for variable in self._sums:
+                _ops.AssignVariableOp(resource=variable.handle, value=self._zero)
+        try:
+            logs = self._step(batch)
         finally:
-            for handle, value in zip(self._handles, held, strict=True):
-                _ops.AssignAddVariableOp(resource=handle, value=value)
+            for variable, value in zip(self._sums, held, strict=True):
+                _ops.AssignAddVariableOp(resource=variable.handle, value=value)
         total, count = self._read()
-        return {**logs, "loss": _ops.DivNoNan(x=total, y=count)}, number(logs["loss"])
+        return {**logs, "loss": _ops.DivNoNan(x=total, y=count)}, logs["loss"]
 
     def _read(self) -> list[Any]:
-        return [_ops.ReadVariableOp(resource=x, dtype=self._dtype) for x in self._handles]
+        return [_ops.ReadVariableOp(resource=x.handle, dtype=x.dtype) for x in self._sums]
 
 
 class OverheardMean:

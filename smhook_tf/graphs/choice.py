@@ -77,6 +77,11 @@ class Graphs:
     def is_surveyed(self) -> bool:
         return self._full is not None or self._gave_up
 
+    @property
+    def may_be_nested(self) -> bool:
+        """Whether the user's graph is known to do the same when another graph calls it."""
+        return self._full is not None and not (self._gave_up or self.is_noisy)
+
     def survey(self, /, *args: Any, **kwargs: Any) -> None:
         """Trace the full twin. Not to be guarded: it runs the user's code, and only once."""
         twin = TwinGraph(self._source, self._choose_selected, self._recording.watch)

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from ctypes import c_float
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from smhook.adapter import Entry, Kind, Mode, Signals, naming
+from smhook.adapter import Entry, Kind, Mode, Signals, Spec, naming
 from smhook.probes import Probes
 from smhook_tf.steps import optimizers
 from smhook_tf.steps.first_nan import Evidence
@@ -26,6 +28,7 @@ from smhook_tf.watching.seen import (
 
 PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS, Kind.BUFFER})
 _LARGEST_METRIC = 1024
+_FLOAT32 = Spec("float32", ())
 
 
 @dataclass(slots=True)
@@ -170,7 +173,9 @@ class StepCapture:
                 entry = recorder.catalog.entries.get(name)
                 is_taken = name in Signals.NAMES or (entry and entry.info.kind is not Kind.METRIC)
                 entry = recorder.declare(f"metric/{name}" if is_taken else name, Kind.METRIC)
-                if backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
+                if isinstance(value, tf.Tensor) and _is_a_float32(value):  # as nearly all are
+                    self.step.scalar(entry, float(to_numpy(value)), _FLOAT32)
+                elif backend.owns(value) and math.prod(value.shape) > _LARGEST_METRIC:
                     advice = "; use hook.save_tensor" * recorder.script_has_hook
                     recorder.skipped(entry, f"it is too large for a metric{advice}")
                 else:
@@ -253,5 +258,8 @@ class StepCapture:
             self.step.capture([entry], [variable])
 
     def _rounded(self, value: float) -> float:
-        with np.errstate(over="ignore"):
-            return float(np.array(value, self._recording.dtype))
+        return c_float(value).value if self._recording.dtype == "float32" else value
+
+
+def _is_a_float32(tensor: Any) -> bool:
+    return tensor.dtype is tf.float32 and tensor.shape.rank == 0

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from smhook.adapter import Blame, Entry, FirstNaN, Kind, OpenStep, Recorder, Scope, first_nan
 from smhook_tf.steps.names import Names, children
+from smhook_tf.tensors.backend import array_of
 from smhook_tf.watching.seen import Role, SeenTensor
 
 _ADVICE = 'With incidents="full", the hook watches every step and names the layer.'
@@ -63,7 +65,7 @@ class Search:
         if not is_bad and updated and not seen.update_skipped:
             sentinel = next((x for x in updated if math.prod(x.shape) <= first_nan.SMALL), None)
             suspects = [*seen.gradients.values()] if incidents == "full" else []
-            is_bad = any(map(self._is_bad, [sentinel, *suspects]))
+            is_bad = _is_spoilt(sentinel) or any(map(self._is_bad, suspects))
         if self._first_nan.is_news(is_bad):
             if seen.add_batch is not None:
                 seen.add_batch()
@@ -113,3 +115,8 @@ def _values(tensor: Any) -> Any:
     while isinstance(tensor, tf.IndexedSlices | tf.SparseTensor | tf.RaggedTensor):
         tensor = tensor.values
     return tensor
+
+
+def _is_spoilt(small_variable: Any) -> bool:
+    """Asked on every step, so by the shortest way."""
+    return small_variable is not None and not np.isfinite(array_of(small_variable)).all()

@@ -8,15 +8,11 @@ import keras
 import tensorflow as tf
 
 from smhook_tf import _private
-from smhook_tf.tensors.backend import KerasVariable, dense, to_numpy, uncast
+from smhook_tf.tensors.backend import KerasVariable, array_of, dense
 
 
 def number(value: Any) -> float:
-    if isinstance(value, KerasVariable):
-        value = uncast(value)
-    if isinstance(value, tf.Variable | tf.Tensor):
-        return float(to_numpy(dense(value)).item())
-    return float(keras.ops.convert_to_numpy(value).item())
+    return float(array_of(value).item())
 
 
 def innermost(optimizer: Any) -> Any:

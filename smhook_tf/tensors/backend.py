@@ -52,10 +52,19 @@ def decoded(strings: Any) -> Array:
 
 def to_numpy(tensor: Any) -> Array:
     """The values, without a copy where they are on the host."""
-    if tensor.dtype == tf.string:
+    if tensor.dtype is tf.string:
         return decoded(tensor.numpy())
     borrowed = _private.borrow(tensor)
     return np.asarray(tensor if borrowed is None else borrowed)
+
+
+def array_of(value: Any) -> Array:
+    """A variable or a tensor of any backend, now. This waits for its device."""
+    if isinstance(value, KerasVariable):
+        value = uncast(value)
+    if type(value) is _private.ResourceVariable or isinstance(value, (tf.Tensor, tf.Variable)):
+        return to_numpy(dense(value))
+    return np.asarray(keras.ops.convert_to_numpy(value))
 
 
 class TensorFlowBackend(Backend):

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import smhook
 import smhook_tf
@@ -42,6 +43,20 @@ def test_a_nan_in_the_batch_stops_the_loop(out_dir):
     model.train_on_batch(x, y)
     with pytest.raises(smhook.StopTraining, match="in the batch"):
         model.train_on_batch(x * np.nan, y)
+
+
+def test_a_step_that_fails_leaves_the_running_loss_as_it_was(out_dir):
+    hook, (x, y) = smhook_tf.KerasHook(out_dir, strict=True), data(1)
+    hook.get_collection("health").save_config = smhook_tf.SaveConfig(save_interval=100)
+    plain, model = compiled(), hook.register_model(compiled())
+    for each in (plain, model):
+        for _ in range(3):
+            each.train_on_batch(x, y)
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            each.train_on_batch(x, y + 5)
+    assert model.get_metrics_result() == plain.get_metrics_result()
+    assert model.train_on_batch(x, y) == plain.train_on_batch(x, y)
+    hook.close()
 
 
 def test_a_block_that_sees_nothing_says_so(out_dir):

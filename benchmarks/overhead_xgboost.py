@@ -46,9 +46,8 @@ def with_xgboost(classes: int, train: Any, test: Any) -> Fit:
     import smhook_xgb
 
     many = {"objective": "multi:softprob", "num_class": classes}
-    params = {"nthread": 1, "eta": 0.1} | (
-        many if classes > 2 else {"objective": "binary:logistic"}
-    )
+    params = {"nthread": 1, "eta": 0.1}
+    params |= many if classes > 2 else {"objective": "binary:logistic"}
     data = xgboost.QuantileDMatrix(*train, nthread=1)
     evals = [(data, "train"), (xgboost.QuantileDMatrix(*test, ref=data), "test")]
 

@@ -12,6 +12,8 @@ from lightgbm import Booster
 from smhook.adapter import Array
 from smhook.adapter.boosting import BoostedModel, Data, Node, Score, Tree
 
+_OLD_CV = "cv_agg"  # before LightGBM 4.6, the name of every set in `cv`
+
 
 def read_data(data: Any) -> Data:
     features, labels = data if isinstance(data, tuple) else (data, None)
@@ -20,17 +22,17 @@ def read_data(data: Any) -> Data:
     return Data((features, labels), rows, columns, labels)
 
 
-def results_of(env: Any) -> Iterator[tuple[Score, bool]]:
-    """Each with whether higher is better."""
-    for eval_set, metric, value, should_rise, *deviation in env.evaluation_result_list:
-        if eval_set == "cv_agg":  # before LightGBM 4.6
-            eval_set, metric = metric.split(" ", 1)
-        yield (eval_set, metric, value, deviation[0] if deviation else None), should_rise
+def scores_of(env: Any) -> Iterator[Score]:
+    for result in env.evaluation_result_list:
+        eval_set, metric = result[1].split(" ", 1) if result[0] == _OLD_CV else result[:2]
+        yield eval_set, metric, result[2], result[4] if len(result) > 4 else None
 
 
 class Ensemble(BoostedModel):
     def __init__(self, env: Any) -> None:
-        self.native, self._results = env.model, list(results_of(env))
+        self.native = env.model
+        should_rise = (result[3] for result in env.evaluation_result_list)
+        self._results = list(zip(scores_of(env), should_rise, strict=True))
         self._boosters = vars(env.model).get("boosters") or [env.model]
         self._first = self._boosters[0]
         self.first_round = self._held = env.begin_iteration or self.rounds() - 1

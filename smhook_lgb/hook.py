@@ -9,7 +9,7 @@ from lightgbm.callback import CallbackEnv, EarlyStopException
 
 from smhook.adapter import Function, Patches, hook_getter
 from smhook.adapter.boosting import BoostingHook
-from smhook_lgb.ensemble import Ensemble, read_data, results_of
+from smhook_lgb.ensemble import Ensemble, read_data, scores_of
 
 
 class Hook(BoostingHook):
@@ -34,7 +34,7 @@ class Hook(BoostingHook):
         if self._stop is not None:
             raise EarlyStopException(*self._stop)
         self._model.count_round()
-        self._end_round(score for score, _ in results_of(env))
+        self._end_round(scores_of(env))
         if env.iteration + 1 == env.end_iteration:
             self._end_fit()
         elif self._begin_round():

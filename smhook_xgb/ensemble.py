@@ -18,6 +18,7 @@ from smhook_xgb.trees import trees_of
 
 #: In older versions a slice restarts its thread's random numbers, which training samples from.
 _SLICING_RESEEDS = Version(xgboost.__version__) < Version("3.2")
+_MOST_RECOUNTED = 4  # times as many rounds as are new
 _REFRESHING = 'XGBoost does not give out a round\'s trees under process_type="update"'
 
 
@@ -78,12 +79,16 @@ class Ensemble(BoostedModel):
         if self._is_linear:
             each = [booster.get_score(importance_type="weight") for booster in self._boosters]
             return {"weight": {x: float(np.abs([s[x] for s in each]).sum()) for x in each[0]}}
+        # Counting all the trees again can be quicker than slicing off the new ones.
+        recounts = self.rounds() <= _MOST_RECOUNTED * (self.rounds() - self._rounds_counted)
         added: list[tuple[dict[str, float], Any]] = [
             (totals, booster.get_score(importance_type=kind))
-            for booster in self._since(self._rounds_counted)
+            for booster in (self._boosters if recounts else self._since(self._rounds_counted))
             for kind, totals in self._totals.items()
         ]
         self._rounds_counted = self.rounds()
+        for totals in self._totals.values() if recounts else ():
+            totals.clear()
         for totals, scores in added:
             for feature, score in scores.items():
                 totals[feature] += score

@@ -34,6 +34,8 @@ class Commits:
         self._late: deque[OpenStep] = deque()
         #: Ended steps that hold only timings. They go to the sink ahead of whatever is next.
         self._timed: list[TimedRow] = []
+        #: Those from `add_rows` that the listeners have not seen.
+        self._unseen: list[TimedRow] = []
         self._shown_timed: set[int] = set()
 
     def show_timed_steps(self, listener: Listener, shown: bool) -> None:
@@ -45,11 +47,20 @@ class Commits:
         late = self._late
         late.append(step)
         step.send()
+        if self._unseen:
+            self._show_rows()
         while late and (late[0].has_arrived or self._must_wait()):
             self._commit(late.popleft())
 
+    def add_rows(self, rows: list[TimedRow]) -> None:
+        """Store steps that have only numbers. Any thread may call: listeners see them later."""
+        self._unseen += rows
+        self._timed += rows
+        self._send_timed()
+
     def commit_all(self) -> None:
         with self.lock:
+            self._show_rows()
             while self._late:
                 self._commit(self._late.popleft())
             self._send_timed()
@@ -72,6 +83,7 @@ class Commits:
     def clear(self) -> None:
         self._late.clear()
         self._timed.clear()
+        self._unseen.clear()
         self.buffers.clear()
 
     def _must_wait(self) -> bool:
@@ -133,11 +145,18 @@ class Commits:
             self._send_timed()
 
     def _send_timed(self) -> None:
-        reporter = self._reporter
         rows, self._timed = self._timed, []
-        if rows and reporter.sink is not None:
-            place = (reporter.worker.name, reporter.attempt)
-            reporter.sink.submit_timed(TimedSteps(*place, reporter.catalog.infos, rows))
+        if rows and (sink := self._reporter.sink) is not None:
+            sink.submit_timed(self._as_steps(rows))
+
+    def _show_rows(self) -> None:
+        rows, self._unseen = self._unseen, []
+        for step in self._as_steps(rows).steps():
+            self._listeners.tell("step_ended", step)
+
+    def _as_steps(self, rows: list[TimedRow]) -> TimedSteps:
+        reporter = self._reporter
+        return TimedSteps(reporter.worker.name, reporter.attempt, reporter.catalog.infos, rows)
 
 
 def _without_tensors(part: Step) -> Step:

@@ -50,6 +50,8 @@ class Recorder(Reporter):
         self.stop_reason: str | None = None
         #: Why this rank would end it, until the others have answered.
         self.stop_request: str | None = None
+        #: Set while an adapter lets steps pass unannounced. It answers with `add_passed`.
+        self.catch_up: Callable[[], None] | None = None
         self._on_start = on_start
         self._counts = dict.fromkeys(Mode, 0)
         self._global_step = 0
@@ -64,6 +66,8 @@ class Recorder(Reporter):
     @property
     def place(self) -> dict[str, Any]:
         """The latest step, and whether the job is still inside it, as JSON data."""
+        if catch_up := self.catch_up:
+            catch_up()
         step = self.step or self._last
         if step is None:
             return {}
@@ -74,6 +78,8 @@ class Recorder(Reporter):
     @property
     def position(self) -> Position:
         """The steps behind, a finished one that is still open included."""
+        if catch_up := self.catch_up:
+            catch_up()
         step = self.step
         if step is not None and step.finished_at is not None:
             return Position(step.global_step + 1, self._counts | {step.mode: step.mode_step + 1})
@@ -114,6 +120,8 @@ class Recorder(Reporter):
         if not self.commits.lock.acquire(timeout=self.settings.stall_secs):
             return
         try:
+            if catch_up := self.catch_up:
+                catch_up()
             step, sink = self.step, self.sink
             finished_at = None if step is None else step.finished_at
             is_due = finished_at is not None and time.monotonic() - finished_at >= older_than
@@ -144,14 +152,14 @@ class Recorder(Reporter):
         for step in range(now + after, now + after + count):
             self.selection.look_at(mode, step, now)
 
-    def look_back(self, show: Callable[[OpenStep], None]) -> None:
+    def look_back(self, show: Callable[[OpenStep], None], in_any_case: bool = False) -> None:
         """Training is over. Unless its last step had a look, `show` adds what is still there."""
         self.end_step()
         step, selection, mode = self._last, self.selection, self._training_mode
         if step is None or self._counts[mode] <= selection.first_steps.get(mode, 0):
             return
         # Weights that the user saved with the step are from before its update.
-        is_seen = selection.plan(mode, self._counts[mode] - 1).health_due
+        is_seen = selection.plan(mode, self._counts[mode] - 1).health_due and not in_any_case
         if not (is_seen or step.plan.kinds & _WEIGHTS) and (plan := selection.last_look()):
             with self.commits.lock:
                 usual, step.plan, step.viewer = step.plan, plan, None
@@ -185,6 +193,8 @@ class Recorder(Reporter):
 
     def begin_step(self, mode: Mode) -> OpenStep:
         """End the open step, if any, and begin the next. `mode` is the adapter's inference."""
+        if catch_up := self.catch_up:
+            catch_up()
         if self.step is not None:
             self.end_step()
         self.ensure_started()
@@ -200,6 +210,24 @@ class Recorder(Reporter):
         while self._early_saves:
             self._early_saves.pop(0)(step)
         return step
+
+    def add_passed(self, rows: list[tuple[float, dict[str, float]]], is_in_next: bool) -> None:
+        """Count steps like the last, each with its time and its numbers. Call it with the lock."""
+        assert self._last is not None
+        mode, plan = self._last.mode, self.selection.plan
+        first, mode_first = self._global_step, self._counts[mode]
+
+        def step_at(n: int) -> OpenStep:
+            numbers = (first + n, mode, mode_first + n)
+            return OpenStep(self.commits.workspace, *numbers, plan(mode, mode_first + n))
+
+        if rows:
+            self._last = step_at(len(rows) - 1)
+            self._last.ended_at = rows[-1][0]
+        self.step = step_at(len(rows)) if is_in_next else None
+        self._global_step, self._counts[mode] = first + len(rows), mode_first + len(rows)
+        self._latest_step = (self.step or self._last).global_step
+        self.commits.add_rows([(first + n, mode, mode_first + n, *x) for n, x in enumerate(rows)])
 
     def correct_mode(self, mode: Mode) -> None:
         """File the open step under another mode than was first inferred, with that mode's plan."""
@@ -239,6 +267,8 @@ class Recorder(Reporter):
 
     def on_current_step(self, save: Callable[[OpenStep], None]) -> None:
         """Add to the open step; else to the one that last ended; else to the first to come."""
+        if catch_up := self.catch_up:
+            catch_up()
         if self.step is not None:
             save(self.step)
         elif self._last is not None and self.sink is not None:

@@ -136,6 +136,14 @@ class Selection:
         self._spans[mode] = (mode_step, min(end, max(asked_at, mode_step + 1)), self._plans[key])
         return self._plans[key]
 
+    def next_chosen(self, mode: Mode, step: int) -> float:
+        """The first step from this one on with a look, or with more due than is always saved."""
+        if self._built_at != Collection.edits or self.catalog.collections[self.always].has_members:
+            return step
+        others = (each for each in self._schedules[mode] if each[0] != self.always)
+        due = (when.next_due(step, self.stretch.of(name)) for name, when in others)
+        return min([self.looks.next_from(mode, step), *due])
+
     def look_at(self, mode: Mode, step: int, now: int) -> None:
         """Something has happened, or will. `now` is the mode's next step."""
         self._ask(mode, range(step, step + 1), now, self.looks.for_events)

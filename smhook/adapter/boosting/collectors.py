@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from smhook.adapter.boosting.model import BoostedModel, Data, Node
+from smhook.capture.looks import FIRST_LOOKS
 from smhook.capture.open_step import OpenStep
 from smhook.probes import Probes
 from smhook.values.info import Kind
@@ -17,6 +18,8 @@ _COLUMNS = (
     *("Tree", "Node", "ID", "Feature", "Split", "Yes", "No", "Missing"),
     *("Gain", "Cover", "Category"),
 )
+#: By default, trees are read again once there are so many times as many.
+_GROWTH = 1.25
 _NO_TEXT = "nan"  # what smdebug stored for an empty cell
 
 
@@ -62,6 +65,10 @@ class Collector:
         """All that `values` could hold, for patterns to be tried on."""
         return ()
 
+    def can_wait(self) -> bool:
+        """Whether one of the looks that `health` takes by default may leave it out."""
+        return False
+
     def values(self) -> Mapping[str, Any]:
         """Numbers and arrays by name, as of the round that has just ended."""
         return {}
@@ -91,7 +98,18 @@ def _storable(value: Any) -> Array:
     return np.asarray(getattr(value, "__name__", None) or str(value))
 
 
-class FeatureImportance(Collector):
+class _OfTrees(Collector):
+    """Reading trees takes as long as a short round, and few of them change little."""
+
+    #: The rounds that the model held when it was last read.
+    _read_at = 0
+
+    def can_wait(self) -> bool:
+        rounds = self.model.rounds()
+        return rounds > FIRST_LOOKS and rounds - 1 < _GROWTH * (self._read_at - 1)
+
+
+class FeatureImportance(_OfTrees):
     """The model's sums, and their means over a feature's splits, each scaled to sum to 1."""
 
     collections = ("feature_importance", "health")
@@ -103,8 +121,13 @@ class FeatureImportance(Collector):
             for feature in self.model.feature_names:
                 yield f"feature_importance/{kind}/{feature}"
 
+    def can_wait(self) -> bool:
+        """The first trees all split on the strongest feature."""
+        return self.model.rounds() < FIRST_LOOKS or super().can_wait()
+
     def values(self) -> Mapping[str, Any]:
         totals = self._totals = self.model.importance()
+        self._read_at = self.model.rounds()
         means = {
             mean: {feature: x / totals["weight"][feature] for feature, x in totals[total].items()}
             for total, mean in _MEANS.items()
@@ -121,11 +144,12 @@ class FeatureImportance(Collector):
         probes.importance(step, self._totals.get("total_gain", {}), len(self.model.feature_names))
 
 
-class TreeSize(Collector):
+class TreeSize(_OfTrees):
     collections = ("health",)
     reads = "trees"
 
     def feed(self, probes: Probes, step: OpenStep) -> None:
+        self._read_at = self.model.rounds()
         trees = [tree.levels for tree in self.model.latest_trees()] or [[[0]]]
         nodes = sum(len(level) for levels in trees for level in levels) / len(trees)
         data = self.inputs.train_data

@@ -1,89 +1,134 @@
 """Recording the rounds of one call of `train`, `cv` or `fit`."""
 
+import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from smhook.adapter.boosting.collectors import COLLECTORS, Collector, Inputs
 from smhook.adapter.boosting.model import BoostedModel, Score
-from smhook.capture.catalog import Entry
+from smhook.adapter.boosting.passing import Passing
+from smhook.capture.catalog import HEALTH, Entry
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Plan, Scope
 from smhook.capture.recorder import Recorder
 from smhook.job.training import Trainee
 from smhook.model.mode import Mode
 from smhook.probes import Probes
+from smhook.profiler.listener import Profiler
 from smhook.values.info import Kind
+
+#: The first rounds take the usual way, since the estimate of the hook's cost is made from them.
+_FIRST_PASSING = 22
+_UNCHOSEN = frozenset({HEALTH, "metrics"})
 
 
 class Fit(Trainee):
     def __init__(
-        self, recorder: Recorder, probes: Probes, model: BoostedModel, inputs: Inputs
+        self,
+        recorder: Recorder,
+        probes: Probes,
+        profiler: Profiler,
+        model: BoostedModel,
+        inputs: Inputs,
     ) -> None:
-        self._recorder, self._probes, self._model, self._inputs = recorder, probes, model, inputs
+        self._recorder, self._probes, self._profiler = recorder, probes, profiler
+        self._model, self._inputs = model, inputs
         self._collectors = [collector(model, inputs) for collector in COLLECTORS]
-        self._rounds_done = model.first_round
-        self._step: OpenStep | None = None
-        self._metrics: dict[str, dict[str, Entry]] = {}
+        self.passing = Passing(recorder, self._by_name)
+        #: Those that took the usual way.
+        self._rounds = 0
+        self._metrics: dict[tuple[str, str], str] = {}
         self._due: dict[Plan, list[Collector]] = {}
+        #: The latest look's round, and what it left out.
+        self._put_off: tuple[int, list[Collector]] = (-1, [])
 
     def hyperparameters(self) -> Mapping[str, object]:
-        if self._rounds_done == self._model.first_round:
+        if not self._rounds:
             return {}
         return self._inputs.hyperparameters or self._model.parameters()
 
     def begin_round(self) -> None:
-        self._step = self._recorder.begin_step(Mode.TRAIN)
+        self._recorder.begin_step(Mode.TRAIN)
 
     def end_round(self, scores: Iterable[Score]) -> None:
-        step, self._step = self._step, None
-        if step is None:
+        recorder = self._recorder
+        self.passing.catch_up()
+        if (step := recorder.step) is None:
             return
-        self._rounds_done += 1
+        self._rounds += 1
         try:
-            if self._rounds_done == self._model.first_round + 1:
+            if self._rounds == 1:
                 self._model.inspect()
-            self._store_scores(step, scores)
-            self._store_model(step)
+            for name, number in self._by_name(scores).items():
+                step.scalar(recorder.catalog.entries[name], number)
+            self._store(self._collectors_now(step), step)
         finally:
-            self._recorder.end_step()
+            recorder.end_step()
+        if self._may_pass(step.plan):
+            following = step.mode_step + 1
+            self.passing.allow(recorder.selection.next_chosen(step.mode, following) - following)
 
     def finish(self, scores: Iterable[Score]) -> None:
         """Settle the last round. A callback that stops training hides it from those after it."""
-        if self._step is not None and self._model.rounds() <= self._rounds_done:
-            self._recorder.discard_step()
+        recorder = self._recorder
+        self.passing.catch_up()
+        if recorder.step is not None and self._model.rounds() <= self._rounds_held:
+            recorder.discard_step()
         else:
             self.end_round(scores)
-        self._recorder.look_back(self._store_model)
+        if self._put_off[0] == self._rounds_held and (owed := self._put_off[1]):
+            recorder.look_back(functools.partial(self._store, owed), in_any_case=True)
+        else:
+            recorder.look_back(lambda step: self._store(self._collectors_due(step.plan), step))
 
-    def _store_model(self, step: OpenStep) -> None:
-        for collector in self._collectors_due(step.plan):
-            self._store(step, collector)
+    @property
+    def _rounds_held(self) -> int:
+        return self._model.first_round + self._rounds + self.passing.count
 
-    def _store_scores(self, step: OpenStep, scores: Iterable[Score]) -> None:
+    def _may_pass(self, plan: Plan) -> bool:
+        """If all scores are stored as `health`, and nothing acts on each round or times it."""
+        settings = self._recorder.settings
+        is_followed = settings.may_stop or settings.max_overhead is not None or self._profiler.on
+        has_scores = plan.health and plan.asked is None and self._recorder.scope is Scope.ALL
+        return has_scores and not is_followed and self._rounds >= _FIRST_PASSING
+
+    def _collectors_now(self, step: OpenStep) -> list[Collector]:
+        """A look that nobody chose leaves out what can wait, at the latest for the last look."""
+        plan, due = step.plan, self._collectors_due(step.plan)
+        is_unchosen = plan.collections <= _UNCHOSEN and not plan.is_extra_look
+        if not (due and is_unchosen and self._recorder.selection.last_look()):
+            return due
+        self._put_off = (self._rounds_held, [each for each in due if each.can_wait()])
+        return [each for each in due if each not in self._put_off[1]]
+
+    def _by_name(self, scores: Iterable[Score]) -> dict[str, float]:
+        numbers = {}
         for eval_set, metric, score, deviation in scores:
-            entries = self._metrics.setdefault(eval_set, {})
-            if metric not in entries:
-                entries[metric] = self._declare_metric(eval_set, metric)
-            entry = entries[metric]
+            name = self._metrics.get((eval_set, metric))
+            if name is None:
+                name = self._declare_metric(eval_set, metric, deviation is not None)
             if deviation is not None:
-                place = {"model": eval_set, "order": entry.info.order, "source": entry.name}
-                spread = self._recorder.declare(
-                    f"{entry.name}-std", Kind.SIGNAL, collections=["metrics"], **place
-                )
-                step.scalar(spread, float(deviation))
-            step.scalar(entry, float(score))
+                numbers[f"{name}-std"] = float(deviation)
+            numbers[name] = float(score)
+        return numbers
 
-    def _declare_metric(self, eval_set: str, metric: str) -> Entry:
+    def _declare_metric(self, eval_set: str, metric: str, has_deviation: bool) -> str:
         collections = ["metrics", "losses"] if "loss" in metric else ["metrics"]
         entry = self._recorder.declare(f"{eval_set}-{metric}", Kind.METRIC, collections=collections)
         # A count of errors moves in jumps, so the rules get it only for want of a loss.
         judged = min(self._model.falling_metrics, key=lambda name: "error" in name, default=None)
         curve = "training" if eval_set == self._model.training_set else "validation"
-        order = list(self._metrics).index(eval_set)
+        self._metrics[eval_set, metric] = entry.name
+        order = list(dict.fromkeys(each for each, _ in self._metrics)).index(eval_set)
         # An earlier fit may have declared the name for another part.
         self._recorder.catalog.amend(
             entry, model=eval_set, order=order, curve=curve if metric == judged else None
         )
-        return entry
+        if has_deviation:
+            place: dict[str, Any] = {"model": eval_set, "order": order, "source": entry.name}
+            spread = f"{entry.name}-std"
+            self._recorder.declare(spread, Kind.SIGNAL, collections=["metrics"], **place)
+        return entry.name
 
     def _collectors_due(self, plan: Plan) -> list[Collector]:
         if plan not in self._due:
@@ -110,18 +155,21 @@ class Fit(Trainee):
     def _entry(self, collector: Collector, name: str) -> Entry:
         return self._recorder.declare(name, collector.kind, collections=collector.collections)
 
-    def _store(self, step: OpenStep, collector: Collector) -> None:
-        try:
-            values = collector.values()
-            if Probes.due(step):
-                collector.feed(self._probes, step)
-        except Exception as error:
-            self._recorder.failed(f"reading {collector.collections[0]}", error)
-            return
-        arrays = {}
-        for name, value in values.items():
-            if type(value) is float:
-                step.scalar(self._entry(collector, name), value)
-            else:
-                arrays[self._entry(collector, name)] = value
-        step.capture(arrays.keys(), arrays.values())
+    def _store(self, collectors: Iterable[Collector], step: OpenStep) -> None:
+        for collector in collectors:
+            try:
+                values = collector.values()
+                if Probes.due(step):
+                    collector.feed(self._probes, step)
+            except Exception as error:
+                self._recorder.failed(f"reading {collector.collections[0]}", error)
+                continue
+            arrays, known = {}, self._recorder.catalog.entries
+            for name, value in values.items():
+                entry = known.get(name) or self._entry(collector, name)
+                if type(value) is float:
+                    step.scalar(entry, value)
+                else:
+                    arrays[entry] = value
+            if arrays:
+                step.capture(arrays.keys(), arrays.values())

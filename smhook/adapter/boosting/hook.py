@@ -104,12 +104,15 @@ class BoostingHook(CopyableHook):
     def _setup(self) -> None:
         self._fit: Fit | None = None
         self._probes = Probes(self.recorder)
+        self.recorder.listeners.mute(self._training)  # trees leave no trail of weights
         self._profiler.cannot_tell(Phase.DATA_WAIT, *COMPUTING, why="a round runs as one call")
         self._begin_round = self.recorder.guard("beginning a round", self._open_round)
         self._end_round = self.recorder.guard("ending a round", self._close_round)
 
     def _detach(self) -> None:
         """Called at the end of each fit too."""
+        if self._fit is not None:
+            self._fit.passing.catch_up()
         self._fit, self._training.trainee = None, Trainee()
 
     def _open_fit(self, make_model: Callable[[], BoostedModel]) -> None:
@@ -121,7 +124,8 @@ class BoostingHook(CopyableHook):
             place = recorder.place
             self._end_attempt(Ending("exception", "The fit raised before it ended.", place=place))
         model = make_model()
-        self._fit = self._training.trainee = Fit(recorder, self._probes, model, inputs)
+        self._fit = Fit(recorder, self._probes, self._profiler, model, inputs)
+        self._training.trainee = self._fit
         if self._resume is None and not recorder.started:
             first = model.first_round
             start = position_at(first, recorder.fixed_mode or Mode.TRAIN)
@@ -132,7 +136,7 @@ class BoostingHook(CopyableHook):
 
     def _open_round(self) -> bool:
         """Before the round's work. True if training must stop instead."""
-        if self._fit is None:
+        if self._fit is None or self._fit.passing.begin():
             return False
         if self.recorder.stop_reason is not None:
             return True
@@ -140,7 +144,7 @@ class BoostingHook(CopyableHook):
         return False
 
     def _close_round(self, scores: Iterable[Score]) -> None:
-        if self._fit is not None:
+        if self._fit is not None and not self._fit.passing.end(scores):
             self._fit.end_round(scores)
             self._training.describe()
 

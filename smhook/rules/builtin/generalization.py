@@ -45,7 +45,7 @@ class _ValidationRule(Rule, ABC):
         if validation is not None:
             self._validation_sum += validation
             self._validation_count += 1
-            self._last = place_of(step)
+            self._last = place_of(step) if is_evaluating else step  # which is let go at once
             if not is_evaluating:
                 return self.conclude() or finding
         return finding

@@ -4,6 +4,7 @@ import os
 import re
 
 _MOST_CHARACTERS = 1000
+_SHORTEST_SECRET = 8
 _HIDDEN = "***"
 _SECRET_NAME = r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|signature|key|cookie"
 _SECRET_VARIABLE = re.compile(rf"(?:^|_)(?!PWD$)(?:{_SECRET_NAME}|webhook|notify)(?:_|$)", re.I)
@@ -40,8 +41,8 @@ def redacted(text: object) -> str:
     kept = str(text)[: 10 * _MOST_CHARACTERS]
     for secret in sorted(_secrets, key=len, reverse=True):
         kept = kept.replace(secret, _HIDDEN)
-    for name, value in list(os.environ.items()):
-        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+    for name, value in list(os.environ.items()) if len(kept) >= _SHORTEST_SECRET else ():
+        if len(value) >= _SHORTEST_SECRET and value in kept and _SECRET_VARIABLE.search(name):
             kept = kept.replace(value, _HIDDEN)
     for pattern in _PATTERNS:
         kept = pattern.sub(rf"\1{_HIDDEN}", kept)

@@ -112,7 +112,7 @@ class Catalog:
         collection, kind = self.collections[name], entry.info.kind
         if kind in self.kinds_of.get(name, ()) or name in entry.named_collections:
             return True
-        if kind in _DERIVED_KINDS:
+        if kind in _DERIVED_KINDS or not collection.has_members:
             return False
         return (
             entry.name in collection.tensor_names

@@ -1,5 +1,7 @@
 """When `health` looks at the layers, unless the user has given it a schedule."""
 
+import functools
+
 from smhook.config.schedule import SaveConfig
 from smhook.model.mode import Mode
 
@@ -9,6 +11,7 @@ WATCHFUL, CALM = 25, 100
 _MOST_SAVED_UP = 24
 
 
+@functools.lru_cache(maxsize=16)
 def default_schedule(first_step: int, is_sharded: bool) -> SaveConfig:
     """The looks that all ranks take, whatever happens. `first_step` is the attempt's.
 

@@ -3,8 +3,9 @@
 import copy
 import difflib
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
+
+import msgspec
 
 from smhook._messages import nearest
 from smhook.capture.catalog import HEALTH, Catalog
@@ -179,7 +180,7 @@ class Selection:
         own = self.catalog.collections[name].save_config
         if name == HEALTH:
             own = own or default_schedule(self.first_steps.get(mode, 0), self._is_sharded)
-            return Schedule.resolve(mode, own, SaveConfig(save_interval=WATCHFUL))
+            return Schedule.resolve(mode, own, _WATCHFUL_SCHEDULE)
         return Schedule.resolve(mode, own, self._settings.save_config, self._default)
 
     def describe(self) -> dict[str, Any]:
@@ -188,7 +189,7 @@ class Selection:
         described = {}
         for name, collection in self.catalog.collections.items():
             reductions = self._reductions(name)
-            schedules = {mode.name: asdict(self.schedule(name, mode)) for mode in Mode}
+            schedules = {mode.name: msgspec.to_builtins(self.schedule(name, mode)) for mode in Mode}
             for schedule in schedules.values():
                 schedule["save_steps"] = list(schedule["save_steps"])
             described[name] = {
@@ -233,4 +234,5 @@ class Selection:
             )
 
 
+_WATCHFUL_SCHEDULE = SaveConfig(save_interval=WATCHFUL)
 _WHOLE = ReductionConfig(save_raw_tensor=True)

@@ -5,7 +5,6 @@ import json
 import struct
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import msgspec
@@ -88,7 +87,8 @@ def _plain(value: Any) -> Any:
 
 
 def info_to_json(info: TensorInfo) -> dict[str, Any]:
-    return {key: value for key, value in asdict(info).items() if value is not None}
+    fields = msgspec.to_builtins(info, enc_hook=_plain)
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def info_from_json(data: Mapping[str, Any]) -> TensorInfo:

@@ -62,8 +62,8 @@ class FeatureImportanceOverweight(Rule):
         self._latest: tuple[Step, dict[str, float], float] | None = None
 
     def observe(self, step: Step) -> Finding | None:
-        pattern = self.tensor_regex or "^feature_importance/total_gain/"
-        shares = {name: x for name, x in step.scalars.items() if re.search(pattern, name)}
+        matches = re.compile(self.tensor_regex or "^feature_importance/total_gain/").search
+        shares = {name: x for name, x in step.scalars.items() if matches(name)}
         total = sum(shares.values())
         shares = {name.rpartition("/")[2]: x / total for name, x in shares.items() if total > 0}
         features = self._latest[2] if self._latest else len(shares)

@@ -1,6 +1,7 @@
 """Reading trees from XGBoost's JSON model, which has a list for each field, indexed by node."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -14,10 +15,20 @@ from smhook.adapter.boosting import Node, Tree
 _NO_CHILD = -1
 
 
-def trees_of(booster: Booster) -> list[Tree]:
-    dumped = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
-    trees = dumped.get("gbtree", dumped)["model"]["trees"]
-    return [Tree(list(_levels(tree)), functools.partial(_node, tree)) for tree in trees]
+class Dump:
+    def __init__(self, booster: Booster) -> None:
+        dumped = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
+        self._dumped = dumped.get("gbtree", dumped)["model"]["trees"]
+        self.trees = [Tree(list(_levels(x)), functools.partial(_node, x)) for x in self._dumped]
+
+    def splits(self) -> Iterator[tuple[int, float, float]]:
+        """The feature, gain and cover of each."""
+        for fields, tree in zip(self._dumped, self.trees, strict=True):
+            left, features = fields["left_children"], fields["split_indices"]
+            gains, covers = fields["loss_changes"], fields["sum_hessian"]
+            for node in itertools.chain(*tree.levels):
+                if left[node] != _NO_CHILD:
+                    yield features[node], gains[node], covers[node]
 
 
 def _levels(tree: dict[str, Any]) -> Iterator[list[int]]:

@@ -121,7 +121,7 @@ class Context:
         #: The names of the last step that had only the numbers of every step, and its curves.
         self._plain_names: tuple[str, ...] | None = None
         self._plain_curves: tuple[str | None, str | None] = (None, None)
-        self._saw_trees = False
+        self.saw_trees = False
         self._outcomes = np.zeros(3)
         self._trained = 0
         self._latest_loss = math.nan
@@ -207,7 +207,7 @@ class Context:
             elif note.kind == names.MOVING_LOSS:
                 self.loss_may_move = True
                 self._excuse_loss(_MOTIONS.get(note.data["cause"]))
-        self._saw_trees |= names.TREE_DEPTH in step.scalars
+        self.saw_trees |= names.TREE_DEPTH in step.scalars
         if names.RIVALS in step.scalars:
             self._excuse_loss(_RIVALRY)
         if classes := step.scalars.get(names.CLASS_COUNT):
@@ -254,7 +254,7 @@ class Context:
 
     @property
     def has_trees(self) -> bool:
-        return self._framework == "xgboost" or self.curves.are_metrics or self._saw_trees
+        return self._framework == "xgboost" or self.curves.are_metrics or self.saw_trees
 
     def _count_outcomes(self, step: Step, counts: Array) -> None:
         total, labels = counts.sum(), counts.sum(axis=1)

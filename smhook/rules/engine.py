@@ -91,7 +91,10 @@ class Engine:
         if self._trial is None and names.LAST_LOOK in step.scalars:
             # The job has shown the rest of this step already, and a user's rule expects it once.
             return self._show(step, [rule for rule in self._rules if type(rule) in RULES])
-        return self._show(step, self._rules if is_looking else self._on_every_step)
+        rules = self._rules if is_looking else self._on_every_step
+        if self._context.saw_trees and not (step.blocks or step.tensors):
+            rules = [x for x in rules if not x.of_networks or getattr(x, "is_narrowed", False)]
+        return self._show(step, rules)
 
     def observe_other(self, step: Step) -> list[Finding]:
         """Show another worker's step to the rules that want all workers."""

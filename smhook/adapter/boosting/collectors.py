@@ -18,7 +18,7 @@ _COLUMNS = (
     *("Tree", "Node", "ID", "Feature", "Split", "Yes", "No", "Missing"),
     *("Gain", "Cover", "Category"),
 )
-#: By default, trees are read again once there are so many times as many.
+#: By default, importance is read again after so many times as many rounds.
 _GROWTH = 1.25
 _NO_TEXT = "nan"  # what smdebug stored for an empty cell
 
@@ -98,22 +98,13 @@ def _storable(value: Any) -> Array:
     return np.asarray(getattr(value, "__name__", None) or str(value))
 
 
-class _OfTrees(Collector):
-    """Reading trees takes as long as a short round, and few of them change little."""
-
-    #: The rounds that the model held when it was last read.
-    _read_at = 0
-
-    def can_wait(self) -> bool:
-        rounds = self.model.rounds()
-        return rounds > FIRST_LOOKS and rounds - 1 < _GROWTH * (self._read_at - 1)
-
-
-class FeatureImportance(_OfTrees):
+class FeatureImportance(Collector):
     """The model's sums, and their means over a feature's splits, each scaled to sum to 1."""
 
     collections = ("feature_importance", "health")
     reads = "importance"
+    #: The round at which it was last read.
+    _read_at = 0
 
     def names(self) -> Iterable[str]:
         totals = self.model.importance_types
@@ -122,12 +113,12 @@ class FeatureImportance(_OfTrees):
                 yield f"feature_importance/{kind}/{feature}"
 
     def can_wait(self) -> bool:
-        """The first trees all split on the strongest feature."""
-        return self.model.rounds() < FIRST_LOOKS or super().can_wait()
+        """A few more trees change the sums of many but little."""
+        return FIRST_LOOKS <= self.model.rounds() - 1 < _GROWTH * self._read_at
 
     def values(self) -> Mapping[str, Any]:
         totals = self._totals = self.model.importance()
-        self._read_at = self.model.rounds()
+        self._read_at = self.model.rounds() - 1
         means = {
             mean: {feature: x / totals["weight"][feature] for feature, x in totals[total].items()}
             for total, mean in _MEANS.items()
@@ -144,12 +135,17 @@ class FeatureImportance(_OfTrees):
         probes.importance(step, self._totals.get("total_gain", {}), len(self.model.feature_names))
 
 
-class TreeSize(_OfTrees):
+class TreeSize(Collector):
     collections = ("health",)
     reads = "trees"
+    _times_read = 0
+
+    def can_wait(self) -> bool:
+        """Only the first trees are judged, and reading one takes as long as a short round."""
+        return self._times_read >= FIRST_LOOKS
 
     def feed(self, probes: Probes, step: OpenStep) -> None:
-        self._read_at = self.model.rounds()
+        self._times_read += 1
         trees = [tree.levels for tree in self.model.latest_trees()] or [[[0]]]
         nodes = sum(len(level) for levels in trees for level in levels) / len(trees)
         data = self.inputs.train_data
@@ -254,6 +250,6 @@ class AverageShap(FullShap):
 
 
 COLLECTORS: tuple[type[Collector], ...] = (
-    *(Hyperparameters, FeatureImportance, TreeSize, Trees),
+    *(Hyperparameters, TreeSize, Trees, FeatureImportance),
     *(Predictions, Labels, Classes, AverageShap, FullShap),
 )

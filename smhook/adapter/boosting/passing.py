@@ -12,7 +12,7 @@ from smhook.capture.recorder import Recorder
 from smhook.config.collection import Collection
 
 #: After this long a round takes the usual way, at which the listeners see those that passed.
-_MOST_SECS = 0.1
+_MOST_SECS = 0.25
 
 
 class Passing:

@@ -1,7 +1,7 @@
 """Time and size of the report of a long run: python benchmarks/report.py
 
-The run is synthetic, on the default schedule: the loss on every step, and statistics of every
-tensor on the first 10 steps and every 25th.
+The run is synthetic: the loss on every step, and statistics of every tensor on every 25th, which
+is four times as often as by default. The exit status is 1 above 15 s or 15 MB.
 """
 
 import argparse
@@ -17,12 +17,15 @@ import smhook
 from smhook.adapter import Kind, Spec
 from smhook.values.statistics import HEALTH
 
+MOST_SECS, MOST_MB = 15, 15
 SCALES = {Kind.WEIGHT: 0.05, Kind.GRADIENT: 0.01, Kind.UPDATE: 1e-4, Kind.OUTPUT: 1.0}
 
 
 def write_run(folder: str, steps: int, tensors: int) -> None:
     random = np.random.default_rng(0)
     with smhook.BaseHook(folder, rules=False) as hook:
+        every_25 = smhook.SaveConfig(save_interval=25, save_steps=range(10))
+        hook.get_collection("health").save_config = every_25
         recorder = hook.recorder
         loss, entries = recorder.declare("loss", Kind.LOSS), []
         for order in range(tensors // len(SCALES)):
@@ -41,7 +44,7 @@ def write_run(folder: str, steps: int, tensors: int) -> None:
                 step.statistics(entries, specs, HEALTH, np.outer(spread, of_a_normal))
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--tensors", type=int, default=1000)
@@ -53,7 +56,8 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "smhook", "report", run, "-o", output], check=True)
         seconds, megabytes = time.perf_counter() - began, os.path.getsize(output) / 1e6
     print(f"{options.steps} steps, {options.tensors} tensors: {seconds:.1f} s, {megabytes:.1f} MB")
+    return int(seconds > MOST_SECS or megabytes > MOST_MB)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -86,6 +86,11 @@ class Selection:
     def forget_plans(self) -> None:
         self._built_at = None
 
+    @property
+    def is_unedited(self) -> bool:
+        """Since the last plan was made."""
+        return self._built_at == Collection.edits
+
     def start(self, scope: Scope, at: Position) -> None:
         self._scope, self.first_steps, self.looks = scope, at.mode_steps, AskedLooks()
         self.forget_plans()
@@ -139,7 +144,7 @@ class Selection:
 
     def next_chosen(self, mode: Mode, step: int) -> float:
         """The first step from this one on with a look, or with more due than is always saved."""
-        if self._built_at != Collection.edits or self.catalog.collections[self.always].has_members:
+        if not self.is_unedited or self.catalog.collections[self.always].has_members:
             return step
         others = (each for each in self._schedules[mode] if each[0] != self.always)
         due = (when.next_due(step, self.stretch.of(name)) for name, when in others)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -29,12 +31,18 @@ def stored(trial, step, prefix):
 
 def test_health_is_metrics_on_every_round_and_importance_and_depth_on_the_schedule(out_dir):
     history = {}
-    booster = train(BINARY, cancer(), 30, smhook_xgb.Hook(out_dir), evals_result=history)
+    params = BINARY | {"eta": 0.02}
+    booster = train(params, cancer(), 701, smhook_xgb.Hook(out_dir), evals_result=history)
     trial = smhook.create_trial(out_dir)
     for name, scores in history.items():
         assert curve(trial, f"{name}-logloss") == dict(enumerate(scores["logloss"]))
-    schedule = [*range(10), 25]
+    schedule = [*range(10), 25, 50, 100, 200, 300, 400, 500, 700]
     assert trial.tensor(trial.tensor_names(step=0, regex="/gain/")[0]).steps() == schedule
+    for step, kind in itertools.product((0, 9, 700), ("weight", "total_gain", "cover")):
+        scores = booster[: step + 1].get_score(importance_type=kind)
+        shares = {name: score / sum(scores.values()) for name, score in scores.items()}
+        assert stored(trial, step, f"feature_importance/{kind}/") == pytest.approx(shares, rel=1e-4)
+    schedule = [*range(10), 700]
     depths = [max(line.count("\t") for line in tree.split("\n")) for tree in booster.get_dump()]
     assert curve(trial, probe_names.TREE_DEPTH) == {step: depths[step] for step in schedule}
     leaves = [tree.count("leaf") for tree in booster.get_dump()]

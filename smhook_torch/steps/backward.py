@@ -81,9 +81,9 @@ class Backward:
         signals = self._signals
         if self._coming:
             # This waits for the forward pass alone, while the device has the backward pass to do.
-            loss, *scale = [each.wait() for each in self._coming]
-            signals.add_loss(LossOrigin.BACKWARD, loss.tolist(), loss.dtype)
-            signals.loss_scale = scale[0].tolist() if scale else signals.loss_scale
+            numbers: list[Any] = [each.wait().tolist() for each in self._coming]
+            signals.add_loss(LossOrigin.BACKWARD, numbers[0], self._coming[0].host.dtype)
+            signals.loss_scale = numbers[1] if numbers[1:] else signals.loss_scale
         if step.plan.health:
             signals.norms, self._is_unmeasured = None, True
             if signals.meter.pass_may_be_last() or not job.optimizers:

@@ -96,7 +96,8 @@ class Norms:
                 squares[index] = _sum_of_squares(tensors[index])
         norms = np.sqrt(squares)
         if not _LEAST_SQUARES < squares.sum() < math.inf:
-            for index in np.flatnonzero((squares <= _LEAST_SQUARES) | (squares == math.inf)):
+            is_doubtful = (squares <= _LEAST_SQUARES) | (squares == math.inf)
+            for index in np.flatnonzero(is_doubtful).tolist():
                 norms[index] = _exactly(tensors[index])
         return norms, remote
 

@@ -54,12 +54,13 @@ def fit(
     net.compile((optimizer or usual[seed % 3])(), loss)
     with smhook_tf.KerasHook(out_dir) as hook:
         options = {"validation_data": data[2:], "validation_batch_size": 180, "verbose": 0}
-        planted = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_: int(net.optimizer.iterations) == onset and tamper(net)
-        )
-        net.fit(
-            data.x, data.y, 48, epochs, callbacks=[planted, hook] if tamper else [hook], **options
-        )
+
+        def plant(batch, logs):
+            if tamper and int(net.optimizer.iterations) == onset:
+                tamper(net)
+
+        planted = keras.callbacks.LambdaCallback(on_train_batch_begin=plant)
+        net.fit(data.x, data.y, 48, epochs, callbacks=[planted, hook], **options)
 
 
 def with_a_nan(data):

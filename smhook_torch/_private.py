@@ -1,5 +1,6 @@
 """Every private name of PyTorch's, and of the libraries on top of it, that the adapter uses."""
 
+import sys
 from typing import Any
 
 from smhook.adapter import PrivateNames
@@ -116,3 +117,13 @@ def saved(node: Any, name: str) -> Any:
 
 def is_compiled(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def group_timeout(group: Any, device: Any) -> Any:
+    return group._get_backend(device).options._timeout
+
+
+def flight_recorders() -> tuple[Any, Any]:
+    """What dumps the host's backends' and NCCL's, as JSON. Many builds lack one, or both."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    return getattr(c10d, "_dump_fr_trace_json", None), getattr(c10d, "_dump_nccl_trace_json", None)

@@ -15,6 +15,7 @@ from smhook.adapter import (
     Kind,
     Mode,
     Resume,
+    Vitals,
     Worker,
     hook_getter,
     naming,
@@ -42,6 +43,7 @@ from smhook_torch.tensors.devices import single_or_double
 from smhook_torch.trainers.batches import Trainers
 from smhook_torch.trainers.deepspeed import DeepSpeed
 from smhook_torch.trainers.interception import Interceptions
+from smhook_torch.vitals import TorchVitals
 
 
 class Hook(BaseHook):
@@ -206,6 +208,9 @@ class Hook(BaseHook):
 
     def _framework_channel(self) -> Channel | None:
         return GroupChannel("stop") if GroupChannel.is_possible() else None
+
+    def _framework_vitals(self) -> Vitals:
+        return TorchVitals(self._job.models)
 
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
         return self._diagnosis.last_step.write(error)

@@ -28,9 +28,11 @@ from smhook.job.history import Resume
 from smhook.job.lifecycle import open_hooks
 from smhook.job.stopping import Channel, Stopping
 from smhook.job.training import ESTABLISHED, Trainee
+from smhook.job.vitals import Vitals, Whereabouts
 from smhook.model.mode import Mode, as_mode
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import COMPUTING, Phase
+from smhook.reader.stalls import Frame
 from smhook.values import names, statistics
 from smhook.values.info import Kind, Shard, Spec, TensorInfo
 from smhook.values.statistics import Array, Floats
@@ -54,6 +56,7 @@ __all__ = [
     "Entry",
     "FirstNaN",
     "Floats",
+    "Frame",
     "Function",
     "HookFactory",
     "Kind",
@@ -81,6 +84,8 @@ __all__ = [
     "Stopping",
     "TensorInfo",
     "Trainee",
+    "Vitals",
+    "Whereabouts",
     "Worker",
     "as_mode",
     "choice",

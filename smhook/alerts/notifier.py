@@ -9,7 +9,7 @@ from smhook._messages import printable
 from smhook._redaction import redacted
 from smhook.alerts.service import Service
 from smhook.rules.failure import TERMINATED
-from smhook.rules.finding import JOB_FAILED, Finding
+from smhook.rules.finding import JOB_FAILED, STALLED, Finding
 
 
 class Notifier:
@@ -24,7 +24,9 @@ class Notifier:
 
     def tell(self, finding: Finding) -> None:
         """Returns at once."""
-        key = (finding.training, finding.rule, finding.severity, finding.layer or finding.tensor)
+        # A job that went on may stall again.
+        where = finding.global_step if finding.rule == STALLED else finding.layer or finding.tensor
+        key = (finding.training, finding.rule, finding.severity, where)
         is_news = finding.severity != "info" or finding.message.startswith(TERMINATED)
         if is_news and key not in self._told:
             self._told.add(key)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 RUN_FILE = "run.json"
 CLAIM_FILE = "claim.lock"
 ATTEMPTS, SEATS, STEPS, TENSORS, FILES = "attempts", "seats", "steps", "tensors", "files"
-TENSORBOARD, STOP, ALERTS = "tensorboard", "stop", "alerts"
-FOLDERS = (STEPS, TENSORS, FILES, TENSORBOARD, STOP, ALERTS, SEATS, ATTEMPTS)
+TENSORBOARD, STOP, ALERTS, STALLS = "tensorboard", "stop", "alerts", "stalls"
+FOLDERS = (STEPS, TENSORS, FILES, TENSORBOARD, STOP, ALERTS, STALLS, SEATS, ATTEMPTS)
 
 _ATTEMPT = r"(?P<generation>[0-9]{3,18})-(?P<attempt>[0-9]{6,18})"
 _WRITER = rf"{_ATTEMPT}-(?P<worker>worker_[0-9]{{1,18}})-[0-9a-f]+"
@@ -20,6 +20,7 @@ _OTHER_FILES = (
     re.compile(rf"{SEATS}/{_ATTEMPT}/[0-9]+"),
     re.compile(rf"{STOP}/(order\.json|(ready|[0-9a-f]+-[0-9]+)/[0-9]+)"),
     re.compile(rf"{ALERTS}/{_ATTEMPT}/[0-9a-f]{{8}}"),
+    re.compile(rf"{STALLS}/{_ATTEMPT}/[0-9]+\.json"),
     re.compile(rf"{FILES}/{_WRITER}/.+"),
     re.compile(rf"{TENSORBOARD}/(.+/)?events\.out\.tfevents\.[0-9]+\.smhook-[^/]+"),
 )
@@ -56,6 +57,15 @@ def attempt_file(attempt: AttemptId) -> str:
 def seat(attempt: AttemptId, rank: int) -> str:
     """An empty file which says that this rank has joined the attempt."""
     return f"{SEATS}/{attempt}/{rank}"
+
+
+def stall(attempt: AttemptId, rank: int) -> str:
+    return f"{STALLS}/{attempt}/{rank}.json"
+
+
+def attempt_of_writer(writer: str) -> AttemptId | None:
+    match = re.fullmatch(_WRITER, writer)
+    return None if match is None else _attempt_in(match)
 
 
 def writer_name(attempt: AttemptId, worker: str, token: str) -> str:

@@ -6,11 +6,15 @@ import zlib
 
 from smhook.alerts.notifier import Notifier
 from smhook.alerts.trackers import Trackers
+from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
 from smhook.format import paths
-from smhook.rules.builtin.non_finite import ASK_ANOTHER_RANK
+from smhook.rules.builtin.non_finite import ASK_ANOTHER_RANK, ExplodingTensor
+from smhook.rules.engine import Engine
 from smhook.rules.finding import Finding
+from smhook.rules.registry import Choice, chosen
 from smhook.storage import Store
+from smhook.values.step import join_parts
 
 _ANSWER_SECS = 2.0
 _MOST_UNAGREED = 8
@@ -25,14 +29,27 @@ class Alerting:
         self, recorder: Recorder, store: Store, attempt: paths.AttemptId | None, is_chief: bool
     ) -> None:
         self._store, self._attempt, self._is_chief = store, attempt, is_chief
-        self._worker = recorder.worker
+        self._recorder, self._worker = recorder, recorder.worker
+        self._has_told_of_nan = False
         self._notifier = Notifier(recorder.settings.notify, store.url, self._claim)
         self._trackers = recorder.listeners.find(Trackers)
 
     def tell(self, finding: Finding) -> None:
+        self._has_told_of_nan |= finding.rule == ExplodingTensor.name
         self._notifier.tell(finding)
         if self._trackers is not None:
             self._trackers.tell(finding)
+
+    def tell_of_last_step(self) -> None:
+        """Of a NaN in it, for a job that stands still: the rules see a step as the next begins."""
+        recorder, step = self._recorder, self._recorder.step
+        rule = chosen(recorder.settings.rules, ExplodingTensor)
+        if rule and step and (parts := list(step.sent)) and not self._has_told_of_nan:
+            engine = Engine([Choice(rule)])
+            engine.begin(recorder.attempt)
+            observe = engine.observe if recorder.scope is Scope.ALL else engine.observe_other
+            for finding in observe(join_parts(parts)):
+                self.tell(finding)
 
     def _claim(self, finding: Finding) -> bool:
         if self._attempt is not None and self._worker.world_size > 1:

@@ -1,6 +1,7 @@
 """One start's recording: who writes, from which step, and through which writer."""
 
 import contextlib
+import math
 import os
 import secrets
 import tempfile
@@ -25,10 +26,14 @@ from smhook.job import joining, sigterm
 from smhook.job.alerting import Alerting
 from smhook.job.announcement import announce
 from smhook.job.history import Evidence, Resume
+from smhook.job.memory_watch import MemoryWatch
+from smhook.job.stall_watch import StallWatch
 from smhook.job.training import Training
+from smhook.job.vitals import Vitals
 from smhook.reader.journal import Ending
-from smhook.rules.failure import failure_of
+from smhook.rules.failure import after_a_stall, failure_of
 from smhook.rules.finding import Finding
+from smhook.rules.live import LiveRules
 from smhook.storage import LocalStore, Store, open_store
 from smhook.values.info import TensorInfo
 from smhook.values.names import FINDING
@@ -43,6 +48,9 @@ from smhook.writer.leftovers import send_leftovers
 from smhook.writer.tensorboard import TensorBoardExport
 from smhook.writer.upload import SpooledDestination, spool_bound
 
+TICK_SECS = 0.5
+_MOST_EXPLAINING = 8
+
 
 class Attempt:
     """The recorder's Sink. The writer is made when there is first something to write."""
@@ -54,6 +62,7 @@ class Attempt:
         framework: Mapping[str, str],
         training: Training,
         has_replicas: bool,
+        vitals: Vitals,
     ) -> None:
         """`has_replicas` if processes that know of no group may all be training this one model."""
         self._recorder = recorder
@@ -63,6 +72,8 @@ class Attempt:
         self._store = open_store(settings.out_dir)
         self._training = training
         self._has_replicas = has_replicas
+        self._vitals = vitals
+        self._stalls: StallWatch | None = None
         self._joining: joining.Joining | None = None
         self._claim: Claim | None = None
         self._cap: SizeCap | None = None
@@ -118,7 +129,10 @@ class Attempt:
             attempt = self._joining.ticket.attempt if self._joining else None
             is_chief = self._is_chief and (self._claim is None or self._claim.is_first)
             self._alerting = Alerting(self._recorder, self._store, attempt, is_chief)
-        threading.Thread(target=self._commit_on_time, name="smhook-timer", daemon=True).start()
+        ticks = self._recorder.guard("watching the job", self._begin_watching)() or {}
+        threading.Thread(
+            target=self._keep_time, args=[ticks], name="smhook-timer", daemon=True
+        ).start()
         if self._joining is not None:
             with contextlib.suppress(OSError, ValueError):  # not every interpreter has signals
                 sigterm.watch(self)
@@ -284,9 +298,12 @@ class Attempt:
         return SpooledDestination(store, self._settings, self._recorder.notice, cap)
 
     def _close_writer(self, ending: Ending, timeout: float | None) -> None:
-        if ending.outcome in ("exception", "signal"):
+        has_failed = ending.outcome in ("exception", "signal")
+        if self._stalls is not None:
+            self._stalls.stop(has_failed)
+        if has_failed:
             if self._alerting is not None:
-                self._alerting.tell(failure_of(ending, self._worker.name))
+                self._alerting.tell(self._failure(ending))
             try:
                 self._opened_writer()  # a rank that has stored nothing still tells its fate
             except Exception as error:
@@ -299,15 +316,46 @@ class Attempt:
         if self._alerting is not None:
             wait_for_all()
 
+    def _failure(self, ending: Ending) -> Finding:
+        failure = failure_of(ending, self._worker.name)
+        # Each rank that explains a hang reads all the others' stacks.
+        may_read = (self._worker.rank or 0) < _MOST_EXPLAINING
+        hang = self._stalls.hang() if self._stalls and may_read else None
+        return after_a_stall(failure, hang, time.time()) if hang else failure
+
     def _wants_histogram(self, info: TensorInfo) -> bool:
         collections = self._recorder.catalog.collections
         return all(collections[name].save_histogram for name in info.collections)
 
-    def _commit_on_time(self) -> None:
+    def _begin_watching(self) -> dict[str, Callable[[], None]]:
+        """What the timer calls at each tick, by what it does."""
+        recorder, rules = self._recorder, self._recorder.listeners.find(LiveRules)
+        if self._joining is None or rules is None:
+            return {}
+        attempt = self._joining.ticket.attempt
+        self._stalls = StallWatch(recorder, self._vitals, self._store, attempt, self._alerting)
+        memory = MemoryWatch(recorder, self._vitals, rules.hand_over)
+        return {"watching for a hang": self._stalls.tick, "reading the memory": memory.tick}
+
+    def _keep_time(self, ticks: dict[str, Callable[[], None]]) -> None:
         """A finished step stays open for late values, but not for longer than `flush_secs`."""
-        period = self._settings.flush_secs / 4
-        while not self._ended.wait(min(period, threading.TIMEOUT_MAX)):
-            self._commit_finished(older_than=period)
+        period, lock = self._settings.flush_secs / 4, self._recorder.commits.lock
+        rest = period / math.ceil(period / TICK_SECS) if period < 1e6 else TICK_SECS
+        due = time.monotonic() + period
+        while not self._ended.wait(rest):
+            # Training may hang while it holds the lock.
+            if time.monotonic() >= due and lock.acquire(timeout=rest):
+                try:
+                    due = time.monotonic() + period - rest / 2
+                    self._commit_finished(older_than=period)
+                finally:
+                    lock.release()
+            for what, tick in list(ticks.items()):
+                try:
+                    tick()
+                except Exception as error:
+                    del ticks[what]
+                    self._recorder.failed_in_background(what, error)
 
     def _commit_finished(self, older_than: float) -> None:
         try:

@@ -53,14 +53,14 @@ def cause_of(error: BaseException) -> BaseException:
 def _own_line(error: BaseException) -> str | None:
     """The innermost line that is the user's, and not a library's."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not _is_of_a_library(frame.filename)]
+    own = [frame for frame in frames if not is_of_a_library(frame.filename)]
     for frame in (own or frames)[-1:]:
         source = f": {frame.line}" if frame.line else ""
         return redacted(f"{frame.filename}:{frame.lineno} in {frame.name}{source}")
     return None
 
 
-def _is_of_a_library(filename: str) -> bool:
+def is_of_a_library(filename: str) -> bool:
     path, beside_smhook = PurePath(filename), PurePath(__file__).parents[2]
     is_ours = any(x.parent == beside_smhook and x.name.startswith("smhook") for x in path.parents)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)

@@ -30,6 +30,7 @@ from smhook.job.ending import FINISHED, cause_of, ending_of, is_on_its_way_up
 from smhook.job.history import Evidence, Resume
 from smhook.job.stopping import Channel, Stopping
 from smhook.job.training import Training
+from smhook.job.vitals import Vitals
 from smhook.profiler.listener import Profiler
 from smhook.reader.journal import VOID, Ending
 from smhook.rules.live import LiveRules
@@ -111,6 +112,10 @@ class Session:
     def _framework_channel(self) -> Channel | None:
         """The group's key-value service, if it has one. Else ranks agree to stop in `out_dir`."""
         return None
+
+    def _framework_vitals(self) -> Vitals:
+        """What tells more of a hang or a leak than Python's stacks and the host's memory."""
+        return Vitals()
 
     def _setup(self) -> None:
         """Make the adapter's own state. Called last in `__init__`, on an inert hook too."""
@@ -196,7 +201,10 @@ class Session:
         framework = {"name": self.framework, "version": self._framework_version()}
         evidence, is_repeat = self._evidence(), self._has_started
         self._resume, self._has_started, self._thread = None, True, threading.current_thread()
-        self._attempt = Attempt(recorder, worker, framework, self._training, self.has_replicas)
+        vitals = recorder.guard("finding the job's limits", self._framework_vitals)() or Vitals()
+        self._attempt = Attempt(
+            recorder, worker, framework, self._training, self.has_replicas, vitals
+        )
         self._attempt.begin(evidence, is_repeat)
 
     def _close_earlier_hooks(self) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 from smhook.cluster.process import is_alive
 from smhook.reader.trial import Trial, create_trial
 from smhook.rules import verdicts
+from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.engine import Engine
 from smhook.rules.failure import JobFailed
 from smhook.rules.finding import JOB_FAILED, STILL_RUNNING, Finding, Findings, Skipped
-from smhook.rules.registry import choose
+from smhook.rules.registry import choose, chosen
 from smhook.values.names import FINDING
 from smhook.values.step import Step
 
@@ -111,6 +112,9 @@ class Feed:
         self._chief: str | None = None
         self._newest_attempt = -1
         self._last_time = 0.0
+        self._stall_rule = chosen(rules, StalledTrainingRule)
+        #: Kept out of the engine, since it is gone when the job goes on.
+        self._stall: list[Finding] = []
 
     @property
     def number(self) -> int:
@@ -147,12 +151,18 @@ class Feed:
     def wait(self) -> None:
         if self._engine.attempt == self._newest_attempt:
             self._tell(self._engine.wait(time.time() - self._last_time))
+        timeline, told = self._trial._timeline, [(x.severity, x.global_step) for x in self._stall]
+        self._stall = []
+        if self._stall_rule and self._trial.status == "running":
+            stall = self._stall_rule.judge_running(self._whole._run.store, timeline.latest[0])
+            self._stall = [stall] if stall else []
+        self._tell([x for x in self._stall if (x.severity, x.global_step) not in told])
 
     def so_far(self) -> Findings:
         """What has been found in a job that goes on. No rule has passed or been skipped yet."""
         self.catch_up()
         self.wait()
-        found = Findings(self._engine.result().findings, [], [])
+        found = Findings(self._engine.result().findings + self._stall, [], [])
         found = verdicts.with_recorded(found, self._trial.notes(FINDING), self._rules)
         return Findings(self._numbered(found.findings), [], [Skipped(JOB_FAILED, STILL_RUNNING)])
 
@@ -162,16 +172,20 @@ class Feed:
         # On SageMaker, smdebug never marks a run as ended.
         if trial.status == "running" and not trial.notes("smdebug"):
             self.wait()
+        else:
+            self._stall = []
         if engine.attempt is None:
             engine.begin(max(self._newest_attempt, 0))
         self._tell(engine.conclude())
         result = engine.result()
+        result = replace(result, findings=result.findings + self._stall)
         known = result.findings
         result = verdicts.with_recorded(result, trial.notes(FINDING), self._rules)
         if any(choice.rule is JobFailed for choice in self._choices):
             journals = (x for each in trial._run.trainings.values() for x in each)
             headers = [journal.header for journal in journals if journal.header]
-            result = verdicts.with_ending(result, JobFailed.judge(trial._timeline, headers))
+            ending = JobFailed.judge(trial._timeline, headers, trial._run.store)
+            result = verdicts.with_ending(result, ending)
         self._tell([each for each in result.findings if each not in known])
         return replace(result, findings=self._numbered(result.findings))
 

@@ -1,25 +1,33 @@
 """The verdict on how a job ended, which only a reader can give."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from smhook._messages import human_bytes
 from smhook.model.mode import Mode
 from smhook.reader.journal import Ending, Header, Journal
+from smhook.reader.stalls import stalls_beside
 from smhook.reader.timeline import AttemptInfo, Timeline, first_to_fail
+from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.finding import JOB_FAILED, STILL_RUNNING, Finding, Findings, Severity, Skipped
+from smhook.rules.hangs import PHASES, Hang, some_of
+from smhook.rules.profiled.memory import LEAK_ADVICE, MemoryGrowth
 from smhook.rules.rule import Rule
+from smhook.rules.trends import KINDS, readings_in
+from smhook.storage import Store
+from smhook.values.names import MEMORY
 
 _PHASES = {
-    "forward": "in the forward pass",
-    "backward": "in the backward pass",
-    "update": "in the update",
+    **PHASES,
     "step": "during the step",
     "script": "in the script's own code",
 }
 TERMINATED = "The job did not finish: it was interrupted by SIGTERM, as in a preemption."
 _INTERRUPTED = "The job did not finish: it was interrupted by Ctrl-C."
-_MOST_RANKS_NAMED = 4
+_HUNG = "The job hung."
+_OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|MemoryError|allocate memory|signal: Killed")
 _VANISHED = "left no record of its end"
 _KILLED = (
     "Look for the out-of-memory killer (`dmesg`, the scheduler's log), a crash in native code or "
@@ -34,11 +42,13 @@ class JobFailed(Rule):
     needs = "the job's end"
 
     @classmethod
-    def judge(cls, timeline: Timeline, went_on_to: Sequence[Header]) -> Findings:
+    def judge(cls, timeline: Timeline, went_on_to: Sequence[Header], store: Store) -> Findings:
         """`went_on_to` are the beginnings of the run's other attempts."""
         shown = dict.fromkeys(view.journal.attempt for view in timeline.views)
         attempts = [timeline.describe(number) for number in shown]
-        findings = [x for each in attempts for x in cls._findings(timeline, each, went_on_to)]
+        findings = [
+            x for each in attempts for x in cls._findings(timeline, each, went_on_to, store)
+        ]
         if findings:
             return Findings(findings[::-1], [], [])
         if attempts and attempts[-1].status in ("finished", "stopped"):
@@ -49,7 +59,7 @@ class JobFailed(Rule):
 
     @classmethod
     def _findings(
-        cls, timeline: Timeline, attempt: AttemptInfo, others: Sequence[Header]
+        cls, timeline: Timeline, attempt: AttemptInfo, others: Sequence[Header], store: Store
     ) -> Iterator[Finding]:
         group = timeline.attempts[attempt.number]
         process = (group[0].header or Header()).process
@@ -62,17 +72,20 @@ class JobFailed(Rule):
         found = failure_of(
             Ending(attempt.status, attempt.detail, 0, _place_of(cause)), cause.worker
         )
-        worker, severity, message, advice = (
-            cause.worker,
-            found.severity,
-            found.message,
-            found.advice,
-        )
         fates = _fates(timeline, attempt)
         vanished = [worker for worker, fate in fates.items() if fate == _VANISHED]
-        if attempt.status == "unknown" or (vanished and attempt.detail == "SIGTERM"):
-            worker, severity, advice = (vanished or [worker])[0], "error", _KILLED
+        is_killed = attempt.status == "unknown" or bool(vanished and attempt.detail == "SIGTERM")
+        if is_killed:
             message = "The job was killed at or after this step, and left no record of its end."
+            worker = (vanished or [cause.worker])[0]
+            found = replace(found, worker=worker, severity="error", message=message, advice=_KILLED)
+        if stalls := stalls_beside(store, group[0]):
+            ended = cause.ending.wall_time if cause.ending else 0.0
+            found = after_a_stall(found, Hang(stalls), ended)
+        is_explained = found.message.startswith(_HUNG)
+        if not is_explained and (is_killed or _OUT_OF_MEMORY.search(attempt.detail or "")):
+            found = _with_memory(found, group, is_killed)
+        severity, message, advice = found.severity, found.message, found.advice
         if len(fates) > 1:
             message = f"{message.rstrip('.')}. {_by_fate(fates)}"
         if attempt.number != max(timeline.attempts):
@@ -80,7 +93,43 @@ class JobFailed(Rule):
             message = f"Attempt {attempt.number}, which a later one took over from: {message}"
         elif went_on and attempt.status == "exception":
             severity, message = "info", f"The script handled this, and went on: {message}"
-        yield replace(found, severity=severity, worker=worker, message=message, advice=advice)
+        yield replace(found, severity=severity, message=message, advice=advice)
+
+
+def after_a_stall(failure: Finding, hang: Hang, ended: float) -> Finding:
+    """A rank that fails as it waits for another is the victim, however good the other's reason."""
+    is_victim = failure.severity == "error" and any(
+        x.worker == failure.worker for x in hang.waiting
+    )
+    verdict = StalledTrainingRule().judge(hang, ended)
+    if is_victim or (verdict and verdict.severity != "info" and failure.severity == "info"):
+        ending = "" if hang.stalls[0].world_size > 1 else failure.message
+        return hang.finding(JOB_FAILED, "error", _HUNG, ending)
+    places = "; ".join(map(str, hang.groups[:2]))
+    return replace(failure, message=f"{failure.message.rstrip('.')}. It had stood still: {places}.")
+
+
+def _with_memory(failure: Finding, group: Sequence[Journal], is_killed: bool) -> Finding:
+    """With the trend of the rank that failed, or else of the chief."""
+    noted = readings_in(x for each in group for x in each.notes if x.kind == MEMORY)
+    own = {key: x for key, x in noted.items() if key[0] == failure.worker} or noted
+    if is_killed:  # nobody is killed for an accelerator's memory
+        own = {key: x for key, x in own.items() if key[1] != "device"}
+    message, advice = failure.message.rstrip("."), failure.advice
+    for (worker, kind), readings in own.items():
+        trend = readings.latest()
+        if trend and trend.growth >= max(MemoryGrowth.min_bytes, 0.1 * trend.first.value):
+            message += f". {worker}'s {KINDS[kind]} had grown {trend}"
+            message += ", so the out-of-memory killer is the likely cause" * is_killed
+            message += f". The limits that smhook could see left {human_bytes(readings.room)}."
+            return replace(failure, message=message, advice=f"{LEAK_ADVICE} {advice}")
+    for (worker, kind), readings in list(own.items())[:1] if is_killed else ():
+        last = readings.points[-1]
+        message += (
+            f". {worker}'s {KINDS[kind]} was {human_bytes(last.value)} at global step {last.step}, "
+            f"with {human_bytes(readings.room)} left, and showed no steady growth"
+        )
+    return replace(failure, message=f"{message}.")
 
 
 def failure_of(ending: Ending, worker: str) -> Finding:
@@ -138,9 +187,6 @@ def _by_fate(fates: Mapping[str, str]) -> str:
     workers: dict[str, list[str]] = {}
     for worker, fate in fates.items():
         workers.setdefault(fate[:120], []).append(worker)
-    lines = []
-    for fate, names in sorted(workers.items(), key=lambda pair: len(pair[1]))[:8]:
-        more = len(names) - _MOST_RANKS_NAMED
-        lines.append(", ".join(names[:_MOST_RANKS_NAMED]) + f" and {more} more" * (more > 0))
-        lines[-1] += f" {fate}"
+    rarest = sorted(workers.items(), key=lambda pair: len(pair[1]))[:8]
+    lines = [f"{some_of(names)} {fate}" for fate, names in rarest]
     return f"Ranks: {'; '.join(lines)}."

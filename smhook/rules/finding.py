@@ -10,7 +10,7 @@ from smhook.model.mode import Mode
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
-JOB_FAILED = "job_failed"
+JOB_FAILED, STALLED, MEMORY_GROWTH = "job_failed", "stalled_training_rule", "memory_growth"
 STILL_RUNNING = "the job is still running"
 
 

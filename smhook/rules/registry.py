@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 from smhook._messages import log, nearest
 from smhook.config import values
@@ -17,6 +17,8 @@ from smhook.rules.builtin import RULES
 from smhook.rules.failure import JobFailed
 from smhook.rules.parameters import read_parameters
 from smhook.rules.rule import Rule
+
+R = TypeVar("R", bound=Rule)
 
 ENTRY_POINTS = "smhook.rules"
 _BUILT_IN = {rule.name: rule for rule in RULES}
@@ -62,6 +64,12 @@ def choose(rules: Any = None, *, outside_the_job: bool = False) -> list[Choice]:
                 else:
                     chosen[rule.name] = _configure(rule, setting)
     return list(chosen.values())
+
+
+def chosen(rules: Any, kind: type[R]) -> R | None:
+    """One of smhook's own rules with the parameters that `rules` gives it, unless it is off."""
+    made = (x.make(None) for x in choose(rules, outside_the_job=True) if x.name == kind.name)
+    return next((rule for rule in made if isinstance(rule, kind)), None)
 
 
 def named_in(rules: Any) -> set[str]:

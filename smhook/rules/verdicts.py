@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from smhook.format.records import MALFORMED
-from smhook.rules.finding import JOB_FAILED, SEVERITIES, Finding, Findings, Skipped
+from smhook.rules.finding import JOB_FAILED, MEMORY_GROWTH, SEVERITIES, Finding, Findings, Skipped
 from smhook.rules.registry import named_in
 from smhook.values.step import Note
 
@@ -16,7 +16,8 @@ def with_recorded(result: Findings, notes: Iterable[Note], rules: Any) -> Findin
 
     Only beside the default set, and not for a rule that `rules` names: that one is judged anew.
     """
-    named = named_in(rules)
+    # The job could not know that its memory would level off.
+    named = named_in(rules) | ({MEMORY_GROWTH} & set(result.passed))
     findings, seen = list(result.findings), set(map(_key, _flat(result.findings)))
     for note in notes if "default" in named else ():
         with contextlib.suppress(*MALFORMED):

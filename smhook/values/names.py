@@ -39,6 +39,7 @@ FACTS = frozenset(
     | {MOVING_LOSS}
 )
 FINDING = "finding"
+MEMORY = "memory"
 
 #: The activation functions that have a flat region.
 ACTIVATIONS = ("relu", "relu6", "tanh", "sigmoid")

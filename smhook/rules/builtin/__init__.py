@@ -10,8 +10,9 @@ from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterN
 from smhook.rules.builtin.losses import LossNotDecreasing
 from smhook.rules.builtin.non_finite import ExplodingTensor
 from smhook.rules.builtin.precision import HalfPrecisionRange
-from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns, StalledTrainingRule
+from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns
 from smhook.rules.builtin.spikes import LossSpike
+from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTensor
 from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
 from smhook.rules.builtin.updates import WeightUpdateRatio

@@ -1,4 +1,4 @@
-"""Comparisons between workers and between runs, and a job that stands still."""
+"""Comparisons between workers and between runs."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from smhook.rules.context import is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount
 from smhook.rules.probe import FedProbe
-from smhook.rules.rule import NetworkRule, Rule, SelectingRule
+from smhook.rules.rule import NetworkRule, SelectingRule
 from smhook.rules.table import Table
 from smhook.values import names
 from smhook.values.info import Kind
@@ -153,51 +153,3 @@ class SimilarAcrossRuns(SelectingRule):
 
 def _statistics(step: Step, name: str) -> Array:
     return np.array([step.statistic(name, column) for column in _COMPARED], float)
-
-
-@dataclass(kw_only=True, eq=False)
-class StalledTrainingRule(Rule):
-    """No step came for a long time."""
-
-    threshold: Amount = 1800.0
-    #: SageMaker's means of stopping a job. Here `on_finding` is that.
-    stop_training_on_fire: bool = False
-    training_job_name_prefix: str | None = None
-
-    needs = "two saved steps, or a job that is still running"
-
-    def start(self) -> None:
-        self._last: Step | None = None
-        self._usual_gap = 0.0
-
-    def observe(self, step: Step) -> Finding | None:
-        last, self._last = self._last, step
-        if last is None:
-            return None
-        self.has_data = True
-        gap = step.wall_time - last.wall_time
-        if gap <= self._usual_gap:
-            return None
-        # A sparse schedule leaves long gaps between saved steps while the job makes progress.
-        finding = None
-        if gap > self.threshold * (1 if self._usual_gap else step.global_step - last.global_step):
-            finding = self.wait(gap, last)
-        if finding is None:
-            self._usual_gap = gap
-        return finding
-
-    def wait(self, seconds: float, since: Step | None = None) -> Finding | None:
-        since = since or self._last
-        if since is None:
-            return None
-        self.has_data = True
-        if seconds <= max(self.threshold, 3 * self._usual_gap):
-            return None
-        return self.finding(
-            since,
-            f"No step came for {seconds:.0f} s after this one; the longest wait before was "
-            f"{self._usual_gap:.2g} s.",
-            "Look for a rank that waits in a collective, a stuck loader or a full disk. "
-            "`py-spy dump` shows where a process is.",
-            severity="error" if self.stop_training_on_fire else "warning",
-        )

@@ -3,54 +3,37 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import itemgetter
-
-import numpy as np
 
 from smhook._messages import human_bytes
 from smhook.profiler import stored
 from smhook.profiler.reading import Place, read_columns
-from smhook.rules.finding import Finding
+from smhook.rules.finding import MEMORY_GROWTH, Finding, Severity
 from smhook.rules.parameters import Amount
-from smhook.rules.profiled.recent import FROM_PROFILE, ProfileRule
+from smhook.rules.profiled.recent import ProfileRule
+from smhook.rules.trends import KINDS, LEAST_POINTS, Readings, Trend, readings_in
+from smhook.values.names import MEMORY
 from smhook.values.step import Step
 
 _SCALARS = {stored.MEMORY: "resident memory", stored.DEVICE_MEMORY: "memory held by tensors"}
-_LEAST_POINTS, _MOST_POINTS = 10, 512
-_WARM_UP, _PARTS = 0.2, 4
 _STEPS_BETWEEN_VERDICTS = 5000
-_value = itemgetter(0)
-
-
-class _Floor:
-    """A series of any length, as the lowest value in each of a bounded number of stretches."""
-
-    def __init__(self) -> None:
-        self.points: list[tuple[float, Place]] = []
-        self._stretch = self._in_last = 1
-
-    def add(self, value: float, place: Place) -> None:
-        points = self.points
-        if self._in_last < self._stretch:
-            self._in_last += 1
-            points[-1] = min(points[-1], (value, place), key=_value)
-            return
-        if len(points) == _MOST_POINTS:
-            points[:] = [min(pair, key=_value) for pair in zip(*[iter(points)] * 2, strict=True)]
-            self._stretch *= 2
-        points.append((value, place))
-        self._in_last = 1
+#: Far from the limit, less than this is not worth a word unless a profile was asked for.
+_NOTABLE_BYTES = 200_000_000
+LEAK_ADVICE = (
+    "Look for what the loop keeps from each step: a list of outputs, or a loss that is summed "
+    "without .item() or .detach() and so holds its graph."
+)
 
 
 @dataclass
 class MemoryGrowth(ProfileRule):
-    """Memory keeps growing after the job has warmed up, in the process or on its accelerator.
+    """Memory keeps growing after the job has warmed up: in the process, its container or its GPU.
 
-    Its floor must rise through each quarter of the run, so that neither one jump, nor a cache
-    that fills, nor garbage that is collected now and then, is taken for a leak.
+    Until it ends, a cache that fills looks like a leak. So without a profile it is a warning only
+    once the limit is near.
     """
 
-    needs = f"{_LEAST_POINTS} readings of memory, {FROM_PROFILE}"
+    name = MEMORY_GROWTH
+    needs = f"{LEAST_POINTS} readings of memory, which take 5 s"
 
     #: It must grow by `min_bytes`, and by `increase` percent or `bytes_per_step`.
     min_bytes: Amount = 16_000_000
@@ -58,7 +41,7 @@ class MemoryGrowth(ProfileRule):
     bytes_per_step: Amount = 100_000
 
     def start(self) -> None:
-        self._series: dict[tuple[str, str], _Floor] = defaultdict(_Floor)
+        self._profiled: dict[tuple[str, str], Readings] = defaultdict(Readings)
         self._judged_at: int | None = None
 
     def observe(self, step: Step) -> Iterator[Finding]:
@@ -68,34 +51,52 @@ class MemoryGrowth(ProfileRule):
             pairs = zip(gpus["index"].tolist(), gpus["memory_used_bytes"].tolist(), strict=True)
             readings += [(f"memory on GPU {index:.0f}", used) for index, used in pairs]
         for what, value in readings:
-            self._series[step.worker, what].add(value, Place.of(step))
+            self._profiled[step.worker, what].add(value, Place.of(step))
         if self._judged_at is None:
             self._judged_at = step.global_step
         elif step.global_step - self._judged_at >= _STEPS_BETWEEN_VERDICTS:
             self._judged_at = step.global_step
-            yield from self.conclude()
+            yield from self._judge_profile()
 
-    def conclude(self) -> Iterator[Finding]:
-        for (worker, what), series in self._series.items():
-            if len(series.points) < _LEAST_POINTS:
-                continue
-            self.has_data = True
-            points = series.points[int(_WARM_UP * len(series.points)) :]
-            parts = np.array_split(np.arange(len(points)), _PARTS)
-            floors = [min((points[index] for index in part), key=_value) for part in parts]
-            rises = np.diff([value for value, _ in floors])
-            (low, first), (high, last) = floors[0], floors[-1]
-            if rises.min() <= 0.4 * rises.mean() or rises.sum() <= 0:
-                continue
-            rate = (high - low) / max(last.global_step - first.global_step, 1)
-            growth = rate * (points[-1][1].global_step - series.points[0][1].global_step)
-            is_notable = growth >= low * self.increase / 100 or rate >= self.bytes_per_step
-            if growth >= self.min_bytes and is_notable:
-                yield self.finding(
-                    first.as_step(),
-                    f"{worker}'s {what} grows by {human_bytes(rate)} a step: from "
-                    f"{human_bytes(low)} here to {human_bytes(points[-1][0])} at global step "
-                    f"{points[-1][1].global_step}.",
-                    "Look for what the loop keeps from each step: a list of outputs, or a loss "
-                    "that is summed without .item() or .detach() and so holds its graph.",
-                )
+    def conclude(self) -> list[Finding]:
+        notes = self.base_trial._timeline.notes(MEMORY) if self.base_trial else []
+        watched = readings_in(x for x in notes if x.attempt == self.attempt)
+        self.has_data |= any(len(x.points) >= LEAST_POINTS for x in watched.values())
+        found = [*self.near_the_limit(watched), *self._judge_profile()]
+        return found or [
+            self._finding(worker, KINDS[kind], trend, "info", readings)
+            for (worker, kind), readings in watched.items()
+            if (trend := self._leak(readings)) and trend.growth >= _NOTABLE_BYTES
+        ]
+
+    def near_the_limit(self, watched: dict[tuple[str, str], Readings]) -> Iterator[Finding]:
+        """Those whose growth has taken two thirds of the room that they had."""
+        for (worker, kind), readings in watched.items():
+            least = max(2 * readings.room, self.min_bytes)
+            may_be = len(readings.points) >= LEAST_POINTS and readings.points[-1].value >= least
+            if may_be and (trend := readings.latest()) and trend.growth >= least:
+                yield self._finding(worker, KINDS[kind], trend, "warning", readings)
+
+    def _judge_profile(self) -> Iterator[Finding]:
+        for (worker, what), readings in self._profiled.items():
+            self.has_data |= len(readings.points) >= LEAST_POINTS
+            if trend := self._leak(readings):
+                yield self._finding(worker, what, trend, "warning")
+
+    def _leak(self, readings: Readings) -> Trend | None:
+        points = readings.points
+        if len(points) < LEAST_POINTS or (trend := readings.overall()) is None:
+            return None
+        growth = trend.rate * (points[-1].step - points[0].step)
+        is_large = growth >= trend.first.value * self.increase / 100
+        is_notable = is_large or trend.rate >= self.bytes_per_step
+        return trend if growth >= self.min_bytes and is_notable else None
+
+    def _finding(
+        self, worker: str, what: str, trend: Trend, severity: Severity, of: Readings | None = None
+    ) -> Finding:
+        message = f"{worker}'s {what} grows {trend}."
+        if of is not None:
+            steps = float(f"{of.room / trend.rate:.2g}")
+            message += f" The {human_bytes(of.room)} that are left last about {steps:,.0f} steps."
+        return self.finding(trend.first.place.as_step(), message, LEAK_ADVICE, severity=severity)

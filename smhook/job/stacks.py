@@ -1,0 +1,69 @@
+"""Where this process's threads are, and whether it works, as seen from another thread."""
+
+import contextlib
+import itertools
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+
+import psutil
+
+from smhook._redaction import redacted
+from smhook.job.ending import is_of_a_library
+from smhook.reader.stalls import Frame
+
+_MOST_FRAMES, _MOST_THREADS = 200, 16
+#: A process that uses less of a core, and moves fewer bytes, only polls.
+_BUSY_CORES, _BUSY_BYTES_PER_SEC = 0.05, 200_000
+
+
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    """No source is read, since the disk may be what hangs."""
+    frames = itertools.islice(traceback.walk_stack(frame), _MOST_FRAMES) if frame else ()
+    places = ((x.f_code.co_filename, line or 0, x.f_code.co_name) for x, line in frames)
+    return tuple(
+        Frame(redacted(file), line, redacted(function), not is_of_a_library(file))
+        for file, line, function in places
+    )
+
+
+def all_stacks(
+    training: threading.Thread,
+) -> tuple[tuple[Frame, ...], tuple[tuple[str, tuple[Frame, ...]], ...]]:
+    """That thread's, and by name those of the others that are not smhook's."""
+    frames = {x: sys._current_frames().get(x.ident or 0) for x in threading.enumerate()}
+    own = stack_of(frames.pop(training, None))
+    others = [x for x, frame in frames.items() if frame and not x.name.startswith("smhook")]
+    return own, tuple((redacted(x.name), stack_of(frames[x])) for x in others[:_MOST_THREADS])
+
+
+class Effort:
+    """The work of the process and its children, such as loaders and compilers."""
+
+    def __init__(self) -> None:
+        self._at, self._counts = time.monotonic(), _counts()
+
+    def was_busy(self) -> bool:
+        """Since the last call."""
+        then, before = self._at, self._counts
+        self._at, self._counts = time.monotonic(), _counts()
+        cpu = moved = 0.0
+        for pid, (seconds, size) in self._counts.items():
+            earlier = before.get(pid, (0.0, 0.0))
+            cpu, moved = cpu + seconds - earlier[0], moved + size - earlier[1]
+        return max(cpu / _BUSY_CORES, moved / _BUSY_BYTES_PER_SEC) > self._at - then
+
+
+def _counts() -> dict[int, tuple[float, float]]:
+    this, counts = psutil.Process(), {}
+    for process in (this, *this.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            # Looking is work too, which must not count.
+            cpu = time.process_time() - time.thread_time()
+            counts[process.pid] = (cpu if process is this else sum(process.cpu_times()[:2]), 0.0)
+            with contextlib.suppress(AttributeError, ValueError):  # not every system counts them
+                io = process.io_counters()
+                counts[process.pid] = (counts[process.pid][0], io.read_bytes + io.write_chars)
+    return counts

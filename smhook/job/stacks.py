@@ -1,12 +1,13 @@
 """Where this process's threads are, and whether it works, as seen from another thread."""
 
 import contextlib
+import dis
 import itertools
 import sys
 import threading
 import time
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 
 import psutil
 
@@ -37,6 +38,37 @@ def all_stacks(
     own = stack_of(frames.pop(training, None))
     others = [x for x, frame in frames.items() if frame and not x.name.startswith("smhook")]
     return own, tuple((redacted(x.name), stack_of(frames[x])) for x in others[:_MOST_THREADS])
+
+
+class Loops:
+    """The loops that steps come from. A script that has left them has done training."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._first = self._sure = self._latest = self._places()
+
+    def steps_came(self) -> None:
+        """The place at the call before counts, since steps have followed it."""
+        self._sure, self._latest = self._latest, self._places()
+
+    def are_left(self) -> bool:
+        known = self._first + self._sure
+        return not any(
+            start <= at <= end and start <= then <= end
+            for code, at in self._places()
+            for then in (offset for each, offset in known if each is code)
+            for start, end in _loops_in(code)
+        )
+
+    def _places(self) -> list[tuple[CodeType, int]]:
+        frame = sys._current_frames().get(self._thread)
+        return [(x.f_code, x.f_lasti) for x, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def _loops_in(code: CodeType) -> list[tuple[int, int]]:
+    """The stretches of bytecode that end in a jump back."""
+    jumps = (x for x in dis.get_instructions(code) if x.opcode in (*dis.hasjrel, *dis.hasjabs))
+    return [(x.argval, x.offset) for x in jumps if x.argval < x.offset]
 
 
 class Effort:

@@ -17,7 +17,7 @@ from smhook._messages import log
 from smhook.capture.recorder import Recorder
 from smhook.format import paths
 from smhook.job.alerting import Alerting
-from smhook.job.stacks import Effort, all_stacks, stack_of
+from smhook.job.stacks import Effort, Loops, all_stacks, stack_of
 from smhook.job.vitals import Vitals
 from smhook.reader.stalls import Activity, Frame, Stall, read_stalls
 from smhook.rules.builtin.stalls import StalledTrainingRule
@@ -57,7 +57,8 @@ class StallWatch:
         self._path = paths.stall(attempt, recorder.worker.rank or 0)
         self._thread = threading.current_thread()
         #: The functions around the loop, whatever they are called, are no checkpoint.
-        self._loop = {(x.file, x.function) for x in stack_of(sys._getframe())}
+        self._around = {(x.file, x.function) for x in stack_of(sys._getframe())}
+        self._loops = Loops()
         self._first_step = recorder.position.global_step
         self._beat: tuple[int, str] = (self._first_step, "")
         self._ticked_at = self._stepped_at = time.monotonic()
@@ -119,6 +120,7 @@ class StallWatch:
         if steps > 0:
             self._paces.extend([(now - self._stepped_at) / steps] * is_warm)
             self._stepped_at = now
+            self._loops.steps_came()
             # Not at a change of phase: a job that fails ends its open step too.
             self._withdraw()
         self._beat, self._idle, self._effort = beat, 0.0, None
@@ -162,6 +164,7 @@ class StallWatch:
             **{key: place[key] for key in ("mode", "step", "global_step") if key in place},
             is_in_step=is_in_step,
             trained=recorder.position.trained,
+            has_left_loop=where.phase is None and self._loops.are_left(),
             phase=where.phase,
             activity=self._activity(stack, where.phase, is_busy),
             waits=worker.world_size > 1 and (is_in_step if where.waits is None else where.waits),
@@ -175,7 +178,7 @@ class StallWatch:
         has_prompt = hasattr(sys, "ps1")  # a notebook sets it too
         if is_debugged or (phase is None and (has_prompt or not stack)):
             return "paused"
-        called = (x.function for x in stack if (x.file, x.function) not in self._loop)
+        called = (x.function for x in stack if (x.file, x.function) not in self._around)
         if phase in (None, "loader") and any(map(_ASIDE.search, called)):
             return "aside"
         return "busy" if is_busy else "idle"

@@ -48,6 +48,8 @@ class Stall(msgspec.Struct, frozen=True, kw_only=True):
     global_step: int = 0
     is_in_step: bool = False
     trained: int = 0
+    #: Whether the script is past the loops that its steps came from.
+    has_left_loop: bool = False
     #: `loader`, `forward`, `backward` or `update`, where the adapter can tell.
     phase: str | None = None
     activity: Activity = "idle"

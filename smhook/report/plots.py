@@ -15,6 +15,7 @@ from smhook.report import evidence, numbers
 from smhook.report.axis import Axis
 from smhook.report.curves import CHARTED, charts, curves, scalar_names
 from smhook.report.histories import History, Progress, is_mapped_scalar
+from smhook.report.vitals import vitals_of
 from smhook.rules import Finding
 from smhook.values.info import Kind, TensorInfo
 from smhook.values.names import TREE_DEPTH
@@ -68,22 +69,27 @@ class Plots:
         return {
             **summarize(trial),
             **plots,
-            "findings": [self._linked(each, axis, plots) for each in findings],
+            "findings": [self._linked(each, trial, axis, plots) for each in findings],
             "emptiness": _emptiness(axis, charted or infos),
             "cost": list(_cost(trial)),
         }
 
-    def _linked(self, finding: Finding, axis: Axis, plots: Mapping[str, Any]) -> dict[str, Any]:
+    def _linked(
+        self, finding: Finding, trial: Trial, axis: Axis, plots: Mapping[str, Any]
+    ) -> dict[str, Any]:
         info = evidence.tensor_of(finding, axis.timeline.infos)
         if finding not in self._evidence:
             self._evidence[finding] = evidence.of_step(finding, axis.timeline)
         return finding.to_json() | {
             **self._evidence[finding],
+            "vitals": vitals_of(finding, trial),
             "training": finding.training,
             "tensor": info and info.name,
             "plot": evidence.plot_of(finding, info, plots),
             "at": axis.step_at(finding.mode, finding.step, finding.global_step),
-            "consequences": [self._linked(each, axis, plots) for each in finding.consequences],
+            "consequences": [
+                self._linked(each, trial, axis, plots) for each in finding.consequences
+            ],
         }
 
 

@@ -27,6 +27,7 @@ _PHASES = {
 TERMINATED = "The job did not finish: it was interrupted by SIGTERM, as in a preemption."
 _INTERRUPTED = "The job did not finish: it was interrupted by Ctrl-C."
 _HUNG = "The job hung."
+_TREND = re.compile(r"memory (had grown by|was) \d")
 _OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|MemoryError|allocate memory|signal: Killed")
 _VANISHED = "left no record of its end"
 _KILLED = (
@@ -82,8 +83,7 @@ class JobFailed(Rule):
         if stalls := stalls_beside(store, group[0]):
             ended = cause.ending.wall_time if cause.ending else 0.0
             found = after_a_stall(found, Hang(stalls), ended)
-        is_explained = found.message.startswith(_HUNG)
-        if not is_explained and (is_killed or _OUT_OF_MEMORY.search(attempt.detail or "")):
+        if not is_a_hang(found) and (is_killed or _OUT_OF_MEMORY.search(attempt.detail or "")):
             found = _with_memory(found, group, is_killed)
         severity, message, advice = found.severity, found.message, found.advice
         if len(fates) > 1:
@@ -94,6 +94,20 @@ class JobFailed(Rule):
         elif went_on and attempt.status == "exception":
             severity, message = "info", f"The script handled this, and went on: {message}"
         yield replace(found, severity=severity, message=message, advice=advice)
+
+
+def attempt_named_in(finding: Finding) -> int:
+    """The number of an attempt that a later one took over from, else -1."""
+    named = re.match(r"Attempt (\d+), ", finding.message)
+    return int(named[1]) if named and finding.rule == JOB_FAILED else -1
+
+
+def is_about_memory(finding: Finding) -> bool:
+    return finding.rule == JOB_FAILED and bool(_TREND.search(finding.message))
+
+
+def is_a_hang(finding: Finding) -> bool:
+    return finding.rule == JOB_FAILED and finding.message.startswith(_HUNG)
 
 
 def after_a_stall(failure: Finding, hang: Hang, ended: float) -> Finding:

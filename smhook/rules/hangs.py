@@ -45,7 +45,9 @@ class Group:
         doing = {"busy": " busy", "paused": " paused"}.get(first.activity, "") * (not first.waits)
         phase = f" {PHASES[first.phase]}" if first.phase in PHASES else ""
         line = f"{',' * bool(phase)} in {first.line}" if first.line else " outside Python"
-        if first.is_in_step:
+        if first.has_left_loop:
+            step = f", past the training loop, after {first.trained} steps"
+        elif first.is_in_step:
             step = f", during {first.mode} step {first.step}"
         else:
             step = f", and never began step {first.trained}" * (first.phase in (None, "loader"))
@@ -123,12 +125,14 @@ class Hang:
                 "A rank stores no stack if it is gone, is frozen, has no hook or is still taking "
                 "steps. Look at its machine and its log; `py-spy dump` shows where it is."
             )
-        if all(x.waits for x in self.suspects):
+        suspect = self.groups[0].first
+        is_early = suspect.has_left_loop and not all(x.has_left_loop for x in self.waiting)
+        if suspect.waits or is_early:
             return (
-                "See that all ranks call the same collectives in the same order, and have as "
-                "many batches. If they do, look at the network."
+                "See that all ranks have as many batches, and call the same collectives in the "
+                "same order. If they do, look at the network."
             )
-        if self.waiting and self.suspects[0].activity != "idle":
+        if self.waiting and suspect.activity != "idle":
             return "If that work needs so long, give the process group a longer timeout."
         return "Look at what that line waits for: a mount, a socket, a lock or a loader's worker."
 

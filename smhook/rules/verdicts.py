@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from smhook.format.records import MALFORMED
-from smhook.rules.finding import JOB_FAILED, MEMORY_GROWTH, SEVERITIES, Finding, Findings, Skipped
+from smhook.rules.failure import is_a_hang
+from smhook.rules.finding import (
+    JOB_FAILED,
+    MEMORY_GROWTH,
+    SEVERITIES,
+    STALLED,
+    Finding,
+    Findings,
+    Skipped,
+)
 from smhook.rules.registry import named_in
 from smhook.values.step import Note
 
@@ -36,9 +45,9 @@ def with_ending(result: Findings, ending: Findings) -> Findings:
     """That a job finished says nothing of its training, unless nothing else was asked."""
     was_judged = result.was_judged or not (result.skipped or ending.skipped)
     findings = _ordered([*ending.findings, *result.findings])
-    return Findings(
-        findings, result.passed + ending.passed, result.skipped + ending.skipped, was_judged
-    )
+    has_hung = any(map(is_a_hang, ending.findings))
+    passed = [name for name in result.passed if not (has_hung and name == STALLED)]
+    return Findings(findings, passed + ending.passed, result.skipped + ending.skipped, was_judged)
 
 
 def combine(results: Mapping[int, Findings]) -> Findings:

@@ -46,6 +46,7 @@ function chooseTensor(name, scroll) {
 const openEvidence = () => [...document.querySelectorAll(".evidence[open] [data-history]")];
 
 function showHistories() {
+  showMemory();
   for (const slot of openEvidence()) {
     const figure = historyFigure(slot.dataset.history, [Number(slot.dataset.series)]);
     setChildren(slot, [showFigure(`evidence ${slot.closest("details").dataset.key}`, figure)]);

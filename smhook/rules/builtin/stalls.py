@@ -103,7 +103,10 @@ class StalledTrainingRule(Rule):
             patience += _LATE_SECS
         # Until a job has its pace, its ranks may be compiling or filling their loaders.
         is_sure &= not is_working and any(x.usual or x.trained > 1 for x in stalls)
-        if seconds > max(self.threshold, unusual) or (is_sure and seconds > patience):
+        is_done = all(x.has_left_loop for x in stalls)
+        is_sure &= not is_done
+        is_overdue = seconds > max(self.threshold, unusual) and not is_done
+        if is_overdue or (is_sure and seconds > patience):
             return hang.finding(self.name, self._severity, "The job hangs.")
         if is_sure or seconds > patience:
             return hang.finding(self.name, "info", "The job stands still, and may yet go on.")

@@ -5,7 +5,7 @@ import pytest
 import smhook
 from smhook.job import lifecycle
 
-pytest_plugins = ["tests.s3.fixtures"]
+pytest_plugins = ["tests.s3.fixtures", "tests.alerts.fixtures"]
 
 SETTINGS = ("AWS_", "SMDEBUG_", "SMPROFILER_", "TENSORBOARD_", "USE_SM")
 LAUNCHERS = ("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "TF_CONFIG", "DMLC_", "TORCHELASTIC_")

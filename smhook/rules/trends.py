@@ -105,7 +105,7 @@ def _steady_rise(points: Sequence[Point]) -> Trend | None:
     if len(floors) < len(_STARTS) - 1:
         return None
     rate = _slope(floors[0], floors[-1])
-    is_steady = all(_slope(*pair) > 0.4 * rate for pair in itertools.pairwise(floors))
+    is_steady = all(_slope(*pair) > rate / 2 for pair in itertools.pairwise(floors))
     return Trend(floors[0], points[-1], rate) if is_steady and rate > 0 else None
 
 

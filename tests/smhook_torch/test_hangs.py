@@ -16,7 +16,6 @@ import smhook
 from smhook.reader.stalls import Frame
 from smhook_torch import _private, vitals
 from smhook_torch.models.model import Model
-from tests.alerts.conftest import webhook  # noqa: F401
 from tests.jobs import ROOT, wait_until
 
 
@@ -59,7 +58,7 @@ def test_the_awaited_rank_is_named_during_and_after(
     size,
     culprit,
     phase,
-    compiled,  # noqa: F811
+    compiled,
 ):
     options = {"wrap": wrap, "culprit": culprit, "compiled": compiled, "timeout": 30}
     with ranks(out_dir, size, "read_shard", webhook.url, **options) as started:
@@ -93,7 +92,7 @@ def test_a_rank_that_has_left_or_is_frozen_is_named(out_dir, fault, said):
 
 @pytest.mark.long
 @pytest.mark.parametrize("work", ["save_checkpoint", "score"])
-def test_long_work_on_one_rank_is_no_hang(out_dir, webhook, work):  # noqa: F811
+def test_long_work_on_one_rank_is_no_hang(out_dir, webhook, work):
     was_stored = False
     with ranks(out_dir, 2, work, webhook.url, culprit=0, seconds=18, timeout=30) as started:
         while any(x.poll() is None for x in started):

@@ -14,6 +14,8 @@ SHORT_BATCH = "short_batch"  # only where the batch is half of the last one, or 
 # Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
 DEAD = "probe/dead/"
 SATURATED = "probe/saturated/"
+EXTRA_LOOK = "probe/extra_look"
+LAST_LOOK = "probe/last_look"
 FINGERPRINT = "probe/batch/fingerprint"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"
@@ -34,9 +36,10 @@ REPLICAS = "replicas"
 IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
 MOVING_LOSS = "moving_loss"
+SPIKE = "spike"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
-    | {MOVING_LOSS}
+    | {SPIKE, MOVING_LOSS}
 )
 FINDING = "finding"
 MEMORY = "memory"

@@ -50,6 +50,8 @@ class Recorder(Reporter):
         self.stop_reason: str | None = None
         #: Why this rank would end it, until the others have answered.
         self.stop_request: str | None = None
+        #: What another thread wants done on the training thread, as the next step begins.
+        self.errands: list[Callable[[], object]] = []
         self._on_start = on_start
         self._counts = dict.fromkeys(Mode, 0)
         self._global_step = 0
@@ -199,6 +201,8 @@ class Recorder(Reporter):
         self.listeners.tell("step_began", step)
         while self._early_saves:
             self._early_saves.pop(0)(step)
+        while self.errands:
+            self.errands.pop(0)()
         return step
 
     def correct_mode(self, mode: Mode) -> None:

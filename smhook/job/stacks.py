@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import itertools
 import sys
 import threading
@@ -13,14 +14,14 @@ import psutil
 
 from smhook._redaction import redacted
 from smhook.job.ending import is_of_a_library
-from smhook.reader.stalls import Frame
+from smhook.reader.stalls import Frame, Stack
 
 _MOST_FRAMES, _MOST_THREADS = 200, 16
 #: A process that uses less of a core, and moves fewer bytes, only polls.
 _BUSY_CORES, _BUSY_BYTES_PER_SEC = 0.05, 200_000
 
 
-def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+def stack_of(frame: FrameType | None) -> Stack:
     """No source is read, since the disk may be what hangs."""
     frames = itertools.islice(traceback.walk_stack(frame), _MOST_FRAMES) if frame else ()
     places = ((x.f_code.co_filename, line or 0, x.f_code.co_name) for x, line in frames)
@@ -30,39 +31,47 @@ def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     )
 
 
-def all_stacks(
-    training: threading.Thread,
-) -> tuple[tuple[Frame, ...], tuple[tuple[str, tuple[Frame, ...]], ...]]:
-    """That thread's, and by name those of the others that are not smhook's."""
-    frames = {x: sys._current_frames().get(x.ident or 0) for x in threading.enumerate()}
-    own = stack_of(frames.pop(training, None))
-    others = [x for x, frame in frames.items() if frame and not x.name.startswith("smhook")]
-    return own, tuple((redacted(x.name), stack_of(frames[x])) for x in others[:_MOST_THREADS])
-
-
-class Loops:
-    """The loops that steps come from. A script that has left them has done training."""
+class TrainingThread:
+    """Made on that thread. A script that has left the loops of its steps has done training."""
 
     def __init__(self) -> None:
-        self._thread = threading.get_ident()
-        self._first = self._sure = self._latest = self._places()
+        self.note_place()
+        self._first = self._latest
 
-    def steps_came(self) -> None:
-        """The place at the call before counts, since steps have followed it."""
-        self._sure, self._latest = self._latest, self._places()
+    def note_place(self) -> None:
+        """Called on it now and then, as a step begins: a script may have several loops."""
+        self._thread, self._latest = threading.current_thread(), _places(sys._getframe())
 
-    def are_left(self) -> bool:
-        known = self._first + self._sure
+    def stacks(self) -> tuple[Stack, tuple[tuple[str, Stack], ...]]:
+        """Its own, and by name those of the other threads that are not smhook's."""
+        frames = _current_frames()
+        own = stack_of(frames.pop(self._thread, None))
+        others = [x for x in frames if not x.name.startswith("smhook")][:_MOST_THREADS]
+        return own, tuple((redacted(x.name), stack_of(frames[x])) for x in others)
+
+    def has_left_its_loops(self) -> bool:
+        frame, known = _current_frames().get(self._thread), self._first + self._latest
         return not any(
             start <= at <= end and start <= then <= end
-            for code, at in self._places()
+            for code, at in (_places(frame) if frame else ())
             for then in (offset for each, offset in known if each is code)
             for start, end in _loops_in(code)
         )
 
-    def _places(self) -> list[tuple[CodeType, int]]:
-        frame = sys._current_frames().get(self._thread)
-        return [(x.f_code, x.f_lasti) for x, _ in traceback.walk_stack(frame)] if frame else []
+
+def _current_frames() -> dict[threading.Thread, FrameType]:
+    was_collecting = gc.isenabled()
+    gc.disable()  # in some releases of Python 3.11, a collection inside this call can deadlock
+    try:
+        frames = sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()
+    return {x: frames[x.ident] for x in threading.enumerate() if x.ident in frames}
+
+
+def _places(frame: FrameType) -> list[tuple[CodeType, int]]:
+    return [(x.f_code, x.f_lasti) for x, _ in traceback.walk_stack(frame)]
 
 
 def _loops_in(code: CodeType) -> list[tuple[int, int]]:

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from pathlib import PurePath
 
 import msgspec
@@ -17,9 +16,9 @@ from smhook._messages import log
 from smhook.capture.recorder import Recorder
 from smhook.format import paths
 from smhook.job.alerting import Alerting
-from smhook.job.stacks import Effort, Loops, all_stacks, stack_of
+from smhook.job.stacks import Effort, TrainingThread, stack_of
 from smhook.job.vitals import Vitals
-from smhook.reader.stalls import Activity, Frame, Stall, read_stalls
+from smhook.reader.stalls import Activity, Stack, Stall, read_stalls
 from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.hangs import Hang
 from smhook.rules.registry import chosen
@@ -55,17 +54,16 @@ class StallWatch:
         self._alerting = alerting
         self._store = store.limited(_ANSWER_SECS, tries=2)
         self._path = paths.stall(attempt, recorder.worker.rank or 0)
-        self._thread = threading.current_thread()
+        self._thread = TrainingThread()
         #: The functions around the loop, whatever they are called, are no checkpoint.
         self._around = {(x.file, x.function) for x in stack_of(sys._getframe())}
-        self._loops = Loops()
         self._first_step = recorder.position.global_step
         self._beat: tuple[int, str] = (self._first_step, "")
         self._ticked_at = self._stepped_at = time.monotonic()
         self._paces: deque[float] = deque(maxlen=64)
         self._longest = self._idle = self._next_look = 0.0
         self._effort: Effort | None = None
-        self._stack: tuple[Frame, ...] = ()
+        self._stack: Stack = ()
         self._since = 0.0
         #: What the store holds of this rank.
         self.stored: Stall | None = None
@@ -84,7 +82,7 @@ class StallWatch:
             return
         if self._effort is None:
             self._effort, self._since = Effort(), time.time() - self._idle
-            self._stack, self._next_look = all_stacks(self._thread)[0], self._patience
+            self._stack, self._next_look = self._thread.stacks()[0], self._patience
             return
         self._next_look = self._idle + min(self._idle / 4, _LONGEST_REST_SECS)
         with contextlib.suppress(OSError):  # the next look tries again
@@ -120,7 +118,8 @@ class StallWatch:
         if steps > 0:
             self._paces.extend([(now - self._stepped_at) / steps] * is_warm)
             self._stepped_at = now
-            self._loops.steps_came()
+            if not self._recorder.errands:
+                self._recorder.errands.append(self._thread.note_place)
             # Not at a change of phase: a job that fails ends its open step too.
             self._withdraw()
         self._beat, self._idle, self._effort = beat, 0.0, None
@@ -150,7 +149,7 @@ class StallWatch:
 
     def _describe(self, effort: Effort) -> Stall:
         recorder, worker, place = self._recorder, self._recorder.worker, self._recorder.place
-        stack, threads = all_stacks(self._thread)
+        stack, threads = self._thread.stacks()
         is_busy, self._stack = effort.was_busy() or stack != self._stack, stack
         where, is_in_step = self._vitals.locate(stack), place.get("phase") == "step"
         return Stall(
@@ -164,7 +163,7 @@ class StallWatch:
             **{key: place[key] for key in ("mode", "step", "global_step") if key in place},
             is_in_step=is_in_step,
             trained=recorder.position.trained,
-            has_left_loop=where.phase is None and self._loops.are_left(),
+            has_left_loop=where.phase is None and self._thread.has_left_its_loops(),
             phase=where.phase,
             activity=self._activity(stack, where.phase, is_busy),
             waits=worker.world_size > 1 and (is_in_step if where.waits is None else where.waits),
@@ -173,7 +172,7 @@ class StallWatch:
             threads=threads,
         )
 
-    def _activity(self, stack: Sequence[Frame], phase: str | None, is_busy: bool) -> Activity:
+    def _activity(self, stack: Stack, phase: str | None, is_busy: bool) -> Activity:
         is_debugged = any(_DEBUGGERS.fullmatch(PurePath(x.file).name) for x in stack[:12])
         has_prompt = hasattr(sys, "ps1")  # a notebook sets it too
         if is_debugged or (phase is None and (has_prompt or not stack)):

@@ -29,8 +29,12 @@ class Frame(NamedTuple):
         return f"{self.function} ({self.file}:{self.line})"
 
 
+#: The innermost frame is first.
+Stack = tuple[Frame, ...]
+
+
 class Stall(msgspec.Struct, frozen=True, kw_only=True):
-    """One rank's. Times are in seconds, and stacks have the innermost frame first."""
+    """One rank's. Times are in seconds."""
 
     rank: int
     world_size: int
@@ -57,8 +61,8 @@ class Stall(msgspec.Struct, frozen=True, kw_only=True):
     waits: bool = False
     collectives: tuple[str, ...] = ()
     #: The training thread's, and the other threads' with their names.
-    stack: tuple[Frame, ...] = ()
-    threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()
+    stack: Stack = ()
+    threads: tuple[tuple[str, Stack], ...] = ()
 
     @property
     def worker(self) -> str:

@@ -153,7 +153,8 @@ class Feed:
             self._tell(self._engine.wait(time.time() - self._last_time))
         timeline, told = self._trial._timeline, [(x.severity, x.global_step) for x in self._stall]
         self._stall = []
-        if self._stall_rule and self._trial.status == "running":
+        is_open = timeline.latest and not (timeline.has_ended() or timeline.has_failed())
+        if self._stall_rule and is_open:
             stall = self._stall_rule.judge_running(self._whole._run.store, timeline.latest[0])
             self._stall = [stall] if stall else []
         self._tell([x for x in self._stall if (x.severity, x.global_step) not in told])

@@ -39,12 +39,11 @@ class LiveRules(Listener):
         self._engine: Engine | None = None
         self._probes: list[Probe] = []
         self._waiting: list[Step] = []
-        self._handed: list[Finding] = []
         self._prepare_to_act()
 
     def hand_over(self, findings: Sequence[Finding]) -> None:
         """From another thread. They are acted on as the next step begins."""
-        self._handed += findings
+        self._recorder.errands.append(lambda: self._act(findings, may_stop=True))
 
     def attempt_began(self) -> None:
         self._engine, self._probes = None, []
@@ -59,8 +58,6 @@ class LiveRules(Listener):
                 self._recorder.notice(refusal, refusal)
 
     def step_began(self, step: OpenStep) -> None:
-        while self._handed:
-            self._act([self._handed.pop(0)], may_stop=True)
         if self._probes:
             step.viewer = StepViewer(self._recorder, self._probes)
 

@@ -17,6 +17,7 @@ from smhook.report.live import app
 from smhook.report.page import render
 from smhook.storage import open_store
 from tests.report.runs import HOSTILE, blocks, declare, falling, step, train, with_losses
+from tests.report.stalled import leaking, stand_still
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
@@ -121,6 +122,14 @@ def test_a_faulty_run(report, out_dir):
     link = page.locator(".finding .plot-link").first
     link.click()
     expect(page.locator(link.get_attribute("href"))).to_be_in_viewport()
+
+
+def test_a_leak_is_drawn_beside_its_limit(report, out_dir):
+    page = report(leaking(out_dir))
+    expect(page.locator(".finding").first).to_contain_text("memory_growth")
+    used, limit = traces(page, "[data-memory]")
+    assert (used["x"], used["y"]) == (list(range(40)), list(range(100, 900, 20)))
+    assert limit["y"] == [1000, 1000]
 
 
 def test_search_and_history(report, out_dir):
@@ -240,6 +249,27 @@ def test_compared_runs_share_colours_and_scales_and_nothing_vanishes(report, tmp
     assert {x["name"]: x["x"] for x in traces(page, "#charts")}["b/run: zero or negative"] == [3]
     maps = [traces(page, f"#map-gradients-{index}")[0] for index in (0, 1)]
     assert [(each["zmin"], each["zmax"]) for each in maps] == [(0, 3)] * 2
+
+
+def test_a_hang_comes_to_the_open_page_with_its_stacks_and_goes_again(page, server, out_dir):
+    page.goto(f"http://127.0.0.1:{server.port}/")
+    with smhook.BaseHook(out_dir) as hook:
+        for loss in falling(9):
+            step(hook, loss, declare(hook, blocks(1)))
+        hook.flush()
+        page.click("#runs a")
+        expect(page.locator("#findings")).to_contain_text("No findings so far")
+        files = stand_still(out_dir)
+        expect(page.locator(".ranks")).to_have_count(2, timeout=60_000)
+        awaited, waiting = page.locator(".ranks").all()
+        expect(awaited).to_contain_text("awaited worker_2 is in read_shard")
+        expect(awaited.locator(".own").first).to_have_text(f"read_shard {HOSTILE}:32")
+        expect(waiting).to_contain_text("worker_0, worker_1, worker_3 wait in the backward pass")
+        waiting.locator("summary").click()
+        expect(waiting.locator("ul li")).to_be_visible()
+        open_store(out_dir).delete(files)
+        expect(page.locator(".finding")).to_have_count(0, timeout=60_000)
+    assert page.evaluate("window.hacked") is None
 
 
 def test_a_nan_reaches_the_open_page_and_disturbs_nothing(page, server, out_dir):

@@ -200,7 +200,7 @@ def _fates(timeline: Timeline, attempt: AttemptInfo) -> dict[str, str]:
 def _by_fate(fates: Mapping[str, str]) -> str:
     workers: dict[str, list[str]] = {}
     for worker, fate in fates.items():
-        workers.setdefault(fate[:120], []).append(worker)
+        workers.setdefault(fate[:160] + "..." * (len(fate) > 160), []).append(worker)
     rarest = sorted(workers.items(), key=lambda pair: len(pair[1]))[:8]
     lines = [f"{some_of(names)} {fate}" for fate, names in rarest]
     return f"Ranks: {'; '.join(lines)}."

@@ -251,14 +251,17 @@ def test_compared_runs_share_colours_and_scales_and_nothing_vanishes(report, tmp
     assert [(each["zmin"], each["zmax"]) for each in maps] == [(0, 3)] * 2
 
 
-def test_a_hang_comes_to_the_open_page_with_its_stacks_and_goes_again(page, server, out_dir):
+def test_a_hang_comes_to_the_open_page_with_its_stacks_and_goes_again(
+    page, server, out_dir, monkeypatch
+):
+    monkeypatch.setattr("smhook.job.stall_watch.LEAST_SECS", 1e9)  # the test is this job's rank 0
     page.goto(f"http://127.0.0.1:{server.port}/")
     with smhook.BaseHook(out_dir) as hook:
         for loss in falling(9):
             step(hook, loss, declare(hook, blocks(1)))
         hook.flush()
         page.click("#runs a")
-        expect(page.locator("#findings")).to_contain_text("No findings so far")
+        expect(page.locator("#findings")).to_contain_text("No findings so far", timeout=60_000)
         files = stand_still(out_dir)
         expect(page.locator(".ranks")).to_have_count(2, timeout=60_000)
         awaited, waiting = page.locator(".ranks").all()

@@ -33,7 +33,7 @@ class MemoryGrowth(ProfileRule):
     """
 
     name = MEMORY_GROWTH
-    needs = f"{LEAST_POINTS} readings of memory, which take 5 s"
+    needs = f"{LEAST_POINTS} readings of memory, which take 5 s of steps, or less with profile=True"
 
     #: It must grow by `min_bytes`, and by `increase` percent or `bytes_per_step`.
     min_bytes: Amount = 16_000_000

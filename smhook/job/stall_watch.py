@@ -89,9 +89,10 @@ class StallWatch:
             self._look(self._effort)
 
     def stop(self, has_failed: bool) -> None:
-        """A job that fails leaves what it stored."""
-        self._is_over = True
-        if not has_failed:
+        """A job that fails before its next step leaves what it stored."""
+        self._is_over, stored = True, self.stored
+        has_gone_on = stored and self._recorder.place.get("global_step", 0) > stored.global_step
+        if has_gone_on or not has_failed:
             self._withdraw()
 
     def hang(self) -> Hang | None:

@@ -28,6 +28,8 @@ TERMINATED = "The job did not finish: it was interrupted by SIGTERM, as in a pre
 _INTERRUPTED = "The job did not finish: it was interrupted by Ctrl-C."
 _HUNG = "The job hung."
 _TREND = re.compile(r"memory (had grown by|was) \d")
+_PEER_IS_GONE = re.compile(r"(?i)(closed|reset) by peer|remote process exited")
+_GAVE_UP = re.compile(r"(?i)time[d ]*out|abort|by peer|remote process")
 _OUT_OF_MEMORY = re.compile(r"(?i)out ?of ?memory|MemoryError|allocate memory|signal: Killed")
 _VANISHED = "left no record of its end"
 _KILLED = (
@@ -75,7 +77,8 @@ class JobFailed(Rule):
         )
         fates = _fates(timeline, attempt)
         vanished = [worker for worker, fate in fates.items() if fate == _VANISHED]
-        is_killed = attempt.status == "unknown" or bool(vanished and attempt.detail == "SIGTERM")
+        is_aftermath = attempt.detail == "SIGTERM" or _PEER_IS_GONE.search(attempt.detail or "")
+        is_killed = attempt.status == "unknown" or bool(vanished and is_aftermath)
         if is_killed:
             message = "The job was killed at or after this step, and left no record of its end."
             worker = (vanished or [cause.worker])[0]
@@ -112,11 +115,12 @@ def is_a_hang(finding: Finding) -> bool:
 
 def after_a_stall(failure: Finding, hang: Hang, ended: float) -> Finding:
     """A rank that fails as it waits for another is the victim, however good the other's reason."""
-    is_victim = failure.severity == "error" and any(
-        x.worker == failure.worker for x in hang.waiting
-    )
+    is_killed = failure.advice == _KILLED
+    has_waited = any(x.worker == failure.worker for x in hang.waiting)
+    is_victim = has_waited and (is_killed or _GAVE_UP.search(failure.message))
     verdict = StalledTrainingRule().judge(hang, ended)
-    if is_victim or (verdict and verdict.severity != "info" and failure.severity == "info"):
+    was_ended = is_killed or failure.severity == "info"
+    if is_victim or (was_ended and verdict and verdict.severity != "info"):
         ending = "" if hang.stalls[0].world_size > 1 else failure.message
         return hang.finding(JOB_FAILED, "error", _HUNG, ending)
     places = "; ".join(map(str, hang.groups[:2]))

@@ -124,6 +124,14 @@ def test_a_stall_that_ends_leaves_nothing(out_dir):
     assert [*Path(out_dir).glob("stalls/*/*"), *Path(out_dir).glob("*/*worker_1*")] == []
 
 
+def test_a_failure_in_the_step_after_a_pause_is_no_hang(out_dir):
+    rank = Rank(out_dir)
+    stored(out_dir)
+    rank.go_on(TimeoutError("another fault"))
+    (finding,) = findings(out_dir)
+    assert finding.message.endswith(". TimeoutError: another fault")
+
+
 def test_a_store_that_refuses_to_delete_keeps_no_stack(out_dir, monkeypatch):
     def refuse(self, paths):
         if list(paths):

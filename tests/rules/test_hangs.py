@@ -80,14 +80,20 @@ def test_the_wait_counts_from_when_the_last_rank_stopped():
     assert severities(hang(WAITING, LOADING | {"since": 500}), [520, 590]) == ["info", "warning"]
 
 
-def failure(outcome, worker, stalled, ended):
-    found = after_a_stall(failure_of(Ending(outcome, "SIGTERM"), worker), stalled, ended)
+def failure(detail, worker, stalled, ended):
+    ending = Ending("signal" if detail == "SIGTERM" else "exception", detail)
+    found = after_a_stall(failure_of(ending, worker), stalled, ended)
     return found.severity, found.worker, found.message.startswith("The job hung.")
 
 
 def test_who_is_blamed_for_the_end():
     saving = hang(WAITING, LOADING | {"activity": "aside"})
-    assert failure("exception", "worker_0", saving, 600) == ("error", "worker_1", True)
-    assert failure("exception", "worker_1", saving, 100) == ("error", "worker_1", False)
-    assert failure("signal", "worker_0", saving, 100) == ("info", "worker_0", False)
-    assert failure("signal", "worker_0", hang(WAITING, LOADING), 100) == ("error", "worker_1", True)
+    assert failure("Timed out", "worker_0", saving, 600) == ("error", "worker_1", True)
+    assert failure("KeyError: 3", "worker_0", saving, 100) == ("error", "worker_0", False)
+    assert failure("Timed out", "worker_1", saving, 100) == ("error", "worker_1", False)
+    assert failure("SIGTERM", "worker_0", saving, 100) == ("info", "worker_0", False)
+    assert failure("SIGTERM", "worker_0", hang(WAITING, LOADING), 100) == (
+        "error",
+        "worker_1",
+        True,
+    )

@@ -44,9 +44,15 @@ def main(out_dir, fault, wrap="ddp", culprit=1, step=12, seconds=600, timeout=12
     smhook_torch.Hook(out_dir).register_module(model)
     torch.manual_seed(dist.get_rank())
     dist.barrier()
+    kept = []
     for number in range(step + 5):
+        if fault == "leak":
+            kept.append(torch.ones(1_000_000))
+            time.sleep(0.1)
         if (number, dist.get_rank()) == (step, culprit):
             print("stands still", flush=True)
+            if fault == "leak":
+                os.kill(os.getpid(), signal.SIGKILL)
             if fault == "uneven":
                 break
             if fault == "frozen":

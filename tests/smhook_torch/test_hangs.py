@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -102,6 +103,19 @@ def test_long_work_on_one_rank_is_no_hang(out_dir, webhook, work):
         assert [x.wait() for x in started] == [0, 0]
     assert was_stored and smhook.check(out_dir).findings == webhook.posts == []
     assert not list(Path(out_dir).glob("stalls/*/*")) + list(Path(out_dir).glob("*/*worker_1*"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("wrap", "culprit", "compiled"), [("ddp", 0, 1), ("fsdp", 1, 0)])
+def test_the_killed_rank_is_named_with_the_trend(out_dir, wrap, culprit, compiled):
+    with ranks(
+        out_dir, 2, "leak", wrap=wrap, culprit=culprit, compiled=compiled, step=90, timeout=120
+    ) as started:
+        assert all(x.wait(120) for x in started)
+    (finding,) = serious(out_dir)
+    assert (finding.rule, finding.worker) == ("job_failed", f"worker_{culprit}")
+    rate = re.search(r"memory had grown by ([\d.]+) MB a step.* killer", finding.message)[1]
+    assert float(rate) == pytest.approx(4, rel=0.2)
 
 
 def test_of_nccl_only_the_counts_are_read(monkeypatch):

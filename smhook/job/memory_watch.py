@@ -37,6 +37,8 @@ class MemoryWatch:
         self._marks: dict[str, float] = {}
         self._readings: dict[tuple[str, str], Readings] = {}
         self._held: deque[Note] = deque(maxlen=_MOST_NOTES_HELD)
+        self._settings: object = None
+        self._rule: MemoryGrowth | None = None
         self._has_fired = False
 
     def tick(self) -> None:
@@ -68,7 +70,10 @@ class MemoryWatch:
         self._held.append(note)
         if not self._has_fired:
             add_note(self._readings, note)
-            rule = chosen(recorder.settings.rules, MemoryGrowth)
+            if recorder.settings is not self._settings:
+                self._settings = recorder.settings
+                self._rule = chosen(recorder.settings.rules, MemoryGrowth)
+            rule = self._rule
             if found := rule and next(rule.near_the_limit(self._readings), None):
                 self._has_fired = True
                 self._act([found])

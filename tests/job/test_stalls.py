@@ -124,6 +124,15 @@ def test_a_stall_that_ends_leaves_nothing(out_dir):
     assert [*Path(out_dir).glob("stalls/*/*"), *Path(out_dir).glob("*/*worker_1*")] == []
 
 
+@pytest.mark.long
+def test_a_stack_on_s3_is_read_and_removed(s3_run):
+    rank = Rank(s3_run)
+    stored(s3_run)
+    wait_until(lambda: any("never began step 7" in x.message for x in findings(s3_run)))
+    rank.go_on()
+    assert stored(s3_run, 0) == findings(s3_run) == []
+
+
 def test_a_failure_in_the_step_after_a_pause_is_no_hang(out_dir):
     rank = Rank(out_dir)
     stored(out_dir)

@@ -104,7 +104,7 @@ class StallWatch:
 
     @property
     def _usual(self) -> float | None:
-        return statistics.median(self._paces) if self._paces else None
+        return statistics.median(self._paces) if len(self._paces) > 2 else None
 
     @property
     def _patience(self) -> float:

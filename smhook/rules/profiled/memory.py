@@ -97,6 +97,6 @@ class MemoryGrowth(ProfileRule):
     ) -> Finding:
         message = f"{worker}'s {what} grows {trend}."
         if of is not None:
-            steps = float(f"{of.room / trend.rate:.2g}")
-            message += f" The {human_bytes(of.room)} that are left last about {steps:,.0f} steps."
+            end = trend.last.step + of.room / trend.rate
+            message += f" The {human_bytes(of.room)} that are left last until about step {end:.0f}."
         return self.finding(trend.first.place.as_step(), message, LEAK_ADVICE, severity=severity)

@@ -40,14 +40,16 @@ class TrainingThread:
 
     def note_place(self) -> None:
         """Called on it now and then, as a step begins: a script may have several loops."""
-        self._thread, self._latest = threading.current_thread(), _places(sys._getframe())
+        self._thread, self._latest = threading.get_ident(), _places(sys._getframe())
 
     def stacks(self) -> tuple[Stack, tuple[tuple[str, Stack], ...]]:
         """Its own, and by name those of the other threads that are not smhook's."""
         frames = _current_frames()
         own = stack_of(frames.pop(self._thread, None))
-        others = [x for x in frames if not x.name.startswith("smhook")][:_MOST_THREADS]
-        return own, tuple((redacted(x.name), stack_of(frames[x])) for x in others)
+        known = {x.ident: x.name for x in threading.enumerate()}
+        names = {x: known.get(x, "a native thread") for x in frames}  # tf.data runs Python on those
+        others = [x for x in frames if not names[x].startswith("smhook")][:_MOST_THREADS]
+        return own, tuple((redacted(names[x]), stack_of(frames[x])) for x in others)
 
     def has_left_its_loops(self) -> bool:
         frame, known = _current_frames().get(self._thread), self._first + self._latest
@@ -59,15 +61,14 @@ class TrainingThread:
         )
 
 
-def _current_frames() -> dict[threading.Thread, FrameType]:
+def _current_frames() -> dict[int, FrameType]:
     was_collecting = gc.isenabled()
     gc.disable()  # in some releases of Python 3.11, a collection inside this call can deadlock
     try:
-        frames = sys._current_frames()
+        return sys._current_frames()
     finally:
         if was_collecting:
             gc.enable()
-    return {x: frames[x.ident] for x in threading.enumerate() if x.ident in frames}
 
 
 def _places(frame: FrameType) -> list[tuple[CodeType, int]]:

@@ -97,9 +97,10 @@ class Hang:
             return free
         if self.silent:
             return []
-        for measure in (lambda x: _progress(x.first), lambda x: len(x.stalls)):
-            least = min(map(measure, groups))
-            if len(odd := [x for x in groups if measure(x) == least]) < len(groups):
+        behind, fewest = min(_progress(x.first) for x in groups), min(len(x.stalls) for x in groups)
+        laggards = [x for x in groups if _progress(x.first) == behind]
+        for odd in (laggards, [x for x in groups if len(x.stalls) == fewest]):
+            if len(odd) < len(groups):
                 return odd
         return []
 

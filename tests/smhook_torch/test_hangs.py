@@ -106,7 +106,7 @@ def test_long_work_on_one_rank_is_no_hang(out_dir, webhook, work):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("wrap", "culprit", "compiled"), [("ddp", 0, 1), ("fsdp", 1, 0)])
+@pytest.mark.parametrize(("wrap", "culprit", "compiled"), [("ddp", 0, 1), ("fsdp", 1, 1)])
 def test_the_killed_rank_is_named_with_the_trend(out_dir, wrap, culprit, compiled):
     with ranks(
         out_dir, 2, "leak", wrap=wrap, culprit=culprit, compiled=compiled, step=90, timeout=120

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from smhook.adapter.boosting.model import BoostedModel, Data, Node
+from smhook.capture.looks import FIRST_LOOKS
 from smhook.capture.open_step import OpenStep
 from smhook.probes import Probes
 from smhook.values.info import Kind
@@ -17,6 +18,8 @@ _COLUMNS = (
     *("Tree", "Node", "ID", "Feature", "Split", "Yes", "No", "Missing"),
     *("Gain", "Cover", "Category"),
 )
+#: By default, importance is read again after so many times as many rounds.
+_GROWTH = 1.25
 _NO_TEXT = "nan"  # what smdebug stored for an empty cell
 
 
@@ -62,6 +65,10 @@ class Collector:
         """All that `values` could hold, for patterns to be tried on."""
         return ()
 
+    def can_wait(self) -> bool:
+        """Whether one of the looks that `health` takes by default may leave it out."""
+        return False
+
     def values(self) -> Mapping[str, Any]:
         """Numbers and arrays by name, as of the round that has just ended."""
         return {}
@@ -96,6 +103,8 @@ class FeatureImportance(Collector):
 
     collections = ("feature_importance", "health")
     reads = "importance"
+    #: The round at which it was last read.
+    _read_at = 0
 
     def names(self) -> Iterable[str]:
         totals = self.model.importance_types
@@ -103,8 +112,13 @@ class FeatureImportance(Collector):
             for feature in self.model.feature_names:
                 yield f"feature_importance/{kind}/{feature}"
 
+    def can_wait(self) -> bool:
+        """A few more trees change the sums of many but little."""
+        return FIRST_LOOKS <= self.model.rounds() - 1 < _GROWTH * self._read_at
+
     def values(self) -> Mapping[str, Any]:
         totals = self._totals = self.model.importance()
+        self._read_at = self.model.rounds() - 1
         means = {
             mean: {feature: x / totals["weight"][feature] for feature, x in totals[total].items()}
             for total, mean in _MEANS.items()
@@ -124,8 +138,14 @@ class FeatureImportance(Collector):
 class TreeSize(Collector):
     collections = ("health",)
     reads = "trees"
+    _times_read = 0
+
+    def can_wait(self) -> bool:
+        """Only the first trees are judged, and reading one takes as long as a short round."""
+        return self._times_read >= FIRST_LOOKS
 
     def feed(self, probes: Probes, step: OpenStep) -> None:
+        self._times_read += 1
         trees = [tree.levels for tree in self.model.latest_trees()] or [[[0]]]
         nodes = sum(len(level) for levels in trees for level in levels) / len(trees)
         data = self.inputs.train_data
@@ -230,6 +250,6 @@ class AverageShap(FullShap):
 
 
 COLLECTORS: tuple[type[Collector], ...] = (
-    *(Hyperparameters, FeatureImportance, TreeSize, Trees),
+    *(Hyperparameters, TreeSize, Trees, FeatureImportance),
     *(Predictions, Labels, Classes, AverageShap, FullShap),
 )

@@ -153,6 +153,7 @@ class StallWatch:
         stack, threads = self._thread.stacks()
         is_busy, self._stack = effort.was_busy() or stack != self._stack, stack
         where, is_in_step = self._vitals.locate(stack), place.get("phase") == "step"
+        waits = (is_in_step and not is_busy) if where.waits is None else where.waits
         return Stall(
             rank=worker.rank or 0,
             world_size=worker.world_size,
@@ -167,7 +168,7 @@ class StallWatch:
             has_left_loop=where.phase is None and self._thread.has_left_its_loops(),
             phase=where.phase,
             activity=self._activity(stack, where.phase, is_busy),
-            waits=worker.world_size > 1 and (is_in_step if where.waits is None else where.waits),
+            waits=worker.world_size > 1 and waits,
             collectives=where.collectives,
             stack=stack,
             threads=threads,

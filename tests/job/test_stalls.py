@@ -190,6 +190,15 @@ def test_only_a_hang_is_a_warning(out_dir, monkeypatch, job, has_prompt, expecte
     assert [x.severity for x in found] == expected
 
 
+def test_ranks_that_compute_inside_a_step_wait_for_nobody(out_dir, monkeypatch):
+    monkeypatch.setattr(stacks.Effort, "was_busy", lambda self: True)
+    ranks = [Rank(out_dir, when="inside", rank=x, world_size=2) for x in range(2)]
+    stalls = stored(out_dir, 2)
+    for rank in ranks:
+        rank.go_on()
+    assert [(x.waits, x.activity) for x in stalls] == [(False, "busy")] * 2
+
+
 def test_work_is_told_from_waiting(monkeypatch):
     monkeypatch.undo()
     counts = {1: (5.0, 1e6)}

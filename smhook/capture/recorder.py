@@ -50,6 +50,8 @@ class Recorder(Reporter):
         self.stop_reason: str | None = None
         #: Why this rank would end it, until the others have answered.
         self.stop_request: str | None = None
+        #: What another thread wants done on the training thread, as the next step begins.
+        self.errands: list[Callable[[], object]] = []
         #: Set while an adapter lets steps pass unannounced. It answers with `add_passed`.
         self.catch_up: Callable[[], None] | None = None
         self._on_start = on_start
@@ -209,6 +211,8 @@ class Recorder(Reporter):
         self.listeners.tell("step_began", step)
         while self._early_saves:
             self._early_saves.pop(0)(step)
+        while self.errands:
+            self.errands.pop(0)()
         return step
 
     def add_passed(self, rows: list[tuple[float, dict[str, float]]], is_in_next: bool) -> None:

@@ -41,6 +41,10 @@ class LiveRules(Listener):
         self._waiting: list[Step] = []
         self._prepare_to_act()
 
+    def hand_over(self, findings: Sequence[Finding]) -> None:
+        """From another thread. They are acted on as the next step begins."""
+        self._recorder.errands.append(lambda: self._act(findings, may_stop=True))
+
     def attempt_began(self) -> None:
         self._engine, self._probes = None, []
         reads_timings = any(Kind.TIMING in choice.rule.reads for choice in self._choices)

@@ -113,6 +113,9 @@ class WeightUpdateRatio(PersistentRule):
 
     def observe(self, step: Step) -> Iterator[Finding]:
         yield from super().observe(step)
+        waiting = (x for x in self.streaks.values() if not x.is_reported)
+        if is_training(step) and any(x.looks < _LOOKS_FOR_HARM for x in waiting):
+            self.context.look_again(step, WATCHFUL)
         slow = self._slow
         if slow is not None:
             # A schedule may end at 0, but not for most of the run.

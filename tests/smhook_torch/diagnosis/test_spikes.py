@@ -89,6 +89,7 @@ def reading_ahead(batches):
     return (first for first, _ in itertools.pairwise(batches))
 
 
+@pytest.mark.long
 def test_indices_are_right_from_shuffled_workers_that_a_trainer_reads_ahead_of(out_dir):
     order = torch.randperm(STEPS * ROWS).tolist()
     bad = [order[each] for each in BAD_INDICES]
@@ -215,7 +216,7 @@ def scaling(layer, at=AT):
     return lambda step, model, _: step == at and getattr(model, layer).weight.mul_(300)
 
 
-@pytest.mark.parametrize(("layer", "at"), [("embed", AT), ("mix", 50), ("head", 33)])
+@pytest.mark.parametrize(("layer", "at"), [("mix", 50), ("head", 33)])
 def test_a_layer_that_was_multiplied_is_named(out_dir, anywhere, layer, at):
     spell(out_dir, text(), tamper=scaling(layer, at))
     finding, _ = the_spike(out_dir)

@@ -3,8 +3,9 @@
 import copy
 import difflib
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
+
+import msgspec
 
 from smhook._messages import nearest
 from smhook.capture.catalog import HEALTH, Catalog
@@ -85,6 +86,11 @@ class Selection:
     def forget_plans(self) -> None:
         self._built_at = None
 
+    @property
+    def is_unedited(self) -> bool:
+        """Since the last plan was made."""
+        return self._built_at == Collection.edits
+
     def start(self, scope: Scope, at: Position) -> None:
         self._scope, self.first_steps, self.looks = scope, at.mode_steps, AskedLooks()
         self.forget_plans()
@@ -136,6 +142,14 @@ class Selection:
         self._spans[mode] = (mode_step, min(end, max(asked_at, mode_step + 1)), self._plans[key])
         return self._plans[key]
 
+    def next_chosen(self, mode: Mode, step: int) -> float:
+        """The first step from this one on with a look, or with more due than is always saved."""
+        if not self.is_unedited or self.catalog.collections[self.always].has_members:
+            return step
+        others = (each for each in self._schedules[mode] if each[0] != self.always)
+        due = (when.next_due(step, self.stretch.of(name)) for name, when in others)
+        return min([self.looks.next_from(mode, step), *due])
+
     def look_at(self, mode: Mode, step: int, now: int) -> None:
         """Something has happened, or will. `now` is the mode's next step."""
         self._ask(mode, range(step, step + 1), now, self.looks.for_events)
@@ -171,7 +185,7 @@ class Selection:
         own = self.catalog.collections[name].save_config
         if name == HEALTH:
             own = own or default_schedule(self.first_steps.get(mode, 0), self._is_sharded)
-            return Schedule.resolve(mode, own, SaveConfig(save_interval=WATCHFUL))
+            return Schedule.resolve(mode, own, _WATCHFUL_SCHEDULE)
         return Schedule.resolve(mode, own, self._settings.save_config, self._default)
 
     def describe(self) -> dict[str, Any]:
@@ -180,7 +194,7 @@ class Selection:
         described = {}
         for name, collection in self.catalog.collections.items():
             reductions = self._reductions(name)
-            schedules = {mode.name: asdict(self.schedule(name, mode)) for mode in Mode}
+            schedules = {mode.name: msgspec.to_builtins(self.schedule(name, mode)) for mode in Mode}
             for schedule in schedules.values():
                 schedule["save_steps"] = list(schedule["save_steps"])
             described[name] = {
@@ -225,4 +239,5 @@ class Selection:
             )
 
 
+_WATCHFUL_SCHEDULE = SaveConfig(save_interval=WATCHFUL)
 _WHOLE = ReductionConfig(save_raw_tensor=True)

@@ -148,3 +148,14 @@ def test_a_pickled_hook_records_each_fit_as_in_a_parallel_search(out_dir):
 def test_importing_without_lightgbm_names_the_extra():
     result = run_python("import sys; sys.modules['lightgbm'] = None; import smhook_lgb")
     assert "[lightgbm] extra" in result.stderr
+
+
+@pytest.mark.parametrize("patience", [30, 1000])
+def test_the_default_hook_stores_every_round_of_a_long_fit(out_dir, patience):
+    history, hook = {}, smhook_lgb.Hook(out_dir, strict=True)
+    stopping = lightgbm.early_stopping(patience, verbose=False)
+    train(BINARY, cancer(), 120, hook, lightgbm.record_evaluation(history), stopping)
+    trial, scores = smhook.create_trial(out_dir), history["held"]["binary_logloss"]
+    assert (len(scores) == 120) == (patience > 120)
+    assert curve(trial, "held-binary_logloss") == dict(enumerate(scores))
+    assert curve(trial, "probe/trees/leaves")[len(scores) - 1] == BINARY["num_leaves"]

@@ -36,7 +36,7 @@ class Loaded(NamedTuple):
         sampled = self.sampled.tolist() if hasattr(self.sampled, "tolist") else self.sampled
         if not isinstance(sampled, Sequence):
             return None
-        given = [x.tolist() if isinstance(x, Tensor) else x for x in sampled]
+        given: list[Any] = [x.tolist() if isinstance(x, Tensor) else x for x in sampled]
         # Other keys, such as paths or texts, might be training data.
         are_numbers = all(isinstance(each, numbers.Integral) for each in given)
         return list(map(int, given)) if are_numbers else None
@@ -101,7 +101,7 @@ class LoadedBatches:
 
         return uncompiled(give)
 
-    def _meet_iterator(self, iterator: Any, batch: Any) -> tuple[dict[int, Any], bool] | None:
+    def _meet_iterator(self, iterator: Any, batch: Any) -> Any:
         """Its trail: the indices asked for, by position; and whether its batches are small."""
         state = vars(iterator)
         try:

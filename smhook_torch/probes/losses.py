@@ -14,10 +14,10 @@ from smhook.adapter import OpenStep
 from smhook.probes import Probes
 from smhook_torch import _private
 from smhook_torch.probes.activations import Activations
-from smhook_torch.probes.objective import REARRANGES, operation
+from smhook_torch.probes.objective import REARRANGES
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors import devices
-from smhook_torch.tensors.graph import nodes_behind
+from smhook_torch.tensors.graph import nodes_behind, operation
 from smhook_torch.tensors.nested import tensors_in
 from smhook_torch.tensors.shards import PLAIN
 

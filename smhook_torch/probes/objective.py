@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from smhook_torch import _private
+from smhook_torch.tensors.graph import operation
 from smhook_torch.tensors.shards import PLAIN
 
 #: Operations that only move values about.
@@ -24,10 +25,6 @@ _OF_LABELS = {"NllLoss", "NllLoss2D"}
 #: What a log-likelihood, or a ratio of likelihoods, ends in. A Gaussian's ends in a square.
 _LIKELIHOODS = {"Log", "Log1P", "LogSoftmax", "Logsumexp", "Exp", "Pow", *_OF_LABELS, *_BINARY}
 _SUM = 2  # of a loss's reductions
-
-
-def operation(node: Any) -> str:
-    return str(node.name().rpartition("::")[2].partition("Backward")[0])
 
 
 class Objective:

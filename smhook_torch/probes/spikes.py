@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from smhook.adapter import Floats, Mode, OpenStep
 from smhook.probes import Jump, SpikeProbe, carrying_rows
+from smhook_torch.losses.rows import Held, LossTerm, first_term
 from smhook_torch.probes.loaded import Loaded, LoadedBatches
-from smhook_torch.probes.loss_rows import Held, LossTerm, first_term
 from smhook_torch.probes.short_batches import ShortBatches
 from smhook_torch.replay.last_step import LastStep
 from smhook_torch.replay.spikes import KeptSpikes

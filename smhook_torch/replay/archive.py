@@ -11,8 +11,8 @@ import smhook
 from smhook import Trial
 from smhook.adapter import Note, Recorder, names
 from smhook.exceptions import ConfigError, TensorUnavailable, UnsupportedTensor
+from smhook_torch.losses.rows import losses_of
 from smhook_torch.models.model import Model
-from smhook_torch.probes.loss_rows import losses_of
 from smhook_torch.replay.packing import pack, unpack
 from smhook_torch.replay.rerun import replay, set_random_state
 from smhook_torch.replay.sandbox import sandbox

@@ -1,7 +1,7 @@
 """Under incidents="full", keeps a spike's micro-batch with its weights and its targets."""
 
 from smhook.adapter import OpenStep, Recorder
-from smhook_torch.probes.loss_rows import LossTerm
+from smhook_torch.losses.rows import LossTerm
 from smhook_torch.replay import archive
 from smhook_torch.replay.rerun import obstacle_in
 from smhook_torch.replay.tape import Tape

@@ -14,6 +14,10 @@ def latest_node_number() -> int:
     return int(_private.next_node_number()) - 1
 
 
+def operation(node: Any) -> str:
+    return str(node.name().rpartition("::")[2].partition("Backward")[0])
+
+
 def nodes_behind(ends: Iterable[Any], up_to: Container[Any] = ()) -> Iterator[Any]:
     """Each node that a backward pass from these tensors or nodes reaches, once, nearest first."""
     nodes = (each.grad_fn if isinstance(each, Tensor) else each for each in ends)

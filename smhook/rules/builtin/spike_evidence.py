@@ -61,7 +61,9 @@ def moved_layers(
     # Among many layers one is always a little high, so leading the others takes more.
     is_high[:-1] &= norms[usual:-1] > np.maximum(1.5 * _MOVED * level, 2 * most)
     lasted = np.cumprod(is_high[::-1], axis=0).sum(axis=0) * (level > 0)
-    moved = sorted(np.flatnonzero(lasted), key=lambda x: (-lasted[x], -norms[-1, x] / level[x]))
+    moved = sorted(
+        lasted.nonzero()[0].tolist(), key=lambda x: (-lasted[x], -norms[-1, x] / level[x])
+    )
     return [
         {
             "layer": layers[x],

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import smhook
 from smhook.exceptions import TensorUnavailable
 from smhook_torch import reproduce
+from smhook_torch.losses.rows import LossTerm, first_term
 from smhook_torch.probes import spikes
-from smhook_torch.probes.loss_rows import LossTerm, first_term
 from tests.smhook_torch.diagnosis.spiking import (
     AT,
     BAD_ROWS,

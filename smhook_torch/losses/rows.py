@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from smhook_torch import _private
-from smhook_torch.probes.objective import REARRANGES, operation
+from smhook_torch.tensors.graph import operation
 from smhook_torch.tensors.shards import PLAIN
 
 _aten = torch.ops.aten
 _MOST_NODES = 16
 _REDUCES = frozenset({"Mean", "Sum"})
-_LINEAR = REARRANGES - {"Select", "Slice", "Index", "Transpose", "T", "Permute"}
-_LINEAR |= _REDUCES | {"Add", "Mul", "Div", "Neg"}
+#: What may lie between a loss and its term. None of these changes the order of rows.
+_LINEAR = _REDUCES | {"Add", "Mul", "Div", "Neg", "Clone", "ToCopy", "Alias", "_DDPSink"}
+_LINEAR |= {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 
 
 class _Form(NamedTuple):

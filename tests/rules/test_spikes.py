@@ -41,6 +41,12 @@ def test_the_same_jump_is_noise_in_a_noisy_loss(out_dir):
     assert judged(out_dir, losses, norms) == []
 
 
+def test_a_density_below_zero_may_be_surprised(out_dir):
+    losses, norms = language_model()
+    losses[AT], norms[AT] = 3.6, 2.5
+    assert judged(out_dir, 10 * losses - 50, norms) == []
+
+
 def test_a_loss_near_zero_may_multiply(out_dir):
     losses, norms = 2.3 * np.exp(-np.arange(STEPS) / 20) * noise(0.02), np.geomspace(1, 1e-4, STEPS)
     losses[AT], norms[AT] = 0.05, 0.5

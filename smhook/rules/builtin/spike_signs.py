@@ -14,8 +14,11 @@ STRETCH = 16
 
 
 def is_steady(level: float, jitter: float) -> bool:
-    """Noise this small beside the loss is a mean over many examples, so it has no long tail."""
-    return jitter < 0.15 * abs(level)
+    """Noise this small beside the loss is a mean over many examples, so it has no long tail.
+
+    A loss below 0, such as a density's, has no size to hold its noise against.
+    """
+    return jitter < 0.15 * level
 
 
 def stands_out(

@@ -63,8 +63,10 @@ class Suspect:
         is_meant = has_thawed or bool(self.rate_jump and self.rate_jump.is_restart)
         is_one_example = not self.is_steady and self.facts.get("rows", {}).get("carriers") == 1
         is_gross = self._is_gross(loss, threshold, is_meant)
-        if is_gross and is_one_example and loss.size < 100 * loss.rise:  # the noise's long tail
-            return "warning" if self.is_chiefs and not self.has_passed else "info"
+        # The noise's long tail: an outlier, or a surprise for a density that has grown sharp.
+        if (is_one_example or loss.level < 0) and loss.size < 100 * loss.rise:
+            has_hurt = self.is_chiefs and not self.has_passed
+            return None if not is_gross else "warning" if has_hurt else "info"
         if is_gross and self.is_chiefs:
             return "warning"
         # Among many ranks, one always has a hard batch.

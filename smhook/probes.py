@@ -6,6 +6,8 @@ from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
 from smhook.rules.builtin import activations, classes, inputs, loop, losses, runs, trees
+from smhook.rules.builtin.attention import show_attention
+from smhook.rules.builtin.experts import show_routing
 from smhook.rules.builtin.loop import LayerMode
 from smhook.values import names
 from smhook.values.info import Kind
@@ -30,6 +32,9 @@ class Probes(Listener):
     Tensors are the framework's own, detached, or NumPy arrays. They are sampled and copied at
     once, and read with the step's other values.
     """
+
+    attention = staticmethod(show_attention)
+    routing = staticmethod(show_routing)
 
     def __init__(self, recorder: Recorder) -> None:
         self._declare = recorder.declare

@@ -9,6 +9,7 @@ from smhook_torch.probes.losses import Losses
 from smhook_torch.probes.replicas import Replicas
 from smhook_torch.probes.short_batches import ShortBatches
 from smhook_torch.probes.survey import Survey
+from smhook_torch.probes.transformers import Transformers
 from smhook_torch.replay.incidents import Incidents
 from smhook_torch.replay.last_step import LastStep
 from smhook_torch.steps.job import Job, Observer
@@ -42,9 +43,10 @@ class Diagnosis(Listener):
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations), Feedback(job, probes, survey)
+        loop = Loop(job, probes, survey)
         self._groups: tuple[list[Observer], ...] = (
             [self._incidents, self.last_step, survey, ShortBatches(probes)],
-            [activations, *losses, Loop(job, probes, survey), self._replicas],
+            [Transformers(job, probes), activations, *losses, loop, self._replicas],
         )
         self._connected = (False, False)
 

@@ -14,6 +14,10 @@ SHORT_BATCH = "short_batch"  # only where the batch is half of the last one, or 
 # Numbers on the schedule of `health`. A name that ends in "/" is a prefix.
 DEAD = "probe/dead/"
 SATURATED = "probe/saturated/"
+ATTENTION_LOGIT = "probe/attention/logit/"
+ATTENTION_ENTROPY = "probe/attention/entropy/"
+EXPERT_SHARE = "probe/experts/share/"  # then the mixture, a slash and the expert's number
+EXPERT_CHOICES = "probe/experts/choices/"
 FINGERPRINT = "probe/batch/fingerprint"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"

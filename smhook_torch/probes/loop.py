@@ -13,6 +13,7 @@ from smhook.adapter import Loaders, Mode, OpenStep
 from smhook.probes import LayerMode, Probes
 from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, Variable
+from smhook_torch.probes.experts import passed_over
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.steps.optimizers import parameters_of
@@ -180,6 +181,8 @@ class Loop(Observer):
             is_learner &= each.layer.model not in copies
             is_meant_to_learn = is_learner or (bool(optimizers) and id(tensor) in held)
             (trainable if tensor.requires_grad and is_meant_to_learn else frozen).append(name)
+        for model in self._learners:
+            with_gradient |= passed_over(model, with_gradient)
         self._probes.parameters(
             step,
             trainable=trainable,

@@ -1,0 +1,122 @@
+"""Hearing a few of PyTorch's functions during one forward pass, and which layer called them.
+
+A function mode would slow every operation and turn off the fused attention layers, and autograd's
+graph lacks frozen and checkpointed layers. So the functions are wrapped for the pass.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from threading import get_ident
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+from torch.overrides import has_torch_function
+
+from smhook.adapter import Function, Patch, Recorder
+from smhook_torch import _private
+from smhook_torch.models.compiler import uncompiled, untraced
+from smhook_torch.models.model import Layer, Model
+from smhook_torch.models.taps import is_not_a_real_pass
+from smhook_torch.tensors.shards import PLAIN
+
+#: Takes the calling layer, the function's result, and then its arguments as they were given.
+Ear = Callable[..., None]
+
+_OWNERS = (torch, Tensor, functional)
+
+
+class Calls:
+    """`ears` are by the names of built-in functions. They are called without autograd."""
+
+    def __init__(self, recorder: Recorder, model: Model, ears: Mapping[str, Ear]) -> None:
+        self._model = model
+        self._layers: dict[int, Layer] = {}
+        self._version = -1
+        self._thread: int | None = None
+        self._hear = untraced(recorder.guard("probing attention and routers", self._tell))
+        self._patches = [
+            Patch(owner, alias, self._wrapper_for(ear))
+            for name, ear in ears.items()
+            for owner, alias in _places_of(name, model)
+        ]
+
+    def listen(self) -> None:
+        if self._version != self._model.version:
+            self._version = self._model.version
+            self._layers = {id(x.module): x for x in self._model.layers.values()}
+        self._thread = get_ident()
+        for patch in self._patches:
+            patch.apply()
+
+    def stop(self) -> None:
+        self._thread = None
+        for patch in self._patches:
+            patch.undo()
+
+    def _wrapper_for(self, ear: Ear) -> Callable[[Function, Patch], Function]:
+        def wrap(original: Function, patch: Patch) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling() or self._thread != get_ident() or not patch.is_on:
+                    return original(*args, **kwargs)
+                if has_torch_function((*args, *kwargs.values())):
+                    patch.undo()  # a subclass or a mode knows the function by its identity
+                try:
+                    result = original(*args, **kwargs)
+                finally:
+                    if not patch.is_on:
+                        patch.apply()
+                self._hear(ear, result, args, kwargs)
+                return result
+
+            return uncompiled(call)
+
+        return wrap
+
+    def _tell(self, ear: Ear, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        if not all(map(_is_ordinary, given)) or is_not_a_real_pass():
+            return
+        if (layer := self._calling_layer()) is None:
+            return
+        thread, self._thread = self._thread, None
+        try:
+            with torch.no_grad():
+                if _private.dispatch_modes():  # selective checkpointing counts operations
+                    with _private.no_dispatch_modes():
+                        ear(layer, result, *args, **kwargs)
+                else:
+                    ear(layer, result, *args, **kwargs)
+        finally:
+            self._thread = thread
+
+    def _calling_layer(self) -> Layer | None:
+        """The innermost that has parameters, since an `nn.Softmax` is only a part of one."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_name == _private.PLAIN_CALL:
+                layer = self._layers.get(id(frame.f_locals.get("self")))
+                if layer is None or next(layer.module.parameters(), None) is not None:
+                    return layer
+        return None
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in PLAIN and is_dense and tensor.numel() > 0
+
+
+def _places_of(name: str, model: Model) -> Iterator[tuple[object, str]]:
+    """Where PyTorch has the function, and where the model's files have imported it."""
+    functions = {x: inspect.unwrap(getattr(x, name)) for x in _OWNERS if hasattr(x, name)}
+    functions = {owner: x for owner, x in functions.items() if not inspect.isfunction(x)}
+    yield from ((owner, name) for owner in functions)
+    ids = set(map(id, functions.values()))
+    kinds = {kind for layer in model.layers.values() for kind in type(layer.module).__mro__}
+    for file in {sys.modules.get(kind.__module__) for kind in kinds}:
+        if isinstance(file, ModuleType):
+            yield from ((file, alias) for alias, x in list(vars(file).items()) if id(x) in ids)

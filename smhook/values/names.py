@@ -18,6 +18,7 @@ ATTENTION_LOGIT = "probe/attention/logit/"
 ATTENTION_ENTROPY = "probe/attention/entropy/"
 EXPERT_SHARE = "probe/experts/share/"  # then the mixture, a slash and the expert's number
 EXPERT_CHOICES = "probe/experts/choices/"
+EXTRA_LOOK = "probe/extra_look"
 FINGERPRINT = "probe/batch/fingerprint"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"

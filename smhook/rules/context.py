@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
 from smhook.model.mode import Mode
 from smhook.rules.curves import Curves, per_example
 from smhook.rules.table import Layout, Table, whole_names
@@ -16,7 +17,6 @@ from smhook.values.statistics import Array
 from smhook.values.step import Step
 
 _MOST_LAYOUTS = 64
-_FIRST_LOOKS, _LOOK_INTERVAL = 10, 25
 _EVERY_STEP = frozenset({Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR, Kind.TIMING})
 _TRAINING = (Mode.TRAIN, Mode.GLOBAL)
 _RIVALRY = "one model's loss runs through another that learns, as in a GAN or an actor-critic"
@@ -31,6 +31,11 @@ _FRAMEWORKS = {"keras": "tensorflow"}
 
 def is_training(step: Step) -> bool:
     return step.mode in _TRAINING
+
+
+def is_extra_look(step: Step) -> bool:
+    """Whether `health` looked outside its schedule. Such looks may come on successive steps."""
+    return names.EXTRA_LOOK in step.scalars
 
 
 def place_of(step: Step) -> Step:
@@ -51,6 +56,10 @@ def _has_facts(step: Step) -> bool:
 def _has_tensors(step: Step) -> bool:
     """The profiler's batches come at any step, and must not use up a look."""
     return bool(step.tensors) and any(step.infos[x].kind is not Kind.TIMING for x in step.tensors)
+
+
+def _has_rarer_numbers(step: Step) -> bool:
+    return any(step.infos[name].kind not in _EVERY_STEP for name in step.scalars)
 
 
 def has_only_timings(step: Step) -> bool:
@@ -102,9 +111,14 @@ class Context:
         self.beats_guessing: bool | None = None
         #: Whether this is a step whose tensors all rules look at. See `Rule.every_step`.
         self.is_looking = False
+        #: The steps by which rules would like another look. The job takes them from here.
+        self.wishes: dict[Mode, int] = {}
         self.curves = Curves()
         self._looks: dict[Mode, tuple[int, int]] = {}
         self._last_look = -1
+        #: The names of the last step that had only the numbers of every step, and its curves.
+        self._plain_names: tuple[str, ...] | None = None
+        self._plain_curves: tuple[str | None, str | None] = (None, None)
         self._saw_trees = False
         self._outcomes = np.zeros(3)
         self._trained = 0
@@ -117,9 +131,15 @@ class Context:
         self._earlier: dict[str, tuple[int, Table]] = {}
 
     def advance(self, step: Step) -> None:
-        self.is_looking, self._table = self._is_due(step), None
-        own, validation = self.curves.choose(step)
-        self.training_loss = self.validation_loss = None
+        self.training_loss = self.validation_loss = self._table = None
+        is_plain = not (step.blocks or step.tensors or step.notes)
+        if is_plain and (key := tuple(step.scalars)) == self._plain_names:
+            self.is_looking, (own, validation) = False, self._plain_curves
+        else:
+            self.is_looking = self._is_due(step)
+            own, validation = curves = self.curves.choose(step)
+            if is_plain and not _has_rarer_numbers(step):
+                self._plain_names, self._plain_curves = key, curves
         if step.mode is Mode.EVAL:
             # A trainer may log its training loss at an epoch's end, after the validation.
             is_measured = own is not None and step.infos[own].kind is not Kind.SCALAR
@@ -154,20 +174,22 @@ class Context:
         """Another worker's step is looked at if the chief's was."""
         self.is_looking = _has_facts(step) or step.global_step == self._last_look
 
+    def look_again(self, step: Step, within: int) -> None:
+        """A rule has seen the first sign of a fault. Only inside the job does this have effect."""
+        wished = self.wishes.get(step.mode, -1)
+        latest = step.mode_step + within
+        self.wishes[step.mode] = min(wished, latest) if wished > step.mode_step else latest
+
     def _is_due(self, step: Step) -> bool:
+        if names.EXTRA_LOOK in step.scalars:
+            self._last_look = step.global_step
+            return True
         count, next_look = self._looks.get(step.mode, (0, 0))
-        if count >= _FIRST_LOOKS and step.mode_step < next_look:
+        if count >= FIRST_LOOKS and step.mode_step < next_look:
             return _has_facts(step)
-        if not (step.blocks or _has_tensors(step)):
-            for name in step.scalars:
-                if step.infos[name].kind not in _EVERY_STEP:
-                    break
-            else:
-                return _has_facts(step)
-        self._looks[step.mode] = (
-            count + 1,
-            (step.mode_step // _LOOK_INTERVAL + 1) * _LOOK_INTERVAL,
-        )
+        if not (step.blocks or _has_tensors(step) or _has_rarer_numbers(step)):
+            return _has_facts(step)
+        self._looks[step.mode] = (count + 1, (step.mode_step // WATCHFUL + 1) * WATCHFUL)
         self._last_look = step.global_step
         return True
 
@@ -237,7 +259,7 @@ class Context:
         self._accuracy_is_high = bool(wrong + 2 * (wrong + 1) ** 0.5 < 0.6 * (total - labels.max()))
         # How many these same predictions would get right if they ignored their inputs.
         by_luck = labels @ counts.sum(axis=0) / max(total, 1)
-        kept = 0.8 if step.mode_step >= 2 * _LOOK_INTERVAL else 0.5
+        kept = 0.8 if step.mode_step >= 2 * WATCHFUL else 0.5
         self._outcomes = kept * self._outcomes + (total, counts.trace(), by_luck)
         total, right, by_luck = self._outcomes
         error = math.sqrt(by_luck * (1 - by_luck / max(total, 1)))
@@ -272,7 +294,7 @@ class Context:
         Where the loss cannot tell, the model has the benefit of the doubt after its first steps.
         """
         if self.loss_moves:
-            return self._trained > _FIRST_LOOKS
+            return self._trained > FIRST_LOOKS
         fell = self.level < self.first_loss - 0.5 * abs(self.first_loss)
         return self.looks_trained or (fell and not 0.8 < self.level / self.chance < 1.2)
 

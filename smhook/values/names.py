@@ -19,6 +19,7 @@ ATTENTION_ENTROPY = "probe/attention/entropy/"
 EXPERT_SHARE = "probe/experts/share/"  # then the mixture, a slash and the expert's number
 EXPERT_CHOICES = "probe/experts/choices/"
 EXTRA_LOOK = "probe/extra_look"
+LAST_LOOK = "probe/last_look"
 FINGERPRINT = "probe/batch/fingerprint"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"

@@ -1,9 +1,12 @@
 """The rules that come with smhook."""
 
 from smhook.rules.builtin.activations import DeadRelu, SaturatedActivation
+from smhook.rules.builtin.attention import AttentionCollapse
 from smhook.rules.builtin.classes import ClassImbalance, Confusion
+from smhook.rules.builtin.experts import RouterCollapse
 from smhook.rules.builtin.generalization import Overfit, Overtraining
 from smhook.rules.builtin.gradients import VanishingGradient
+from smhook.rules.builtin.growth import ActivationGrowth
 from smhook.rules.builtin.initialization import PoorWeightInitialization
 from smhook.rules.builtin.inputs import CheckInputImages, NlpSequenceRatio, RepeatedBatch
 from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterNotUpdated, WrongMode
@@ -22,6 +25,7 @@ RULES: tuple[type[Rule], ...] = (
     *(ExplodingTensor, ReplicaDivergence, ParameterNotUpdated, MissingZeroGrad, DoubleSoftmax),
     *(WrongMode, RepeatedBatch, CheckInputImages, HalfPrecisionRange, SaturatedActivation),
     *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
+    *(AttentionCollapse, ActivationGrowth, RouterCollapse),
     *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
     *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),
     *(TensorVariance, NlpSequenceRatio, SimilarAcrossRuns),

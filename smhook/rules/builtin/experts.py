@@ -1,13 +1,31 @@
 """Routers that leave experts without tokens."""
 
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
 from smhook.capture.open_step import OpenStep
+from smhook.rules.context import is_training, place_of
+from smhook.rules.finding import Finding
+from smhook.rules.parameters import Count, Share
 from smhook.rules.probe import on_host
+from smhook.rules.rule import NetworkRule
+from smhook.rules.trend import Trend
 from smhook.values import names
 from smhook.values.statistics import Array
+from smhook.values.step import Step
+
+_FEWEST_LOOKS, _MOST_LOOKS = 3, 256
+_CHOICES_PER_EXPERT = 40  # so that an idle one is no accident of the sample
+_SETTLED = 50  # steps; a new router swings from one expert to another
+_BUSY = 0.25  # of an even share
+_NEARLY_ALL = 0.75
+_MOST_LISTED = 12
 
 
 def show_routing(step: OpenStep, name: str, experts: int, chosen: list[Any], **place: Any) -> None:
@@ -20,3 +38,124 @@ def show_routing(step: OpenStep, name: str, experts: int, chosen: list[Any], **p
             step.probe(f"{names.EXPERT_SHARE}{name}/{expert}", share, **place)
 
     on_host(step, chosen, measure)
+
+
+def counts_by_mixture(step: Step) -> dict[str, Array]:
+    """How often each expert was chosen, by the name of the probe that has their sum."""
+    counts = {}
+    for name in (x for x in step.scalars if x.startswith(names.EXPERT_CHOICES)):
+        stem = name.replace(names.EXPERT_CHOICES, names.EXPERT_SHARE, 1)
+        shares: list[float] = []
+        while (share := step.scalars.get(f"{stem}/{len(shares)}")) is not None:
+            shares.append(share)
+        counts[name] = step.scalars[name] * np.array(shares)
+    return counts
+
+
+class _Mixture:
+    def __init__(self, experts: int) -> None:
+        self.experts = experts
+        #: The latest looks: as few as give a verdict.
+        self.window: deque[tuple[Step, Array]] = deque(maxlen=_MOST_LOOKS)
+        self.total = np.zeros(experts)
+        #: Which were busy on one of the first looks, and since which look each has not been.
+        self.was_busy = np.zeros(experts, bool)
+        self.quiet_since: list[Step | None] = [None] * experts
+        self.is_reported = False
+
+    def add(self, place: Step, counts: Array, is_early: bool, steps: int) -> None:
+        is_busy = counts >= _BUSY * counts.mean()
+        self.was_busy |= is_busy & is_early
+        pairs = zip(is_busy, self.quiet_since, strict=True)
+        self.quiet_since = [None if busy else since or place for busy, since in pairs]
+        window = self.window
+        window.append((place, counts))
+        self.total = np.sum([each for _, each in window], axis=0)
+        while self.is_enough(steps, without=1):
+            self.total -= window.popleft()[1]
+
+    def is_enough(self, steps: int, without: int = 0) -> bool:
+        if len(self.window) - without < _FEWEST_LOOKS:
+            return False
+        span = self.window[-1][0].mode_step - self.window[without][0].mode_step
+        choices = self.total.sum() - without * self.window[0][1].sum()
+        return bool(span >= steps and choices >= _CHOICES_PER_EXPERT * self.experts)
+
+
+@dataclass(kw_only=True, eq=False)
+class RouterCollapse(NetworkRule):
+    """Many experts of a mixture get next to no tokens, and stay so."""
+
+    threshold_idle: Share = 0.05
+    threshold_experts: Share = 0.3
+    num_steps: Count = 75
+
+    needs = "`health` on three training steps of a PyTorch mixture of experts, not compiled"
+    explains = (
+        *("parameter_not_updated", "unchanged_tensor", "all_zero", "vanishing_gradient"),
+        *("dead_relu", "loss_not_decreasing"),
+    )
+
+    def start(self) -> None:
+        self._trend = Trend(self.context)
+        self._mixtures: dict[str, _Mixture] = {}
+
+    def observe(self, step: Step) -> Iterator[Finding]:
+        found = counts_by_mixture(step) if is_training(step) else {}
+        if not found:
+            return
+        trend, place = self._trend, place_of(step)
+        trend.add(step, {})
+        for name, counts in found.items():
+            mixture = self._mixtures.get(name)
+            if mixture is None or mixture.experts != len(counts):
+                mixture = self._mixtures[name] = _Mixture(len(counts))
+            if mixture.is_reported:
+                continue
+            mixture.add(place, counts, trend.age <= FIRST_LOOKS, self.num_steps)
+            self.has_data |= mixture.is_enough(0)
+            # Sound routers too pass through a collapse, while the first and easy things are learnt.
+            first_age = trend.age - step.mode_step + mixture.window[0][0].mode_step
+            is_settled = first_age > _SETTLED and not trend.is_learning_fast
+            if is_settled and mixture.is_enough(self.num_steps) and self._is_narrow(mixture.total):
+                mixture.is_reported = True
+                yield self._describe(name, mixture)
+            elif self._is_narrow(counts):
+                self.context.look_again(step, WATCHFUL)
+
+    def conclude(self) -> None:
+        for name, mixture in self._mixtures.items():
+            place, counts = mixture.window[-1]
+            if self._is_narrow(counts) and self._is_narrow(mixture.total):
+                self.skip_reason = (
+                    f"no data: experts of {place.infos[name].layer} are idle at step "
+                    f"{place.mode_step}, and it is too early to tell whether they stay so"
+                )
+
+    def _idle(self, counts: Array) -> Array:
+        return np.asarray(counts <= self.threshold_idle * counts.mean())
+
+    def _is_narrow(self, counts: Array) -> bool:
+        """Beyond those that an even router would leave out of so small a sample."""
+        idle, by_chance = self._idle(counts).mean(), math.exp(-counts.mean())
+        return bool(idle > 0 and idle >= self.threshold_experts + by_chance - 1e-3)
+
+    def _describe(self, name: str, mixture: _Mixture) -> Finding:
+        is_idle, shares = self._idle(mixture.total), mixture.total / mixture.total.sum()
+        idle, (first, _), (last, _) = np.flatnonzero(is_idle), mixture.window[0], mixture.window[-1]
+        all_quiet = max((mixture.quiet_since[x] or first for x in idle), key=lambda x: x.mode_step)
+        listed = ", ".join(map(str, idle[:_MOST_LISTED])) + ", ..." * (len(idle) > _MOST_LISTED)
+        # A trained router leaves many experts out of narrow data, from the first step on.
+        has_lost = (is_idle & mixture.was_busy).mean() >= self.threshold_experts
+        is_harmful = (has_lost or is_idle.mean() >= _NEARLY_ALL) and not self._trend.is_solved
+        return self.finding(
+            min(all_quiet, first, key=lambda x: x.mode_step),
+            f"{len(idle)} of its {mixture.experts} experts ({listed}) get next to no tokens: "
+            f"{shares[idle].sum():.1%} together from step {first.mode_step} to {last.mode_step}, "
+            f"where expert {shares.argmax()} gets {shares.max():.0%} and an even share is "
+            f"{1 / mixture.experts:.1%}. An idle expert does not learn.",
+            "Turn on the load-balancing loss or give it more weight, add noise to the router, or "
+            "lower the learning rate.",
+            severity="warning" if is_harmful else "info",
+            tensor=name,
+        )

@@ -34,6 +34,7 @@ class WeightUpdateRatio(PersistentRule):
     explains = (
         *("dead_relu", "saturated_activation", "vanishing_gradient", "all_zero"),
         *("unchanged_tensor", "loss_spike", "loss_not_decreasing", "confusion"),
+        *("attention_collapse", "activation_growth", "router_collapse"),
     )
     looks = 5
 

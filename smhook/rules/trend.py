@@ -1,0 +1,71 @@
+"""How numbers and the loss have changed over the later half of an attempt.
+
+Sound training makes weights, logits and activations grow about in proportion to its length, or
+slower. Measured against that length, a runaway looks the same in a run of any size.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from smhook.rules.context import Context
+from smhook.values.step import Step
+
+_SPACING = 1.15  # between the ages of the looks that are kept
+_SETTLED = 100  # steps; in the first ones everything grows fast
+_RUNAWAY_POWER = 3
+_BRISK_FALL, _NEXT_TO_NOTHING = 0.1, 0.02  # of the loss
+
+
+class Look(NamedTuple):
+    step: int
+    loss: float
+    #: The largest values up to it, so that a rare batch is no growth the second time it comes.
+    peaks: Mapping[str, float]
+
+
+class Trend:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._looks: deque[Look] = deque()
+        self._first_step = 0
+        #: How many steps the attempt has had.
+        self.age = 0
+        self._peaks: dict[str, float] = {}
+
+    def add(self, step: Step, values: Mapping[str, float]) -> None:
+        looks, peaks = self._looks, self._peaks
+        if not looks:
+            self._first_step = step.mode_step - 1
+        self.age = step.mode_step - self._first_step
+        peaks.update({name: x for name, x in values.items() if x > peaks.get(name, 0)})
+        if not looks or self.age >= _SPACING * self._age_at(looks[-1]):
+            looks.append(Look(step.mode_step, self._context.level, dict(peaks)))
+        while len(looks) > 1 and 2 * (self._age_at(looks[1]) - 1) <= self.age:
+            looks.popleft()
+
+    @property
+    def before(self) -> Look:
+        """The last look of the earlier half."""
+        return self._looks[0]
+
+    def growth(self, name: str, value: float) -> float:
+        return value / self.before.peaks.get(name, value) if value > 0 else 0.0
+
+    def outgrows_the_run(self, name: str, value: float) -> bool:
+        return self.growth(name, value) > self.age / self._age_at(self.before)
+
+    def runs_away(self, name: str, value: float) -> bool:
+        bound = (self.age / self._age_at(self.before)) ** _RUNAWAY_POWER
+        return self.age >= _SETTLED and self.growth(name, value) >= bound
+
+    @property
+    def is_learning_fast(self) -> bool:
+        return self._context.level < self.before.loss - _BRISK_FALL * abs(self.before.loss)
+
+    @property
+    def is_solved(self) -> bool:
+        return 0 <= self._context.level < _NEXT_TO_NOTHING * self._context.untrained_loss
+
+    def _age_at(self, look: Look) -> int:
+        return look.step - self._first_step

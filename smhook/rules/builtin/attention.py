@@ -9,11 +9,11 @@ import numpy as np
 from smhook.capture.looks import WATCHFUL
 from smhook.capture.open_step import OpenStep
 from smhook.rules.context import is_training, place_of
+from smhook.rules.course import Course
 from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Amount, Share
 from smhook.rules.probe import on_host
 from smhook.rules.rule import NetworkRule
-from smhook.rules.trend import Trend
 from smhook.values import names
 from smhook.values.statistics import Array
 from smhook.values.step import Step
@@ -98,7 +98,7 @@ class AttentionCollapse(NetworkRule):
     explains = INSTABILITY
 
     def start(self) -> None:
-        self._trend = Trend(self.context)
+        self._course = Course(self.context)
         self._layers: dict[str, _Layer] = {}
         self._looks = 0
         self._has_warned = False
@@ -109,7 +109,7 @@ class AttentionCollapse(NetworkRule):
             return
         self._looks += 1
         self.has_data = self._looks >= _FEWEST_LOOKS
-        self._trend.add(step, logits)
+        self._course.add(step, logits)
         place = place_of(step)
         for name in sorted(logits, key=logits.__getitem__, reverse=True):
             entropy = step.scalars[name.replace(names.ATTENTION_LOGIT, names.ATTENTION_ENTROPY, 1)]
@@ -118,7 +118,7 @@ class AttentionCollapse(NetworkRule):
                 yield self._describe(name, "warning")
 
     def conclude(self) -> Iterator[Finding]:
-        if self._has_warned or self._trend.is_solved:
+        if self._has_warned or self._course.is_solved:
             return
         for name, layer in self._layers.items():
             where = layer.first.step.infos[name].layer
@@ -126,7 +126,7 @@ class AttentionCollapse(NetworkRule):
                 self.skip_reason = f"the attention of {where} was one-hot from the first step"
             elif self._is_sharp(layer, _HIGH):
                 yield self._describe(name, "info")
-            elif self._is_sharp(layer, 1) and self._trend.runs_away(name, layer.latest.logit):
+            elif self._is_sharp(layer, 1) and self._course.runs_away(name, layer.latest.logit):
                 self.skip_reason = f"no data: the logits of {where} rise fast as the run ends"
 
     def _has_collapsed(self, name: str, sight: _Sight) -> bool:
@@ -135,18 +135,18 @@ class AttentionCollapse(NetworkRule):
         layer.latest, layer.most_entropy = sight, max(layer.most_entropy, sight.entropy)
         if self._looks <= _FEWEST_LOOKS and sight.logit > layer.first.logit:
             layer.first = sight
-        trend, is_high = self._trend, sight.logit >= max(_WATCHED * limit, 2 * layer.first.logit)
-        is_rising = trend.outgrows_the_run(name, sight.logit)
+        course, is_high = self._course, sight.logit >= max(_WATCHED * limit, 2 * layer.first.logit)
+        is_rising = course.outgrows_the_run(name, sight.logit)
         if not (is_high and (is_rising or sight.logit >= limit)):
             layer.calm, layer.began = sight, None
             return False
         is_second_look, layer.began = layer.began is not None, layer.began or sight.step
-        if trend.is_solved:
+        if course.is_solved:
             return False
         is_hopeless = self._is_sharp(layer, _HOPELESS)
         if not self._has_warned and (is_hopeless or is_rising):
             self.context.look_again(sight.step, WATCHFUL)
-        runs_away = trend.runs_away(name, sight.logit) and not trend.is_learning_fast
+        runs_away = course.runs_away(name, sight.logit) and not course.is_learning_fast
         return is_second_look and (is_hopeless or (runs_away and self._is_sharp(layer, 1)))
 
     def _is_sharp(self, layer: _Layer, times: float) -> bool:

@@ -11,11 +11,11 @@ import numpy as np
 from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
 from smhook.capture.open_step import OpenStep
 from smhook.rules.context import is_training, place_of
-from smhook.rules.finding import Finding
+from smhook.rules.course import Course
+from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Count, Share
 from smhook.rules.probe import on_host
 from smhook.rules.rule import NetworkRule
-from smhook.rules.trend import Trend
 from smhook.values import names
 from smhook.values.statistics import Array
 from smhook.values.step import Step
@@ -52,6 +52,13 @@ def counts_by_mixture(step: Step) -> dict[str, Array]:
     return counts
 
 
+def beside_idle_experts(step: Step) -> tuple[str, ...]:
+    """How the layers' paths begin in mixtures where some expert got no token on this step."""
+    shares = (x for x, y in step.scalars.items() if y == 0 and x.startswith(names.EXPERT_SHARE))
+    infos = (step.infos[name] for name in shares)
+    return tuple({"" if x.layer == x.model else f"{x.layer}." for x in infos})
+
+
 class _Mixture:
     def __init__(self, experts: int) -> None:
         self.experts = experts
@@ -61,7 +68,7 @@ class _Mixture:
         #: Which were busy on one of the first looks, and since which look each has not been.
         self.was_busy = np.zeros(experts, bool)
         self.quiet_since: list[Step | None] = [None] * experts
-        self.is_reported = False
+        self.severity: Severity | None = None
 
     def add(self, place: Step, counts: Array, is_early: bool, steps: int) -> None:
         is_busy = counts >= _BUSY * counts.mean()
@@ -97,29 +104,30 @@ class RouterCollapse(NetworkRule):
     )
 
     def start(self) -> None:
-        self._trend = Trend(self.context)
+        self._course = Course(self.context)
         self._mixtures: dict[str, _Mixture] = {}
 
     def observe(self, step: Step) -> Iterator[Finding]:
         found = counts_by_mixture(step) if is_training(step) else {}
         if not found:
             return
-        trend, place = self._trend, place_of(step)
-        trend.add(step, {})
+        course, place = self._course, place_of(step)
+        course.add(step, {})
         for name, counts in found.items():
             mixture = self._mixtures.get(name)
             if mixture is None or mixture.experts != len(counts):
                 mixture = self._mixtures[name] = _Mixture(len(counts))
-            if mixture.is_reported:
+            if mixture.severity == "warning":
                 continue
-            mixture.add(place, counts, trend.age <= FIRST_LOOKS, self.num_steps)
+            mixture.add(place, counts, course.age <= FIRST_LOOKS, self.num_steps)
             self.has_data |= mixture.is_enough(0)
             # Sound routers too pass through a collapse, while the first and easy things are learnt.
-            first_age = trend.age - step.mode_step + mixture.window[0][0].mode_step
-            is_settled = first_age > _SETTLED and not trend.is_learning_fast
+            first_age = course.age - step.mode_step + mixture.window[0][0].mode_step
+            is_settled = first_age > _SETTLED and not course.is_learning_fast
             if is_settled and mixture.is_enough(self.num_steps) and self._is_narrow(mixture.total):
-                mixture.is_reported = True
-                yield self._describe(name, mixture)
+                finding = self._describe(name, mixture)
+                mixture.severity = finding.severity
+                yield finding
             elif self._is_narrow(counts):
                 self.context.look_again(step, WATCHFUL)
 
@@ -146,8 +154,8 @@ class RouterCollapse(NetworkRule):
         all_quiet = max((mixture.quiet_since[x] or first for x in idle), key=lambda x: x.mode_step)
         listed = ", ".join(map(str, idle[:_MOST_LISTED])) + ", ..." * (len(idle) > _MOST_LISTED)
         # A trained router leaves many experts out of narrow data, from the first step on.
-        has_lost = (is_idle & mixture.was_busy).mean() >= self.threshold_experts
-        is_harmful = (has_lost or is_idle.mean() >= _NEARLY_ALL) and not self._trend.is_solved
+        has_lost = mixture.was_busy[idle].mean() >= self.threshold_experts
+        is_harmful = (has_lost or is_idle.mean() >= _NEARLY_ALL) and not self._course.is_solved
         return self.finding(
             min(all_quiet, first, key=lambda x: x.mode_step),
             f"{len(idle)} of its {mixture.experts} experts ({listed}) get next to no tokens: "

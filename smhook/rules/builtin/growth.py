@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from smhook.capture.looks import WATCHFUL
 from smhook.rules.builtin.attention import INSTABILITY
 from smhook.rules.context import is_training, place_of
+from smhook.rules.course import Course
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount
 from smhook.rules.rule import NetworkRule
 from smhook.rules.table import Table
-from smhook.rules.trend import Trend
 from smhook.values.info import Kind
 from smhook.values.statistics import Array
 from smhook.values.step import Step
@@ -32,7 +32,7 @@ class ActivationGrowth(NetworkRule):
     explains = INSTABILITY
 
     def start(self) -> None:
-        self._trend = Trend(self.context)
+        self._course = Course(self.context)
         #: The look since which each output has grown faster than the run's length.
         self._began: dict[str, Step] = {}
         self._looks = 0
@@ -41,38 +41,38 @@ class ActivationGrowth(NetworkRule):
     def observe(self, step: Step) -> Finding | None:
         if self._has_warned or not is_training(step):
             return None
-        table, trend = self.context.table(step), self._trend
+        table, course = self.context.table(step), self._course
         inner = _sizes(table, table.layout.of(Kind.OUTPUT))
         if not inner:
             return None
         ends = [_sizes(table, table.layout.of(kind)) for kind in (Kind.BATCH, Kind.PREDICTION)]
         self._looks += 1
         self.has_data = self._looks >= _FEWEST_LOOKS
-        trend.add(step, inner | ends[0] | ends[1])
+        course.add(step, inner | ends[0] | ends[1])
         large = (x for x, size in inner.items() if size >= _WATCHED * self.threshold)
-        growing = [x for x in large if trend.outgrows_the_run(x, inner[x])]
+        growing = [x for x in large if course.outgrows_the_run(x, inner[x])]
         earlier, place = self._began, place_of(step)
         self._began = {name: earlier.get(name, place) for name in growing}
         self.skip_reason = None
-        if not growing or trend.is_solved:
+        if not growing or course.is_solved:
             return None
         if large_now := [name for name in growing if inner[name] >= self.threshold]:
             self.skip_reason = f"no data: {large_now[0]} is large and growing as the run ends"
         self.context.look_again(step, WATCHFUL)
         # Larger inputs, or larger targets to reach, are a reason to grow.
-        given, made = ([trend.growth(*each) for each in end.items()] for end in ends)
+        given, made = ([course.growth(*each) for each in end.items()] for end in ends)
         reason = max([*given, min(made, default=1.0)])
-        for name in growing if not trend.is_learning_fast else ():
+        for name in growing if not course.is_learning_fast else ():
             size = inner[name]
-            is_hidden = reason < math.sqrt(trend.growth(name, size))
-            is_sure = name in earlier and size >= self.threshold and trend.runs_away(name, size)
+            is_hidden = reason < math.sqrt(course.growth(name, size))
+            is_sure = name in earlier and size >= self.threshold and course.runs_away(name, size)
             if is_hidden and is_sure:
                 self._has_warned = True
                 return self._describe(step, name, size)
         return None
 
     def _describe(self, step: Step, name: str, size: float) -> Finding:
-        before = self._trend.before
+        before = self._course.before
         return self.finding(
             self._began[name],
             f"The root mean square of {name} grew from {before.peaks[name]:.3g} at step "

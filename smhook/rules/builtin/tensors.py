@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from smhook.rules.builtin.experts import beside_idle_experts
 from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.context import noted
 from smhook.rules.finding import Finding
@@ -60,7 +61,10 @@ class AllZero(_Selecting, PersistentRule):
         rows = self.chosen_rows(table) if self.is_narrowed else self._watched(table, is_zero)
         if not (shares[rows] >= 0).any() or step.scalars.get(names.UPDATE_SKIPPED):
             return None
-        return table.where(rows, is_zero[rows], shares[rows])
+        found = table.where(rows, is_zero[rows], shares[rows])
+        # An expert without tokens has no gradient, which router_collapse judges.
+        idle = beside_idle_experts(step) if found and not self.is_narrowed else ()
+        return {x: y for x, y in found.items() if not (step.infos[x].layer or "").startswith(idle)}
 
     def _watched(self, table: Table, is_zero: Array) -> Array:
         """The rows in which zeros are a fault, the nearest to its source first."""

@@ -24,7 +24,7 @@ class Look(NamedTuple):
     peaks: Mapping[str, float]
 
 
-class Trend:
+class Course:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._looks: deque[Look] = deque()

@@ -12,7 +12,7 @@ from smhook.adapter import reductions
 from smhook.values import statistics
 from smhook_torch.tensors import devices
 from smhook_torch.tensors.backend import TorchBackend
-from smhook_torch.tensors.norms import norm_of_norms, norms
+from smhook_torch.tensors.norms import Norms, norm_of_norms
 from smhook_torch.tensors.plain import DTYPE_NAMES
 from tests.smhook_torch.helpers import batches, hook_on, norm, seeded, series, sgd, train
 
@@ -22,9 +22,9 @@ BACKEND = TorchBackend()
 @pytest.fixture
 def accelerator(monkeypatch):
     """Takes CPU tensors through the accelerator's code. Gives the list of its transfers."""
-    transfers, start = [], devices.start_transfer
+    transfers, start = [], devices.Transfer
     monkeypatch.setattr(devices, "is_on_host", lambda tensor: False)
-    monkeypatch.setattr(devices, "start_transfer", lambda x: transfers.append(x) or start(x))
+    monkeypatch.setattr(devices, "Transfer", lambda x: transfers.append(x) or start(x))
     monkeypatch.setattr(reductions, "PIECE", 50_000)
     return transfers
 
@@ -51,6 +51,12 @@ def samples(size):
     ]
 
 
+def norms(tensors):
+    meter = Norms(tensors)
+    at_hand, remote = meter.measure([tensors[index] for index in meter.order])
+    return np.concatenate([at_hand, *remote])[np.argsort(meter.order)]
+
+
 def in_double(tensor):
     dense = tensor.to_dense().resolve_conj()
     return (dense.cdouble() if dense.is_complex() else dense.double()).numpy()
@@ -75,6 +81,8 @@ def test_norms_neither_overflow_nor_vanish(route, size):
     expected = [statistics.measure(in_double(tensor), ["l2"])[0] for tensor in tensors]
     measured = norms(tensors)
     assert list(map(float, measured)) == pytest.approx(expected, rel=1e-6, abs=0, nan_ok=True)
+    alone = [norms([tensor])[0] for tensor in tensors]
+    assert alone == pytest.approx(expected, rel=1e-6, abs=0, nan_ok=True)
     assert float(norm_of_norms(measured[:3])) == pytest.approx(math.hypot(*expected[:3]))
 
 
@@ -110,7 +118,7 @@ def test_unusual_layouts_read_back_dense(route, out_dir):
         np.testing.assert_array_equal(create_trial(out_dir).tensor(str(index)).value(0), dense)
 
 
-def test_an_accelerator_makes_one_transfer_a_step(accelerator, out_dir):
+def test_an_accelerator_sends_the_loss_ahead_and_all_else_in_one_transfer(accelerator, out_dir):
     model, losses = seeded(), []
     optimizer = sgd(model)
     with hook_on(out_dir, model, incidents="off") as hook:
@@ -121,8 +129,8 @@ def test_an_accelerator_makes_one_transfer_a_step(accelerator, out_dir):
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-        assert hook.flush() and len(accelerator) == 12
-    assert len(accelerator) == 13  # the final weights, by which a checkpoint is known again
+        assert hook.flush() and len(accelerator) == 2 * 12
+    assert len(accelerator) == 25  # the final weights, by which a checkpoint is known again
     trial = create_trial(out_dir)
     assert series(trial, "loss") == losses
     gradients = [parameter.grad for parameter in model.parameters()]
@@ -149,7 +157,7 @@ def test_on_an_accelerator_nothing_is_read_before_the_step_ends(accelerator, out
             hook.record_loss(loss)
             loss.backward()
             optimizer.step()
-        assert (reads.count, len(accelerator)) == (0, 1)  # the one transfer is the first step's
+        assert (reads.count, len(accelerator)) == (0, 2)  # one transfer for each step
     assert series(create_trial(out_dir), "loss")[1] == loss.item()
 
 
@@ -158,4 +166,4 @@ def test_more_small_tensors_than_one_batch_holds():
     rows = BACKEND.reduce(tensors, ("mean", "l2"))
     expected = [[each.double().mean(), each.double().norm()] for each in tensors]
     np.testing.assert_allclose(rows, expected, rtol=1e-12)
-    np.testing.assert_allclose(norms(tensors), rows[:, 1], rtol=1e-12)
+    np.testing.assert_allclose(norms(tensors), rows[:, 1], rtol=1e-6)

@@ -13,7 +13,7 @@ from smhook.report.numbers import OUTPUTS, UNREADABLE
 from smhook.rules import Finding
 from smhook.rules.profiled import RULES as PROFILER_RULES
 from smhook.values.info import Kind, TensorInfo
-from smhook.values.names import NON_FINITE
+from smhook.values.names import EXPERT_SHARE, NON_FINITE
 
 COLUMNS = ("nans", "infs", "min", "max", "mean", "std")
 _MOST_ROWS = 8
@@ -72,6 +72,7 @@ def _saved(finding: Finding, timeline: Timeline) -> tuple[list[str], list[Sequen
         infos = [step.infos[name] for name in step.specs]
         batch = [x.name for x in infos if x.kind in _BATCH][:_MOST_ROWS]
         own = [x.name for x in infos if finding.layer and x.layer == finding.layer]
+        own = [x for x in own if not x.startswith(EXPERT_SHARE)]  # these are drawn
         wanted = [finding.tensor or "", *own[:_MOST_ROWS], *batch]
         names, values = step.table(list(dict.fromkeys(wanted)), COLUMNS)
         shapes = [f"{x}: {step.specs[x].dtype} {list(step.specs[x].shape)}" for x in batch]

@@ -64,9 +64,9 @@ function tracesOf(line, range, isLog) {
   return traces;
 }
 
-function linesFigure(title, allLines, someSeries, isLog = false) {
+function linesFigure(title, allLines, someSeries, isLog = false, isCut = true) {
   const lines = allLines.map(saved).filter((line) => line.steps.length);
-  const range = soundRange(lines, title, isLog);
+  const range = isCut ? soundRange(lines, title, isLog) : null;
   const levels = new Set(lines.flatMap((line) => line.values).filter(Number.isFinite)), [level] = levels;
   // Plotly would draw a small constant, such as a learning rate, on an axis from -1 to 1.
   const flat = levels.size === 1 && level > 0 && !isLog ? [0, 2 * level] : undefined;
@@ -120,6 +120,8 @@ function statisticsOf(series, name, isAlone) {
 }
 
 function historyFigure(name, someSeries) {
+  const ofTransformer = transformerFigure(name, someSeries);
+  if (ofTransformer) return ofTransformer;
   const isCurve = someSeries.some((series) => data.curves[series].some((curve) => curve.name === name));
   if (isCurve) return curvesFigure(name, [name], someSeries);
   const lines = someSeries.flatMap((series) => statisticsOf(series, name, someSeries.length === 1));

@@ -47,8 +47,9 @@ const openEvidence = () => [...document.querySelectorAll(".evidence[open] [data-
 
 function showHistories() {
   for (const slot of openEvidence()) {
-    const figure = historyFigure(slot.dataset.history, [Number(slot.dataset.series)]);
-    setChildren(slot, [showFigure(`evidence ${slot.closest("details").dataset.key}`, figure)]);
+    const id = `evidence ${slot.closest("details").dataset.key}`, series = [Number(slot.dataset.series)];
+    const names = shownWith(slot.dataset.history);
+    setChildren(slot, names.map((name, at) => showFigure(`${id} ${at}`, historyFigure(name, series))));
   }
   if (state.tensor) {
     setChildren(byId("chosen"), [showFigure("history", historyFigure(state.tensor, allSeries()))]);

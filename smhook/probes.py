@@ -5,9 +5,8 @@ from typing import Any
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
-from smhook.rules.builtin import activations, classes, inputs, loop, losses, runs, trees
+from smhook.rules.builtin import activations, classes, experts, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.attention import show_attention
-from smhook.rules.builtin.experts import show_routing
 from smhook.rules.builtin.loop import LayerMode
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
@@ -40,7 +39,6 @@ class Probes(Listener):
     """
 
     attention = staticmethod(show_attention)
-    routing = staticmethod(show_routing)
 
     def __init__(self, recorder: Recorder) -> None:
         self._declare = recorder.declare
@@ -56,6 +54,7 @@ class Probes(Listener):
         self.logits = loop.LogitsProbe()
         self.moving_loss = losses.MovingLossProbe()
         self.replicas = runs.ReplicasProbe()
+        self.routing = experts.RoutingProbe()
         self.trees = trees.TreesProbe()
         self.importance = trees.ImportanceProbe()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ _FEW_VALUES, _MOST_VALUES = 1 << 16, 1 << 22
 _CALLS_PER_LAYER = 4
 _MOST_HELD = 1 << 20  # logits
 _STEPS_TO_A_PRODUCT = 24
+_OF_ACTIVATIONS = ("BmmBackward0", "BaddbmmBackward0")
 _OF_WEIGHTS = ("MmBackward0", "AddmmBackward0", "ConvolutionBackward0")
 
 
@@ -107,16 +109,15 @@ def _are_scores(tensor: Tensor) -> bool:
 
     A frozen or checkpointed layer has no graph to tell, so there its shape does.
     """
-    nodes = [tensor.grad_fn]
-    for _ in range(_STEPS_TO_A_PRODUCT):
-        if not nodes or nodes[0] is None:
-            break
-        node = nodes.pop(0)
-        if node.name() in ("BmmBackward0", "BaddbmmBackward0"):  # type: ignore[union-attr]
+    if tensor.grad_fn is None:
+        return tensor.dim() > 3 or tensor.shape[1] == tensor.shape[2]
+    nodes: list[Any] = [tensor.grad_fn]
+    for node in itertools.islice(nodes, _STEPS_TO_A_PRODUCT):  # it grows on the way
+        if node.name() in _OF_ACTIVATIONS:
             return True
-        if node.name() not in _OF_WEIGHTS:  # type: ignore[union-attr]
-            nodes += [x for x, _ in node.next_functions if x]  # type: ignore[union-attr]
-    return tensor.grad_fn is None and (tensor.dim() > 3 or tensor.shape[1] == tensor.shape[2])
+        if node.name() not in _OF_WEIGHTS:
+            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return False
 
 
 def _by_head(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import has_torch_function
@@ -61,15 +61,15 @@ class Calls:
     def _wrapper_for(self, ear: Ear) -> Callable[[Function, Patch], Function]:
         def wrap(original: Function, patch: Patch) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or self._thread != get_ident() or not patch.is_on:
+                if is_dynamo_compiling() or self._thread != get_ident():
                     return original(*args, **kwargs)
                 if has_torch_function((*args, *kwargs.values())):
-                    patch.undo()  # a subclass or a mode knows the function by its identity
+                    self.stop()  # a subclass or a mode knows the function by its identity
                 try:
                     result = original(*args, **kwargs)
                 finally:
-                    if not patch.is_on:
-                        patch.apply()
+                    if self._thread is None:
+                        self.listen()
                 self._hear(ear, result, args, kwargs)
                 return result
 
@@ -99,9 +99,9 @@ class Calls:
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             if frame.f_code.co_name == _private.PLAIN_CALL:
-                layer = self._layers.get(id(frame.f_locals.get("self")))
-                if layer is None or next(layer.module.parameters(), None) is not None:
-                    return layer
+                module = frame.f_locals.get("self")
+                if isinstance(module, nn.Module) and next(module.parameters(), None) is not None:
+                    return self._layers.get(id(module))
         return None
 
 

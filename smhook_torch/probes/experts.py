@@ -1,6 +1,6 @@
 """Mixtures of experts, and which experts their routers choose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -72,22 +72,34 @@ def _is_mixture(layer: Layer, count: int) -> bool:
     return False
 
 
-def passed_over(model: Model, with_gradient: set[str]) -> set[str]:
-    """The parameters of experts that lack a gradient while another expert beside them has one."""
-    names: set[str] = set()
-    lacking = {x.layer for x in model.parameters if x.name not in with_gradient}
-    if not any(x.layer in lacking and x.tensor.requires_grad for x in model.parameters):
-        return names
-    for holder in model.layers.values():
-        experts = _listed(holder) if holder.path else []
-        own = [set(_within(each)) for each in experts]
-        if not any(each & lacking for each in own):
-            continue
-        if _is_mixture(_parent(holder), len(experts)):
-            each_has = [{x.name for x in model.parameters if x.layer in each} for each in own]
-            idle = [each for each in each_has if each.isdisjoint(with_gradient)]
-            names.update(*idle if len(idle) < len(experts) else ())
-    return names
+def passed_over(model: Model, reached: set[str], chosen: Mapping[str, set[int]]) -> Iterator[str]:
+    """The parameters that lack a gradient because their expert has had no token.
+
+    Where the router is out of sight, it is enough that another expert has a gradient.
+    """
+    lacking = [x for x in model.parameters if x.name not in reached and x.tensor.requires_grad]
+    learning: set[Layer] = set()
+    for layer in (x.layer for x in model.parameters if x.name in reached) if lacking else ():
+        while layer not in learning:
+            learning.add(layer)
+            layer = _parent(layer)
+    idle: dict[Layer, set[Layer]] = {}
+    for variable in lacking if learning else ():
+        expert = variable.layer
+        while (holder := _parent(expert)) not in learning:
+            expert = holder
+        if holder not in idle:
+            experts, mixture = _listed(holder), _parent(holder)
+            busy = chosen.get(name_of(mixture), ())
+            experts = experts if experts and _is_mixture(mixture, len(experts)) else []
+            idle[holder] = {x for at, x in enumerate(experts) if at not in busy} - learning
+        if expert in idle[holder]:
+            yield variable.name
+
+
+def name_of(layer: Layer) -> str:
+    """What a layer's probes are stored under, as its parameters are."""
+    return f"{layer.model.name}_{layer.path}" if layer.path else layer.model.name
 
 
 def _held_by(holder: Layer, count: int) -> list[Layer]:

@@ -181,14 +181,14 @@ class Loop(Observer):
             is_learner &= each.layer.model not in copies
             is_meant_to_learn = is_learner or (bool(optimizers) and id(tensor) in held)
             (trainable if tensor.requires_grad and is_meant_to_learn else frozen).append(name)
-        for model in self._learners:
-            with_gradient |= passed_over(model, with_gradient)
+        chosen = self._probes.routing.chosen
         self._probes.parameters(
             step,
             trainable=trainable,
             frozen=frozen,
             optimized=[each.name for each in variables if id(each.tensor) in held],
             with_gradient=with_gradient,
+            idle=[x for model in self._learners for x in passed_over(model, with_gradient, chosen)],
             spare=[each.name for each in variables if id(each.tensor) in self._survey.spare],
         )
 

@@ -12,7 +12,7 @@ from smhook.probes import Probes
 from smhook_torch.models.model import Layer, Model
 from smhook_torch.probes.attention import Logits
 from smhook_torch.probes.calls import Calls
-from smhook_torch.probes.experts import Choices, mixture_around
+from smhook_torch.probes.experts import Choices, mixture_around, name_of
 from smhook_torch.steps.job import Call, Job, Observer
 
 _PASSES = 4  # of a step, through each module
@@ -47,12 +47,7 @@ class Transformers(Observer):
             self._listening.listen()
 
     def forward_ended(self, call: Call, output: Any) -> None:
-        if self._stop():
-            for key, chosen in self._choices.take().items():
-                if key not in self._mixtures:
-                    self._mixtures[key] = mixture_around(*key)
-                if mixture := self._mixtures[key]:
-                    self._routed.setdefault((mixture, key[1]), []).extend(chosen)
+        self._stop()
 
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         self._stop()
@@ -66,21 +61,26 @@ class Transformers(Observer):
         if reduced := self._logits.take():
             layers = [layer for some, _ in reduced for layer in some]
             self._transformers.update(layer.model for layer in layers)
-            places = [(_name(layer), layer.place.details) for layer in layers]
+            places = [(name_of(layer), layer.place.details) for layer in layers]
             self._probes.attention(step, places, [rows for _, rows in reduced])
         for (layer, count), chosen in routed.items():
             self._transformers.add(layer.model)
-            self._probes.routing(step, _name(layer), count, chosen, **layer.place.details)
+            self._probes.routing(step, name_of(layer), count, chosen, **layer.place.details)
 
     def detach(self) -> None:
         self._stop()
 
-    def _stop(self) -> bool:
+    def _stop(self) -> None:
         """A pass that raises has no end, so each later event calls this."""
         calls, self._listening = self._listening, None
-        if calls is not None:
-            calls.stop()
-        return calls is not None
+        if calls is None:
+            return
+        calls.stop()
+        for key, chosen in self._choices.take().items():
+            if key not in self._mixtures:
+                self._mixtures[key] = mixture_around(*key)
+            if mixture := self._mixtures[key]:
+                self._routed.setdefault((mixture, key[1]), []).extend(chosen)
 
     def _make_calls(self, model: Model) -> Calls:
         ears = {
@@ -92,7 +92,3 @@ class Transformers(Observer):
         }
         self._calls[model] = Calls(self._job.recorder, model, ears)
         return self._calls[model]
-
-
-def _name(layer: Layer) -> str:
-    return f"{layer.model.name}_{layer.path}" if layer.path else layer.model.name

@@ -14,7 +14,7 @@ from smhook.rules.context import is_training, place_of
 from smhook.rules.course import Course
 from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Count, Share
-from smhook.rules.probe import on_host
+from smhook.rules.probe import FedProbe, on_host
 from smhook.rules.rule import NetworkRule
 from smhook.values import names
 from smhook.values.statistics import Array
@@ -28,19 +28,31 @@ _NEARLY_ALL = 0.75
 _MOST_LISTED = 12
 
 
-def show_routing(step: OpenStep, name: str, experts: int, chosen: list[Any], **place: Any) -> None:
-    """`chosen` are tensors with the numbers of the experts that a mixture's tokens went to."""
+class RoutingProbe(FedProbe):
+    """A mixture of so many experts, and tensors with the numbers of those that tokens went to.
 
-    def measure(*arrays: Array) -> None:
-        counts = np.bincount(np.concatenate(arrays, axis=None), minlength=experts)
-        step.probe(names.EXPERT_CHOICES + name, counts.sum(), **place)
-        for expert, share in enumerate(counts / counts.sum()):
-            step.probe(f"{names.EXPERT_SHARE}{name}/{expert}", share, **place)
+    `place` is as in TensorInfo.
+    """
 
-    on_host(step, chosen, measure)
+    def __init__(self) -> None:
+        super().__init__()
+        #: Each mixture's experts that have ever been seen to get a token.
+        self.chosen: dict[str, set[int]] = {}
+
+    def __call__(
+        self, step: OpenStep, name: str, experts: int, choices: list[Any], **place: Any
+    ) -> None:
+        def measure(*arrays: Array) -> None:
+            counts = np.bincount(np.concatenate(arrays, axis=None), minlength=experts)
+            self.chosen.setdefault(name, set()).update(np.flatnonzero(counts).tolist())
+            step.probe(names.EXPERT_CHOICES + name, counts.sum(), **place)
+            for expert, share in enumerate(counts / counts.sum()):
+                step.probe(f"{names.EXPERT_SHARE}{name}/{expert}", share, **place)
+
+        on_host(step, choices, measure)
 
 
-def counts_by_mixture(step: Step) -> dict[str, Array]:
+def _counts_by_mixture(step: Step) -> dict[str, Array]:
     """How often each expert was chosen, by the name of the probe that has their sum."""
     counts = {}
     for name in (x for x in step.scalars if x.startswith(names.EXPERT_CHOICES)):
@@ -108,7 +120,7 @@ class RouterCollapse(NetworkRule):
         self._mixtures: dict[str, _Mixture] = {}
 
     def observe(self, step: Step) -> Iterator[Finding]:
-        found = counts_by_mixture(step) if is_training(step) else {}
+        found = _counts_by_mixture(step) if is_training(step) else {}
         if not found:
             return
         course, place = self._course, place_of(step)

@@ -35,6 +35,7 @@ class ParametersProbe(FedProbe):
 
     `optimized` are those that some optimizer holds; `with_gradient` those that got one.
     `spare` ones only make one of a module's several results, which the loss leaves aside.
+    `idle` ones belong to an expert that has had no token, which router_collapse judges.
     """
 
     def __init__(self) -> None:
@@ -51,14 +52,15 @@ class ParametersProbe(FedProbe):
         optimized: Iterable[str],
         with_gradient: Iterable[str],
         spare: Iterable[str] = (),
+        idle: Iterable[str] = (),
     ) -> None:
         self._optimized.update(optimized)
         self._reached.update(with_gradient)
-        trainable = list(trainable)
+        trainable, excused = list(trainable), self._reached.union(idle)
         state = {
             "frozen": list(frozen),
             "outside_optimizer": [name for name in trainable if name not in self._optimized],
-            "without_gradient": [name for name in trainable if name not in self._reached],
+            "without_gradient": [name for name in trainable if name not in excused],
         }
         if spare := list(spare):
             state["spare"] = spare

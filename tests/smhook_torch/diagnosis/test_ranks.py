@@ -18,13 +18,13 @@ PARTLY_HOOKED = ["stop_by_edits_that_come_apart", "hook_on_one_rank"]
 UNREPLAYABLE = {"sharded": "FSDP", "collective_in_forward": "communicates with other ranks"}
 
 
-def launch(folder, *scenarios):
+def launch(folder, *scenarios, module="tests.smhook_torch.diagnosis.ranks"):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command += ["-m", "tests.smhook_torch.diagnosis.ranks", str(folder), *scenarios]
+    command += ["-m", module, str(folder), *scenarios]
     root = Path(__file__).parents[3]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as job:
         try:

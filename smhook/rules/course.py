@@ -12,7 +12,7 @@ from smhook.rules.context import Context
 from smhook.values.step import Step
 
 _SPACING = 1.15  # between the ages of the looks that are kept
-_SETTLED = 100  # steps; in the first ones everything grows fast
+_SETTLED = 100  # steps
 _RUNAWAY_POWER = 3
 _BRISK_FALL, _NEXT_TO_NOTHING = 0.1, 0.02  # of the loss
 
@@ -34,13 +34,14 @@ class Course:
         self._peaks: dict[str, float] = {}
 
     def add(self, step: Step, values: Mapping[str, float]) -> None:
-        looks, peaks = self._looks, self._peaks
+        looks = self._looks
         if not looks:
             self._first_step = step.mode_step - 1
         self.age = step.mode_step - self._first_step
-        peaks.update({name: x for name, x in values.items() if x > peaks.get(name, 0)})
+        # A layer that has rested, as an expert may, has no past to be compared with.
+        peaks = self._peaks = {name: max(x, self._peaks.get(name, 0)) for name, x in values.items()}
         if not looks or self.age >= _SPACING * self._age_at(looks[-1]):
-            looks.append(Look(step.mode_step, self._context.level, dict(peaks)))
+            looks.append(Look(step.mode_step, self._context.level, peaks))
         while len(looks) > 1 and 2 * (self._age_at(looks[1]) - 1) <= self.age:
             looks.popleft()
 
@@ -50,14 +51,18 @@ class Course:
         return self._looks[0]
 
     def growth(self, name: str, value: float) -> float:
-        return value / self.before.peaks.get(name, value) if value > 0 else 0.0
+        return value / earlier if (earlier := self.before.peaks.get(name)) else 1.0
 
     def outgrows_the_run(self, name: str, value: float) -> bool:
         return self.growth(name, value) > self.age / self._age_at(self.before)
 
     def runs_away(self, name: str, value: float) -> bool:
-        bound = (self.age / self._age_at(self.before)) ** _RUNAWAY_POWER
-        return self.age >= _SETTLED and self.growth(name, value) >= bound
+        return self.growth(name, value) > (self.age / self._age_at(self.before)) ** _RUNAWAY_POWER
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether growth would be for nothing. Early on, and as the loss drops, all things grow."""
+        return self.age >= _SETTLED and not self.is_learning_fast
 
     @property
     def is_learning_fast(self) -> bool:

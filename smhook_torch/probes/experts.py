@@ -72,29 +72,34 @@ def _is_mixture(layer: Layer, count: int) -> bool:
     return False
 
 
-def passed_over(model: Model, reached: set[str], chosen: Mapping[str, set[int]]) -> Iterator[str]:
-    """The parameters that lack a gradient because their expert has had no token.
+class ListedExperts:
+    """The experts of a model that are modules. It goes by structure, so compiled ones count."""
 
-    Where the router is out of sight, it is enough that another expert has a gradient.
-    """
-    lacking = [x for x in model.parameters if x.name not in reached and x.tensor.requires_grad]
-    learning: set[Layer] = set()
-    for layer in (x.layer for x in model.parameters if x.name in reached) if lacking else ():
-        while layer not in learning:
-            learning.add(layer)
-            layer = _parent(layer)
-    idle: dict[Layer, set[Layer]] = {}
-    for variable in lacking if learning else ():
-        expert = variable.layer
-        while (holder := _parent(expert)) not in learning:
-            expert = holder
-        if holder not in idle:
-            experts, mixture = _listed(holder), _parent(holder)
-            busy = chosen.get(name_of(mixture), ())
-            experts = experts if experts and _is_mixture(mixture, len(experts)) else []
-            idle[holder] = {x for at, x in enumerate(experts) if at not in busy} - learning
-        if expert in idle[holder]:
-            yield variable.name
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        #: The layers that list them.
+        self.holders = [
+            layer
+            for layer in model.layers.values()
+            if layer.path and (experts := _listed(layer))
+            if _is_mixture(_parent(layer), len(experts))
+        ]
+        #: For each layer of an expert: its mixture's name, and the expert's number.
+        self._places = {
+            layer: (name_of(_parent(holder)), number)
+            for holder in self.holders
+            for number, expert in enumerate(_listed(holder))
+            for layer in _within(expert)
+        }
+
+    def passed_over(self, reached: set[str], chosen: Mapping[str, set[int]]) -> list[str]:
+        """The parameters of those that were never chosen and lack a gradient, unless all do."""
+        parameters = self._model.parameters if self._places else []
+        places = {x.name: self._places[x.layer] for x in parameters if x.layer in self._places}
+        busy = {place for name, place in places.items() if name in reached}
+        learning = {mixture for mixture, _ in busy}
+        busy.update((mixture, number) for mixture in chosen for number in chosen[mixture])
+        return [name for name, at in places.items() if at[0] in learning and at not in busy]
 
 
 def name_of(layer: Layer) -> str:

@@ -13,7 +13,7 @@ from smhook.adapter import Loaders, Mode, OpenStep
 from smhook.probes import LayerMode, Probes
 from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, Variable
-from smhook_torch.probes.experts import passed_over
+from smhook_torch.probes.experts import ListedExperts
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.steps.optimizers import parameters_of
@@ -31,6 +31,7 @@ class Loop(Observer):
         self._survey = survey
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
         self._learners: set[Model] = set()
+        self._experts: dict[Model, ListedExperts] = {}
         self._first_versions: dict[Variable, int] = {}
         self._loaders = Loaders(DataLoader, lambda x: (x.batch_sampler.batch_size, len(x.dataset)))
         self._reset()
@@ -181,14 +182,16 @@ class Loop(Observer):
             is_learner &= each.layer.model not in copies
             is_meant_to_learn = is_learner or (bool(optimizers) and id(tensor) in held)
             (trainable if tensor.requires_grad and is_meant_to_learn else frozen).append(name)
-        chosen = self._probes.routing.chosen
+        self._experts |= {x: ListedExperts(x) for x in self._learners - self._experts.keys()}
+        chosen, experts = self._probes.routing.chosen, self._experts.values()
         self._probes.parameters(
             step,
             trainable=trainable,
             frozen=frozen,
             optimized=[each.name for each in variables if id(each.tensor) in held],
             with_gradient=with_gradient,
-            idle=[x for model in self._learners for x in passed_over(model, with_gradient, chosen)],
+            experts=sorted(layer.path for each in experts for layer in each.holders),
+            idle=[name for each in experts for name in each.passed_over(with_gradient, chosen)],
             spare=[each.name for each in variables if id(each.tensor) in self._survey.spare],
         )
 

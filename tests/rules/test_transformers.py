@@ -70,7 +70,7 @@ def verdicts(run):
 
 @pytest.mark.parametrize("start", [0, 1030])
 def test_runaway_logits_are_named_within_two_looks_of_the_threshold(run, start):
-    crossing = next(step for step in range(2000) if runaway(step, start) >= 500)
+    crossing = next(step for step in range(2000) if runaway(step, start) >= 200)
     attending(run, crossing + 27, lambda step: runaway(step, start))
     (finding,) = run.live
     assert (finding.rule, finding.severity, finding.layer) == (RULES[0], "warning", "attn")

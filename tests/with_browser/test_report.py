@@ -17,6 +17,8 @@ from smhook.report.live import app
 from smhook.report.page import render
 from smhook.storage import open_store
 from tests.report.runs import HOSTILE, blocks, declare, falling, step, train, with_losses
+from tests.rules.helpers import Run
+from tests.rules.test_transformers import attending, routing, runaway
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
@@ -278,4 +280,34 @@ def test_a_nan_reaches_the_open_page_and_disturbs_nothing(page, server, out_dir)
     assert page.evaluate("changes") == 0
     server.shutdown()
     expect(page.locator("#trouble")).to_contain_text("out of date", timeout=60_000)
+    page.goto("about:blank")
+
+
+def test_attentions_series_are_its_evidence(report, out_dir):
+    attending(Run(out_dir), 400, runaway).hook.close()
+    page = report(out_dir)
+    expect(page.locator(".finding").first).to_contain_text("attention_collapse")
+    titles = ["Largest attention logit in attn", "Attention entropy (nats) in attn"]
+    expect(page.locator(".evidence h3")).to_have_text(titles)
+    (logits,), (entropy,) = (traces(page, f".evidence .figure >> nth={at}") for at in (0, 1))
+    assert logits["y"] == pytest.approx([runaway(x) for x in logits["x"]], 1e-3)
+    assert entropy["y"][0] > 1 > 0.1 > entropy["y"][-1]
+    axis = layout(page, ".evidence .figure")["yaxis"]
+    assert axis["type"] == "log" and 10 ** axis["range"][1] > logits["y"][-1]
+
+
+def test_experts_shares_reach_the_open_page(page, server, out_dir):
+    shares = [0, 0, 0.1, 0, 0, 0.1, 0.1, 0.1, 0.1, 0.1, 0.4]
+    run = routing(Run(out_dir), 200, lambda step: shares if step > 9 else [1 / 11] * 11)
+    run.hook.flush()
+    page.goto(f"http://127.0.0.1:{server.port}/")
+    page.click("#runs a")
+    title = page.locator(".evidence h3")
+    expect(title).to_have_text("Each expert's share of the tokens in moe", timeout=60_000)
+    heat, idle = traces(page, ".evidence .figure")
+    assert [row[-1] for row in heat["z"]] == pytest.approx(shares)
+    assert set(idle["y"]) == {0, 1, 3, 4}
+    routing(run, 1, lambda step: [1] + [0] * 10).hook.close()
+    latest = "document.querySelector('.evidence .plot')?.data?.[0].z[0].at(-1)"
+    page.wait_for_function(f"() => {latest} == 1")
     page.goto("about:blank")

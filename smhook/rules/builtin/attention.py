@@ -25,7 +25,7 @@ INSTABILITY = (
     *("all_zero", "loss_not_decreasing", "overtraining", "confusion"),
 )
 #: Shares of `threshold_logit`: worth more looks; worth a word; too much however slowly it came.
-_WATCHED, _HIGH, _HOPELESS = 1 / 25, 2, 20
+_WATCHED, _HIGH, _HOPELESS = 0.1, 5, 50
 _MANY_TIMES = 10
 _ONE_HOT = 0.05  # nats
 _FEWEST_LOOKS = 3
@@ -91,7 +91,7 @@ class AttentionCollapse(NetworkRule):
     Sound attention can be as sharp, but its logits level off once it is.
     """
 
-    threshold_logit: Amount = 500.0
+    threshold_logit: Amount = 200.0
     threshold_entropy: Share = 0.25
 
     needs = "`health` on three training steps of a PyTorch model with attention, not compiled"
@@ -146,7 +146,7 @@ class AttentionCollapse(NetworkRule):
         is_hopeless = self._is_sharp(layer, _HOPELESS)
         if not self._has_warned and (is_hopeless or is_rising):
             self.context.look_again(sight.step, WATCHFUL)
-        runs_away = course.runs_away(name, sight.logit) and not course.is_learning_fast
+        runs_away = course.runs_away(name, sight.logit) and course.is_steady
         return is_second_look and (is_hopeless or (runs_away and self._is_sharp(layer, 1)))
 
     def _is_sharp(self, layer: _Layer, times: float) -> bool:

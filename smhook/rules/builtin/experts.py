@@ -64,13 +64,6 @@ def _counts_by_mixture(step: Step) -> dict[str, Array]:
     return counts
 
 
-def beside_idle_experts(step: Step) -> tuple[str, ...]:
-    """How the layers' paths begin in mixtures where some expert got no token on this step."""
-    shares = (x for x, y in step.scalars.items() if y == 0 and x.startswith(names.EXPERT_SHARE))
-    infos = (step.infos[name] for name in shares)
-    return tuple({"" if x.layer == x.model else f"{x.layer}." for x in infos})
-
-
 class _Mixture:
     def __init__(self, experts: int) -> None:
         self.experts = experts

@@ -26,7 +26,7 @@ class ActivationGrowth(NetworkRule):
     Size alone says nothing: sound pretrained models have outputs in the thousands.
     """
 
-    threshold: Amount = 200.0
+    threshold: Amount = 100.0
 
     needs = "layers' outputs or their statistics on three training steps"
     explains = INSTABILITY
@@ -56,19 +56,17 @@ class ActivationGrowth(NetworkRule):
         self.skip_reason = None
         if not growing or course.is_solved:
             return None
-        if large_now := [name for name in growing if inner[name] >= self.threshold]:
-            self.skip_reason = f"no data: {large_now[0]} is large and growing as the run ends"
         self.context.look_again(step, WATCHFUL)
         # Larger inputs, or larger targets to reach, are a reason to grow.
         given, made = ([course.growth(*each) for each in end.items()] for end in ends)
         reason = max([*given, min(made, default=1.0)])
-        for name in growing if not course.is_learning_fast else ():
-            size = inner[name]
+        for name, size in zip(growing, map(inner.__getitem__, growing), strict=True):
             is_hidden = reason < math.sqrt(course.growth(name, size))
-            is_sure = name in earlier and size >= self.threshold and course.runs_away(name, size)
-            if is_hidden and is_sure:
-                self._has_warned = True
-                return self._describe(step, name, size)
+            if is_hidden and size >= self.threshold and course.runs_away(name, size):
+                self.skip_reason = f"no data: {name} is large and grows fast as the run ends"
+                if name in earlier and course.is_steady:
+                    self._has_warned = True
+                    return self._describe(step, name, size)
         return None
 
     def _describe(self, step: Step, name: str, size: float) -> Finding:

@@ -35,7 +35,8 @@ class ParametersProbe(FedProbe):
 
     `optimized` are those that some optimizer holds; `with_gradient` those that got one.
     `spare` ones only make one of a module's several results, which the loss leaves aside.
-    `idle` ones belong to an expert that has had no token, which router_collapse judges.
+    `experts` are the layers that list a mixture's experts, and `idle` are the parameters of those
+    that have had no token. Those are router_collapse's to judge.
     """
 
     def __init__(self) -> None:
@@ -52,6 +53,7 @@ class ParametersProbe(FedProbe):
         optimized: Iterable[str],
         with_gradient: Iterable[str],
         spare: Iterable[str] = (),
+        experts: Iterable[str] = (),
         idle: Iterable[str] = (),
     ) -> None:
         self._optimized.update(optimized)
@@ -64,6 +66,8 @@ class ParametersProbe(FedProbe):
         }
         if spare := list(spare):
             state["spare"] = spare
+        if experts := list(experts):
+            state["experts"] = experts
         self.note_change(step, names.PARAMETERS, **state)
 
 

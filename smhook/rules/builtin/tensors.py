@@ -1,11 +1,11 @@
 """Tensors that are all zero, never change, or vary too much or too little."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from smhook.rules.builtin.experts import beside_idle_experts
 from smhook.rules.builtin.gradients import gradients_of_matrices
 from smhook.rules.context import noted
 from smhook.rules.finding import Finding
@@ -43,6 +43,7 @@ class AllZero(_Selecting, PersistentRule):
     def start(self) -> None:
         super().start()
         self._is_at_the_source = self._has_seen_gradients = False
+        self._experts: list[str] = []
 
     def looks_needed(self) -> int:
         if self.is_narrowed:
@@ -53,6 +54,8 @@ class AllZero(_Selecting, PersistentRule):
         return self.is_narrowed or self._is_at_the_source
 
     def suspects(self, step: Step) -> dict[str, float] | None:
+        for state in noted(step, names.PARAMETERS):
+            self._experts = state.get("experts", [])
         table = self.context.table(step)
         largest = np.fmax(table.l2, table.abs_max)
         counted = np.minimum(np.fmax(table.zeros / table.size, 0), 1 - 1e-12)
@@ -62,9 +65,12 @@ class AllZero(_Selecting, PersistentRule):
         if not (shares[rows] >= 0).any() or step.scalars.get(names.UPDATE_SKIPPED):
             return None
         found = table.where(rows, is_zero[rows], shares[rows])
-        # An expert without tokens has no gradient, which router_collapse judges.
-        idle = beside_idle_experts(step) if found and not self.is_narrowed else ()
-        return {x: y for x, y in found.items() if not (step.infos[x].layer or "").startswith(idle)}
+        for holder in self._experts if found and not self.is_narrowed else ():
+            # An expert without tokens has no gradient, which is no fault while another has one.
+            gradients = table.layout.chosen((), rf"^gradient/.*_{re.escape(holder)}\.")
+            for row in gradients if not is_zero[gradients].all() else ():
+                found.pop(table.names[row], None)
+        return found
 
     def _watched(self, table: Table, is_zero: Array) -> Array:
         """The rows in which zeros are a fault, the nearest to its source first."""

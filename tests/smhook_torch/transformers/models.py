@@ -65,12 +65,8 @@ class Mixture(nn.Module):
 
     def __init__(self, width, count=8, choose=the_best, experts="listed"):
         super().__init__()
-        self.gate, self.count, self.choose, self.kind = (
-            nn.Linear(width, count),
-            count,
-            choose,
-            experts,
-        )
+        self.count, self.choose, self.kind = count, choose, experts
+        self.gate = nn.Linear(width, count)
         if experts == "stacked":
             self.experts = nn.Parameter(0.1 * torch.randn(count, width, width))
         else:
@@ -144,10 +140,10 @@ CASES = {
     "activations": (
         functools.partial(Model, normalised),
         {"steps": 230, "rate": runaway},
-        [("activation_growth", "blocks.0.feed.2")],
+        [("activation_growth", "blocks.0.attention.out")],
     ),
-    "router": (mixing, {"steps": 230, "rate": 0.02}, [("router_collapse", "blocks.0.feed")]),
-    "balanced": (mixing, {"steps": 230, "rate": 0.02, "balance": 0.1}, []),
+    "router": (mixing, {"steps": 230, "rate": 0.04}, [("router_collapse", "blocks.0.feed")]),
+    "balanced": (mixing, {"steps": 230, "rate": 0.04, "balance": 0.1}, []),
 }
 
 

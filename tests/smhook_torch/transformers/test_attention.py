@@ -188,7 +188,8 @@ def test_a_frozen_encoder_keeps_its_fused_path(out_dir, monkeypatch):
 
 def test_a_subclass_still_knows_the_function(out_dir):
     """This one compares by identity, and has no values to fall back on."""
-    layer, x = Attention(16, 4, with_mask(causal_lower_right(8, 8))), torch.randn(2, 8, 16)
+    layer, x = Imported(16, 4, None), torch.randn(2, 8, 16)
+    layer.attend = lambda *qkv: imported(*qkv, attn_mask=causal_lower_right(8, 8))
     expected = layer(x)
     with hooked(out_dir, layer):
         assert torch.equal(layer(x), expected)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from smhook.capture.looks import WATCHFUL
 from smhook.rules.context import Context
 from smhook.values.step import Step
 
@@ -71,6 +72,10 @@ class Course:
     @property
     def is_solved(self) -> bool:
         return 0 <= self._context.level < _NEXT_TO_NOTHING * self._context.untrained_loss
+
+    def keep_watch(self, step: Step, is_rising: bool) -> None:
+        """Early on, the usual looks are too far apart to see a runaway begin."""
+        self._context.look_again(step, WATCHFUL if is_rising else max(WATCHFUL, self.age // 4))
 
     def _age_at(self, look: Look) -> int:
         return look.step - self._first_step

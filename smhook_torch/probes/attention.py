@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,22 +49,22 @@ class Logits:
         length, (keys, width) = query.shape[-2], key.shape[-2:]
         if keys < 2 or not self._has_room(layer):
             return
+        if query.shape[:-2] != key.shape[:-2]:  # either may be broadcast
+            query = query.expand(*result.shape[:-1], width)
+            key = key.expand(*query.shape[:-3], *(1, *key.shape)[-min(query.dim(), 3) :])
         query, key = _by_head(query), _by_head(key)
-        examples, heads = _part_of(len(query), key.shape[1], keys * width)
-        group, rows = max(query.shape[1] // key.shape[1], 1), _spread(length, _ROWS)
-        chosen = (examples, slice(heads * group if key.shape[1] > 1 else None), rows)
-        queries, key = query[chosen].float(), key[examples if len(key) > 1 else 0, :heads].float()
-        with _in_single_precision(query.device.type):
-            if group > 1:  # these heads share their keys
-                grouped = queries.reshape(len(queries), -1, group * queries.shape[2], width)
-                logits = (grouped @ key.mT).view(*queries.shape[:3], keys)
-            else:
-                logits = queries @ key.mT
-        logits *= width**-0.5 if scale is None else scale
-        if is_causal:
-            logits.masked_fill_(_future(length, keys, logits.device), -torch.inf)
+        examples, heads = _part_of(*key.shape[:2], keys * width)
+        group = query.shape[1] // key.shape[1]  # of heads that share their keys
+        chosen = (examples, slice(heads * group), _spread(length, _ROWS))
+        queries, key = query[chosen], key[examples, :heads].flatten(0, 1).float()
+        grouped = queries.reshape(key.shape[0], -1, width).float()
+        bias = _bias(length, keys, group, is_causal, key.device)
+        with _in_single_precision(key.device.type):
+            scale = width**-0.5 if scale is None else scale
+            logits = torch.baddbmm(bias, grouped, key.mT, alpha=scale)
         if attn_mask is not None:
             mask = _by_head(attn_mask.expand(*result.shape[:-1], keys))[chosen]
+            logits = logits.view(mask.shape)
             logits = logits.where(mask, -torch.inf) if mask.dtype is torch.bool else logits + mask
         self._add(layer, logits)
 
@@ -138,13 +137,13 @@ def _spread(size: int, most: int) -> slice:
 
 
 @functools.lru_cache(maxsize=4)
-def _future(length: int, keys: int, device: torch.device) -> Tensor:
-    rows = torch.arange(length, device=device)[_spread(length, _ROWS), None]
-    return torch.arange(keys, device=device) > rows
+def _bias(length: int, keys: int, group: int, is_causal: bool, device: torch.device) -> Tensor:
+    """What to add to the sampled rows of a group of heads."""
+    rows = torch.arange(length, device=device)[_spread(length, _ROWS), None].repeat(group, 1)
+    is_hidden = (torch.arange(keys, device=device) > rows) & is_causal
+    return torch.where(is_hidden, -torch.inf, 0.0).float()
 
 
-@contextlib.contextmanager
-def _in_single_precision(device: str) -> Iterator[None]:
+def _in_single_precision(device: str) -> contextlib.AbstractContextManager[Any]:
     is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
-        yield
+    return torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext()

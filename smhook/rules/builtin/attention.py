@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smhook.capture.looks import WATCHFUL
 from smhook.capture.open_step import OpenStep
 from smhook.rules.context import is_training, place_of
 from smhook.rules.course import Course
@@ -137,15 +136,15 @@ class AttentionCollapse(NetworkRule):
             layer.first = sight
         course, is_high = self._course, sight.logit >= max(_WATCHED * limit, 2 * layer.first.logit)
         is_rising = course.outgrows_the_run(name, sight.logit)
+        is_hopeless = self._is_sharp(layer, _HOPELESS)
+        if is_high and not (self._has_warned or course.is_solved):
+            course.keep_watch(sight.step, is_rising or is_hopeless)
         if not (is_high and (is_rising or sight.logit >= limit)):
             layer.calm, layer.began = sight, None
             return False
         is_second_look, layer.began = layer.began is not None, layer.began or sight.step
         if course.is_solved:
             return False
-        is_hopeless = self._is_sharp(layer, _HOPELESS)
-        if not self._has_warned and (is_hopeless or is_rising):
-            self.context.look_again(sight.step, WATCHFUL)
         runs_away = course.runs_away(name, sight.logit) and course.is_steady
         return is_second_look and (is_hopeless or (runs_away and self._is_sharp(layer, 1)))
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from smhook.capture.looks import WATCHFUL
 from smhook.rules.builtin.attention import INSTABILITY
 from smhook.rules.context import is_training, place_of
 from smhook.rules.course import Course
@@ -15,7 +14,8 @@ from smhook.values.info import Kind
 from smhook.values.statistics import Array
 from smhook.values.step import Step
 
-_WATCHED = 1 / 20  # of `threshold`: worth more looks
+#: An output is worth more looks from this share of `threshold`, if it is so many times its first.
+_WATCHED, _GROWN = 0.03, 10
 _FEWEST_LOOKS = 3
 
 
@@ -35,6 +35,7 @@ class ActivationGrowth(NetworkRule):
         self._course = Course(self.context)
         #: The look since which each output has grown faster than the run's length.
         self._began: dict[str, Step] = {}
+        self._first: dict[str, float] = {}
         self._looks = 0
         self._has_warned = False
 
@@ -49,18 +50,20 @@ class ActivationGrowth(NetworkRule):
         self._looks += 1
         self.has_data = self._looks >= _FEWEST_LOOKS
         course.add(step, inner | ends[0] | ends[1])
-        large = (x for x, size in inner.items() if size >= _WATCHED * self.threshold)
-        growing = [x for x in large if course.outgrows_the_run(x, inner[x])]
+        large = {name: x for name, x in inner.items() if x >= _WATCHED * self.threshold}
+        growing = {name: x for name, x in large.items() if course.outgrows_the_run(name, x)}
         earlier, place = self._began, place_of(step)
         self._began = {name: earlier.get(name, place) for name in growing}
         self.skip_reason = None
-        if not growing or course.is_solved:
+        self._first = self._first or inner
+        has_grown = (x > _GROWN * self._first.get(name, x) for name, x in large.items())
+        if course.is_solved or not (growing or any(has_grown)):
             return None
-        self.context.look_again(step, WATCHFUL)
+        course.keep_watch(step, bool(growing))
         # Larger inputs, or larger targets to reach, are a reason to grow.
         given, made = ([course.growth(*each) for each in end.items()] for end in ends)
         reason = max([*given, min(made, default=1.0)])
-        for name, size in zip(growing, map(inner.__getitem__, growing), strict=True):
+        for name, size in growing.items():
             is_hidden = reason < math.sqrt(course.growth(name, size))
             if is_hidden and size >= self.threshold and course.runs_away(name, size):
                 self.skip_reason = f"no data: {name} is large and grows fast as the run ends"

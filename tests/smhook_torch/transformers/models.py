@@ -127,7 +127,10 @@ def runaway(step):
 
 def mixing():
     """FSDP needs a gradient for the same parameters on every rank."""
-    return Model(feed=functools.partial(Mixture, experts="always called"))
+    model = Model(feed=functools.partial(Mixture, experts="always called"))
+    model.symbols.reset_parameters()
+    model.places.reset_parameters()
+    return model
 
 
 #: How to make the model, how to train it, and the alarms.
@@ -142,8 +145,8 @@ CASES = {
         {"steps": 230, "rate": runaway},
         [("activation_growth", "blocks.0.attention.out")],
     ),
-    "router": (mixing, {"steps": 230, "rate": 0.04}, [("router_collapse", "blocks.0.feed")]),
-    "balanced": (mixing, {"steps": 230, "rate": 0.04, "balance": 0.1}, []),
+    "router": (mixing, {"steps": 230}, [("router_collapse", "blocks.0.feed")]),
+    "balanced": (mixing, {"steps": 230, "balance": 0.1}, []),
 }
 
 

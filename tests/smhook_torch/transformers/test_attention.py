@@ -93,6 +93,16 @@ def test_heads_that_share_their_keys(out_dir, key_heads):
     assert_recorded(out_dir, "Attention", logits_of(q, shared))
 
 
+@pytest.mark.parametrize("shared", [0, 1], ids=["queries", "keys"])
+def test_examples_that_share_their_queries_or_keys(out_dir, shared):
+    def narrowed(qkv):
+        return [x[:1] if at == shared else x for at, x in enumerate(qkv)]
+
+    layer, x = Attention(16, 4, lambda *qkv: fused(*narrowed(qkv))), 4 * torch.randn(2, 8, 16)
+    one_step(out_dir, layer, x)
+    assert_recorded(out_dir, "Attention", logits_of(*narrowed(layer.split(x))[:2]))
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_multihead_attention_over_padded_keys(out_dir, need_weights):
     layer = nn.MultiheadAttention(16, 2, bias=False, batch_first=True)
@@ -244,5 +254,5 @@ def test_measuring_reads_no_value():
     with Reads() as reads:
         logits.of_fused("fused", v, q, k, v, ~future(8), is_causal=True)
         logits.of_softmax("by hand", v, q @ k.mT, -1)
-        ((layers, rows),) = logits.take()
-    assert (reads.count, layers, rows.shape) == (0, ["fused", "by hand"], (2, 64, 3))
+        taken = [(layers, rows.shape) for layers, rows in logits.take()]
+    assert (reads.count, taken) == (0, [(["fused", "by hand"], (2, 64, 3))])

@@ -46,22 +46,18 @@ class Logits:
         **others: Any,
     ) -> None:
         """An ear for `scaled_dot_product_attention`, which never makes the logits whole."""
-        length, (keys, width) = query.shape[-2], key.shape[-2:]
+        keys, width = key.shape[-2:]
         if keys < 2 or not self._has_room(layer):
             return
         if query.shape[:-2] != key.shape[:-2]:  # either may be broadcast
             query = query.expand(*result.shape[:-1], width)
             key = key.expand(*query.shape[:-3], *(1, *key.shape)[-min(query.dim(), 3) :])
         query, key = _by_head(query), _by_head(key)
-        examples, heads = _part_of(*key.shape[:2], keys * width)
-        group = query.shape[1] // key.shape[1]  # of heads that share their keys
-        chosen = (examples, slice(heads * group), _spread(length, _ROWS))
-        queries, key = query[chosen], key[examples, :heads].flatten(0, 1).float()
-        grouped = queries.reshape(key.shape[0], -1, width).float()
-        bias = _bias(length, keys, group, is_causal, key.device)
+        chosen, of_keys, batch, bias = _plan(query.shape, key.shape, is_causal, key.device)
+        queries = query[chosen].reshape(batch, -1, width).float()
+        key = key[of_keys].reshape(batch, keys, width).float()
         with _in_single_precision(key.device.type):
-            scale = width**-0.5 if scale is None else scale
-            logits = torch.baddbmm(bias, grouped, key.mT, alpha=scale)
+            logits = bias.baddbmm(queries, key.mT, alpha=width**-0.5 if scale is None else scale)
         if attn_mask is not None:
             mask = _by_head(attn_mask.expand(*result.shape[:-1], keys))[chosen]
             logits = logits.view(mask.shape)
@@ -136,12 +132,18 @@ def _spread(size: int, most: int) -> slice:
     return slice(stride - 1, None, stride)
 
 
-@functools.lru_cache(maxsize=4)
-def _bias(length: int, keys: int, group: int, is_causal: bool, device: torch.device) -> Tensor:
-    """What to add to the sampled rows of a group of heads."""
-    rows = torch.arange(length, device=device)[_spread(length, _ROWS), None].repeat(group, 1)
-    is_hidden = (torch.arange(keys, device=device) > rows) & is_causal
-    return torch.where(is_hidden, -torch.inf, 0.0).float()
+@functools.lru_cache(maxsize=8)
+def _plan(
+    query: torch.Size, key: torch.Size, is_causal: bool, device: torch.device
+) -> tuple[tuple[slice, ...], tuple[slice, ...], int, Tensor]:
+    """The sample of the queries and of the keys, its number of matrices, and their causal bias."""
+    examples, heads = _part_of(key[0], key[1], key[2] * key[3])
+    group, rows = query[1] // key[1], _spread(query[2], _ROWS)  # a group of heads shares its keys
+    places = torch.arange(query[2], device=device)[rows, None].repeat(group, 1)
+    is_hidden = (torch.arange(key[2], device=device) > places) & is_causal
+    bias = torch.zeros_like(is_hidden, dtype=torch.float32).masked_fill_(is_hidden, -torch.inf)
+    batch = len(range(key[0])[examples]) * heads
+    return (examples, slice(heads * group), rows), (examples, slice(heads)), batch, bias
 
 
 def _in_single_precision(device: str) -> contextlib.AbstractContextManager[Any]:

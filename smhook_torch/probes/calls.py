@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import has_torch_function
@@ -48,7 +48,7 @@ class Calls:
     def listen(self) -> None:
         if self._version != self._model.version:
             self._version = self._model.version
-            self._layers = {id(x.module): x for x in self._model.layers.values()}
+            self._layers = {id(x.module): x for x in _with_parameters(self._model)}
         self._thread = get_ident()
         for patch in self._patches:
             patch.apply()
@@ -85,7 +85,7 @@ class Calls:
             return
         thread, self._thread = self._thread, None
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):
                 if _private.dispatch_modes():  # selective checkpointing counts operations
                     with _private.no_dispatch_modes():
                         ear(layer, result, *args, **kwargs)
@@ -98,11 +98,19 @@ class Calls:
         """The innermost that has parameters, since an `nn.Softmax` is only a part of one."""
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
-            if frame.f_code.co_name == _private.PLAIN_CALL:
-                module = frame.f_locals.get("self")
-                if isinstance(module, nn.Module) and next(module.parameters(), None) is not None:
-                    return self._layers.get(id(module))
+            is_call = frame.f_code.co_name == _private.PLAIN_CALL
+            if is_call and (layer := self._layers.get(id(frame.f_locals.get("self")))):
+                return layer
         return None
+
+
+def _with_parameters(model: Model) -> set[Layer]:
+    found: set[Layer] = set()
+    for layer in (each.layer for each in model.parameters):
+        while layer not in found:
+            found.add(layer)
+            layer = model.layers.get(layer.path.rpartition(".")[0], model.root)
+    return found
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

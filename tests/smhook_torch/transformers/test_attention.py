@@ -142,11 +142,11 @@ def test_logits_beyond_half_precision_are_measured_in_single(out_dir):
 
 
 def test_a_long_sequence_is_sampled(out_dir, monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_VALUES", 2 * 64 * 4)
+    monkeypatch.setattr(attention, "_MOST_VALUES", 2 * 72 * 4)
     monkeypatch.setattr(attention, "_FEW_VALUES", 1)
-    layer, x = Attention(16, 4, fused), 4 * torch.randn(3, 64, 16)
+    layer, x = Attention(16, 4, fused), 4 * torch.randn(3, 72, 16)
     one_step(out_dir, layer, x)
-    assert_recorded(out_dir, "Attention", logits_of(*layer.split(x)[:2])[2, :2, 7::8])
+    assert_recorded(out_dir, "Attention", logits_of(*layer.split(x)[:2])[2, :2, 8::9])
 
 
 def test_a_softmax_over_classes_is_no_attention(out_dir):

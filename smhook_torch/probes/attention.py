@@ -12,7 +12,7 @@ from torch import Tensor
 from smhook_torch.models.model import Layer
 
 _ROWS = 8  # queries, of each head and example
-_EXAMPLES = 4
+_EXAMPLES = 2
 #: More than one example is taken only within the first, and fewer than all heads beyond the second.
 _FEW_VALUES, _MOST_VALUES = 1 << 16, 1 << 22
 _CALLS_PER_LAYER = 4

@@ -137,7 +137,8 @@ def _shapes(module: nn.Module) -> list[torch.Size]:
 
 
 def _children(layer: Layer) -> list[Layer]:
-    paths = (f"{layer.path}.{key}".lstrip(".") for key in _private.children(layer.module))
+    children = _private.children(layer.module).items()  # a ScriptModule's has no __iter__
+    paths = (f"{layer.path}.{key}".lstrip(".") for key, _ in children)
     return [layer.model.layers[path] for path in paths if path in layer.model.layers]
 
 

@@ -4,6 +4,7 @@ Sound training makes weights, logits and activations grow about in proportion to
 slower. Measured against that length, a runaway looks the same in a run of any size.
 """
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -38,27 +39,27 @@ class Course:
         looks = self._looks
         if not looks:
             self._first_step = step.mode_step - 1
-        self.age = step.mode_step - self._first_step
+        self.age = max(step.mode_step - self._first_step, self.age)
         # A layer that has rested, as an expert may, has no past to be compared with.
         peaks = self._peaks = {name: max(x, self._peaks.get(name, 0)) for name, x in values.items()}
         if not looks or self.age >= _SPACING * self._age_at(looks[-1]):
             looks.append(Look(step.mode_step, self._context.level, peaks))
-        while len(looks) > 1 and 2 * (self._age_at(looks[1]) - 1) <= self.age:
+        while len(looks) > 1 and self._off_half(looks[1]) <= self._off_half(looks[0]):
             looks.popleft()
 
     @property
     def before(self) -> Look:
-        """The last look of the earlier half."""
+        """The look nearest to half-way."""
         return self._looks[0]
 
     def growth(self, name: str, value: float) -> float:
         return value / earlier if (earlier := self.before.peaks.get(name)) else 1.0
 
     def outgrows_the_run(self, name: str, value: float) -> bool:
-        return self.growth(name, value) > self.age / self._age_at(self.before)
+        return self.growth(name, value) > self._lengthening
 
     def runs_away(self, name: str, value: float) -> bool:
-        return self.growth(name, value) > (self.age / self._age_at(self.before)) ** _RUNAWAY_POWER
+        return self.growth(name, value) > self._lengthening**_RUNAWAY_POWER
 
     @property
     def is_steady(self) -> bool:
@@ -76,6 +77,14 @@ class Course:
     def keep_watch(self, step: Step, is_rising: bool) -> None:
         """Early on, the usual looks are too far apart to see a runaway begin."""
         self._context.look_again(step, WATCHFUL if is_rising else max(WATCHFUL, self.age // 4))
+
+    @property
+    def _lengthening(self) -> float:
+        return max(self.age / self._age_at(self.before), 2)
+
+    def _off_half(self, look: Look) -> float:
+        age = self._age_at(look)
+        return abs(math.log(2 * age / self.age)) if age < self.age else math.inf
 
     def _age_at(self, look: Look) -> int:
         return look.step - self._first_step

@@ -8,7 +8,6 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from threading import get_ident
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -119,12 +118,12 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _places_of(name: str, model: Model) -> Iterator[tuple[object, str]]:
-    """Where PyTorch has the function, and where the model's files have imported it."""
+    """Where PyTorch has the function, where the model's files import it, and layers keep it."""
     functions = {x: inspect.unwrap(getattr(x, name)) for x in _OWNERS if hasattr(x, name)}
     functions = {owner: x for owner, x in functions.items() if not inspect.isfunction(x)}
     yield from ((owner, name) for owner in functions)
     ids = set(map(id, functions.values()))
     kinds = {kind for layer in model.layers.values() for kind in type(layer.module).__mro__}
-    for file in {sys.modules.get(kind.__module__) for kind in kinds}:
-        if isinstance(file, ModuleType):
-            yield from ((file, alias) for alias, x in list(vars(file).items()) if id(x) in ids)
+    files = {sys.modules.get(kind.__module__) for kind in kinds} - {None}
+    for owner in (*files, *(layer.module for layer in model.layers.values())):
+        yield from ((owner, alias) for alias, x in list(vars(owner).items()) if id(x) in ids)

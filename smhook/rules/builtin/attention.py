@@ -121,11 +121,12 @@ class AttentionCollapse(NetworkRule):
             return
         for name, layer in self._layers.items():
             where = layer.first.step.infos[name].layer
+            is_rising = self._course.outgrows_the_run(name, layer.latest.logit)
             if layer.first.logit >= self.threshold_logit and layer.most_entropy < _ONE_HOT:
                 self.skip_reason = f"the attention of {where} was one-hot from the first step"
             elif self._is_sharp(layer, _HIGH):
                 yield self._describe(name, "info")
-            elif self._is_sharp(layer, 1) and self._course.runs_away(name, layer.latest.logit):
+            elif self._is_sharp(layer, 1) and is_rising:
                 self.skip_reason = f"no data: the logits of {where} rise fast as the run ends"
 
     def _has_collapsed(self, name: str, sight: _Sight) -> bool:

@@ -80,6 +80,14 @@ def test_the_largest_logit_and_the_entropy_are_true(out_dir, anywhere, way):
     assert wrapped_functions() == ORIGINALS
 
 
+def test_a_function_that_a_layer_keeps_is_seen(out_dir):
+    layer, x = Attention(16, 4, imported), 4 * torch.randn(2, 8, 16)
+    one_step(out_dir, layer, x)
+    q, k, _ = layer.split(x)
+    assert_recorded(out_dir, "Attention", q @ k.mT / 2)
+    assert layer.attend is imported
+
+
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_heads_that_share_their_keys(out_dir, key_heads):
     def grouped(q, k, v):

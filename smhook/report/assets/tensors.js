@@ -46,6 +46,7 @@ function chooseTensor(name, scroll) {
 const openEvidence = () => [...document.querySelectorAll(".evidence[open] [data-history]")];
 
 function showHistories() {
+  showMemory();
   for (const slot of openEvidence()) {
     const id = `evidence ${slot.closest("details").dataset.key}`, series = [Number(slot.dataset.series)];
     const names = shownWith(slot.dataset.history);

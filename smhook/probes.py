@@ -5,7 +5,8 @@ from typing import Any
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
-from smhook.rules.builtin import activations, classes, inputs, loop, losses, runs, trees
+from smhook.rules.builtin import activations, classes, experts, inputs, loop, losses, runs, trees
+from smhook.rules.builtin.attention import show_attention
 from smhook.rules.builtin.loop import LayerMode
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
@@ -37,6 +38,8 @@ class Probes(Listener):
     once, and read with the step's other values.
     """
 
+    attention = staticmethod(show_attention)
+
     def __init__(self, recorder: Recorder) -> None:
         self._declare = recorder.declare
         self.attempt_began()
@@ -51,6 +54,7 @@ class Probes(Listener):
         self.logits = loop.LogitsProbe()
         self.moving_loss = losses.MovingLossProbe()
         self.replicas = runs.ReplicasProbe()
+        self.routing = experts.RoutingProbe()
         self.trees = trees.TreesProbe()
         self.importance = trees.ImportanceProbe()
 

@@ -57,7 +57,7 @@ def batches() -> Any:
 
 @contextlib.contextmanager
 def prepared() -> Iterator[Callable[[Turns, bool], None]]:
-    import keras
+    from keras.callbacks import LambdaCallback
 
     import smhook_tf
 
@@ -69,7 +69,7 @@ def prepared() -> Iterator[Callable[[Turns, bool], None]]:
         model.fit(data.take(2), shuffle=False, verbose=0)
 
         def job(turns: Turns, is_hooked: bool) -> None:
-            turn = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: turns.each_step())
+            turn = LambdaCallback(on_train_batch_end=lambda batch, logs: turns.each_step())
             model.fit(data, shuffle=False, verbose=0, callbacks=[*[hook] * is_hooked, turn])
 
         yield job

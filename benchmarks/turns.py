@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -49,7 +50,8 @@ class Turns:
     def wait(self) -> None:
         if not self._other.poll(_PATIENCE_SECS):
             raise TimeoutError("the other process has stopped")
-        self._other.recv()
+        if failure := self._other.recv():
+            raise RuntimeError(f"the other process failed:\n{failure}")
 
     def per_step(self) -> Times:
         wall = time.perf_counter() - self._began.wall - self._waited
@@ -97,7 +99,7 @@ def _run_side(
     side: int, other: Connection, prepare: Prepare, repeats: int, steps_in_a_turn: int
 ) -> list[Times]:
     turns, times = Turns(other, steps_in_a_turn), []
-    with prepare() as job, _on_one_core():
+    with _telling_of_failure(other), prepare() as job, _on_one_core():
         # The first waits until the second is prepared, and the second for its first turn.
         turns.hand_over() if side else turns.wait()
         for number in range(repeats):
@@ -107,6 +109,15 @@ def _run_side(
             turns.hand_over()
         other.send(None)
     return times
+
+
+@contextmanager
+def _telling_of_failure(other: Connection) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        other.send(traceback.format_exc())
+        raise
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """What LightGBM tells of the model being trained, whether by `train` or by `cv`."""
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from lightgbm import Booster
 from smhook.adapter import Array
 from smhook.adapter.boosting import BoostedModel, Data, Node, Score, Tree
 
+_CHILDREN = re.compile(r"\nleft_child=(.*)\nright_child=(.*)")
 _OLD_CV = "cv_agg"  # before LightGBM 4.6, the name of every set in `cv`
 
 
@@ -79,8 +81,13 @@ class Ensemble(BoostedModel):
         }
 
     def latest_trees(self) -> list[Tree]:
-        trees = self._first.dump_model(1, self._held_before)["tree_info"]
-        return [_tree(tree["tree_structure"]) for tree in trees]
+        """The text has their shapes. The JSON takes five times as long, so is made on demand."""
+        first, text = self._held_before, self._first.model_to_string(1, self._held_before)
+        dump = functools.cache(lambda: self._first.dump_model(1, first)["tree_info"])
+        return [
+            Tree(_levels(*children), _nodes(dump, place))
+            for place, children in enumerate(_CHILDREN.findall(text))
+        ]
 
     def predictions(self, data: Data) -> Array:
         return self._predict(self._boosters, data.native[0])
@@ -98,17 +105,28 @@ class Ensemble(BoostedModel):
         return np.asarray(np.mean(each, axis=0))
 
 
-def _tree(root: dict[str, Any]) -> Tree:
-    """Nodes are numbered level by level."""
-    dumped, levels, left_of = [root], [[0]], {}
-    for level in levels:
-        first = len(dumped)
-        for node in (node for node in level if "left_child" in dumped[node]):
-            left_of[node] = len(dumped)
-            dumped += (dumped[node]["left_child"], dumped[node]["right_child"])
-        if len(dumped) > first:
-            levels.append(list(range(first, len(dumped))))
-    return Tree(levels, lambda node: _node(dumped[node], left_of.get(node)))
+def _levels(*children: str) -> list[list[int]]:
+    """Nodes are numbered level by level. In the text, a child below 0 is a leaf."""
+    sides = [[*map(int, side.split())] for side in children]
+    levels, splits = [[0]], [0] if sides[0] else []
+    while splits:
+        first = levels[-1][-1] + 1
+        levels.append(list(range(first, first + 2 * len(splits))))
+        splits = [side[split] for split in splits for side in sides if side[split] >= 0]
+    return levels
+
+
+def _nodes(dump: Callable[[], Any], place: int) -> Callable[[int], Node]:
+    @functools.cache
+    def read() -> list[Node]:
+        dumped, nodes = [dump()[place]["tree_structure"]], []
+        for node in dumped:
+            is_split = "left_child" in node
+            nodes.append(_node(node, len(dumped) if is_split else None))
+            dumped += (node["left_child"], node["right_child"]) if is_split else ()
+        return nodes
+
+    return lambda number: read()[number]
 
 
 def _node(node: dict[str, Any], left: int | None) -> Node:

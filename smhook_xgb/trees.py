@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 from xgboost import Booster
 
@@ -17,7 +18,7 @@ _NO_CHILD = -1
 
 class Dump:
     def __init__(self, booster: Booster) -> None:
-        dumped = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
+        dumped = _decode(booster.save_raw("json"))["learner"]["gradient_booster"]
         self._dumped = dumped.get("gbtree", dumped)["model"]["trees"]
         self.trees = [Tree(list(_levels(x)), functools.partial(_node, x)) for x in self._dumped]
 
@@ -29,6 +30,13 @@ class Dump:
             for node in itertools.chain(*tree.levels):
                 if left[node] != _NO_CHILD:
                     yield features[node], gains[node], covers[node]
+
+
+def _decode(text: bytearray) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # a NaN or an infinity, which only the slower reader takes
+        return json.loads(text)
 
 
 def _levels(tree: dict[str, Any]) -> Iterator[list[int]]:

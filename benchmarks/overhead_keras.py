@@ -62,15 +62,17 @@ def prepared() -> Iterator[Callable[[Turns, bool], None]]:
     import smhook_tf
 
     logging.disable(logging.WARNING)
-    data, model = batches(), conv_net()
+    # To the hook, a model that has trained without it would begin a new training.
+    data, plain, hooked = batches(), conv_net(), conv_net()
     with tempfile.TemporaryDirectory() as folder, smhook_tf.KerasHook(folder, strict=True) as hook:
         # These trace every graph.
-        model.fit(data.take(FIRST_STEPS), shuffle=False, verbose=0, callbacks=[hook])
-        model.fit(data.take(2), shuffle=False, verbose=0)
+        hooked.fit(data.take(FIRST_STEPS), shuffle=False, verbose=0, callbacks=[hook])
+        plain.fit(data.take(2), shuffle=False, verbose=0)
 
         def job(turns: Turns, is_hooked: bool) -> None:
             turn = LambdaCallback(on_train_batch_end=lambda batch, logs: turns.each_step())
-            model.fit(data, shuffle=False, verbose=0, callbacks=[*[hook] * is_hooked, turn])
+            model, callbacks = (hooked, [hook, turn]) if is_hooked else (plain, [turn])
+            model.fit(data, shuffle=False, verbose=0, callbacks=callbacks)
 
         yield job
 

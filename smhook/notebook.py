@@ -1,4 +1,4 @@
-"""Plain HTML tables, for how results display in a notebook. Every cell stays text."""
+"""Plain tables, for how results display in a notebook. Every cell stays text."""
 
 import html
 from collections.abc import Iterable, Sequence
@@ -13,8 +13,18 @@ def table(caption: str, headings: Sequence[str], rows: Iterable[Sequence[object]
     return f'<div class="tex2jax_ignore"><p><b>{_text(caption)}</b></p>{cells}</div>'
 
 
+def text_table(caption: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(map(printable, row)) for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join([*lines, caption])
+
+
 def _row(tag: str, cells: Sequence[object]) -> str:
-    inner = "".join(f'<{tag} style="text-align:left">{_text(cell)}</{tag}>' for cell in cells)
+    inner = "".join(
+        f'<{tag} style="text-align:left;white-space:pre-wrap">{_text(cell)}</{tag}>'
+        for cell in cells
+    )
     return f"<tr>{inner}</tr>"
 
 

@@ -1,19 +1,27 @@
 """How an adapter shows the rules what a step's tensors do not. docs/health.md is the guide."""
 
+import math
+import zlib
 from typing import Any
+
+import numpy as np
 
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.recorder import Recorder
+from smhook.model.mode import Mode
 from smhook.rules.builtin import activations, classes, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.loop import LayerMode
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
+from smhook.rules.confusion import MOST_CLASSES
+from smhook.rules.probe import on_host
 from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.names import ACTIVATIONS, Motion, Origin
 from smhook.values.samples import sample_batch, sample_rows, sample_units
 from smhook.values.spread import Jump
+from smhook.values.statistics import Array
 
 __all__ = [
     "ACTIVATIONS",
@@ -61,6 +69,21 @@ class Probes(Listener):
     def short_batch(self, step: OpenStep, share: float) -> None:
         """On any training step: its batch is only this share of the one before."""
         step.scalar(self._declare(names.SHORT_BATCH, Kind.SIGNAL), share)
+
+    def labels(self, step: OpenStep, labels: Any) -> None:
+        """What a training step's loss was given as the truth, for `diff` to compare."""
+
+        def note(sample: Array) -> None:
+            values = sample.astype(np.float64)
+            if (values == values.round()).all():
+                step.probe(names.LABELS, zlib.crc32(values.tobytes()))
+            else:  # a network may have made them, and then they differ by its rounding
+                step.probe(names.LABEL_SIZE, np.abs(values).mean())
+
+        shape = tuple(labels.shape)
+        if step.mode is Mode.TRAIN and shape and 0 not in shape:
+            is_narrow = math.prod(shape[1:]) <= MOST_CLASSES
+            on_host(step, [(sample_rows if is_narrow else sample_batch)(labels)], note)
 
     def stale_gradients(self, step: OpenStep, are_stale: bool) -> None:
         """Whether the step's backward pass added to gradients that an update had already used."""

@@ -78,6 +78,10 @@ class MXNetBackend(Backend):
     def detached(self, tensor: Any) -> Any:
         return tensor.detach()
 
+    def sample(self, tensor: Any) -> Any | None:
+        with unrecorded():
+            return super().sample(classic(tensor)) if tensor.stype == "default" else None
+
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
         measuring = [each.numbers for each in pending if isinstance(each, _Measuring)]
         on_host = iter(fetch_together(measuring))

@@ -63,6 +63,9 @@ class Health:
                 self._probes.batch(step, [classic(x) for x in inputs], rows, count=count)
 
     def after_loss(self, step: OpenStep, loss: gluon.loss.Loss, arguments: Sequence[Any]) -> None:
+        for labels in (x for x in leaves(arguments[1:2]) if x.stype == "default"):
+            with unrecorded():
+                self._probes.labels(step, classic(labels))
         if not isinstance(loss, _SOFTMAX_LOSS | _SIGMOID_LOSS) or len(arguments) < 2:
             return
         scores, labels = map(classic, arguments[:2])

@@ -4,6 +4,7 @@ import pytest
 
 import smhook
 from smhook.job import lifecycle
+from smhook.reader import step_axis
 
 pytest_plugins = ["tests.s3.fixtures"]
 
@@ -33,6 +34,12 @@ os.environ.update(
 @pytest.fixture
 def out_dir(tmp_path):
     return str(tmp_path / "run")
+
+
+@pytest.fixture(autouse=True)
+def reading_as_another_process(monkeypatch):
+    """Or no test could tell what a hook stores by itself: a reader here would make it flush."""
+    monkeypatch.setattr(step_axis, "own_writers", [])
 
 
 @pytest.fixture(autouse=True)

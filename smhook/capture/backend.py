@@ -8,7 +8,7 @@ import numpy as np
 
 from smhook.exceptions import UnsupportedTensor
 from smhook.format import dtypes
-from smhook.values import statistics
+from smhook.values import histograms, statistics
 from smhook.values.info import Spec
 from smhook.values.statistics import Array
 
@@ -66,6 +66,15 @@ class Backend(ABC):
         """A plain tensor that a probe can compute with, unseen by training."""
         return tensor
 
+    def flat(self, tensor: Any) -> Any | None:
+        """Its values in any order, as a vector that can be sliced. None if that would be costly."""
+        return self.detached(tensor).reshape(-1)
+
+    def sample(self, tensor: Any) -> Any | None:
+        """A few hundred of its values for a histogram, in a form that `snapshot` takes."""
+        flat = self.flat(tensor)
+        return None if flat is None else histograms.sample(flat, flat.shape[0])
+
 
 class NumpyBackend(Backend):
     """NumPy arrays, and whatever NumPy can convert."""
@@ -86,6 +95,9 @@ class NumpyBackend(Backend):
         if name is None:
             raise UnsupportedTensor(f"its dtype, {array.dtype}, has no stored form")
         return Spec(name, array.shape)
+
+    def flat(self, tensor: Any) -> Any | None:
+        return self.to_array(tensor).reshape(-1)
 
     def snapshot(self, tensors: Sequence[Any], allocate: Allocate) -> list[Any]:
         return [_copy(self.to_array(tensor), allocate) for tensor in tensors]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from smhook.capture.backend import Backend
 from smhook.capture.buffers import BufferPool
 from smhook.capture.events import Listeners
+from smhook.capture.histograms import Histograms
 from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep, Workspace
 from smhook.capture.reporter import Reporter
@@ -29,7 +30,9 @@ class Commits:
         #: Held while a step changes: another thread commits a finished step that is left open.
         self.lock = threading.RLock()
         self.buffers = BufferPool(reporter.settings.queue_bytes)
-        self.workspace = Workspace(reporter, backend, self.buffers, self.lock, self._stream)
+        self.workspace = Workspace(
+            reporter, backend, self.buffers, self.lock, self._stream, Histograms()
+        )
         #: Ended steps that the listeners have not seen, oldest first.
         self._late: deque[OpenStep] = deque()
         #: Ended steps that hold only timings. They go to the sink ahead of whatever is next.

@@ -12,11 +12,12 @@ import numpy as np
 from smhook.capture.backend import Backend, fresh_memory
 from smhook.capture.buffers import BufferPool
 from smhook.capture.catalog import Entry
+from smhook.capture.histograms import Histograms, samples_of
 from smhook.capture.plan import Plan, Scope
 from smhook.capture.reporter import Reporter
 from smhook.format import dtypes
 from smhook.model.mode import Mode
-from smhook.values import statistics
+from smhook.values import histograms, statistics
 from smhook.values.info import FLOAT, NUMBER_KINDS, Kind, Spec
 from smhook.values.names import LOSS
 from smhook.values.statistics import Array, Floats
@@ -44,6 +45,7 @@ class Workspace(NamedTuple):
     lock: threading.RLock
     #: Sends a step's data so far to the writer, to make room for more.
     stream: Callable[["OpenStep"], None]
+    histograms: Histograms
 
 
 class OpenStep:
@@ -102,6 +104,8 @@ class OpenStep:
         with self._workspace.lock:
             for columns, items in reduced.items():
                 self._attempt(self._reduce, items, backend, columns)
+                if self.plan.health_due:
+                    self._keep_histograms(items, backend)
             if whole:
                 self._snapshot_within_bound(whole, backend)
             if self.finished_at is not None:
@@ -287,6 +291,23 @@ class OpenStep:
         pending = backend.reduce([tensor for _, tensor, _ in items], measured)
         deliver = self._block_maker(items, measured, columns)
         self._pending.setdefault(backend, []).append((pending, deliver))
+
+    def _keep_histograms(self, items: list[_Item], backend: Backend) -> None:
+        workspace = self._workspace
+        is_last_look = self.ended_at is not None
+        place = workspace.reporter.attempt, self.mode, self.mode_step
+        if not (is_last_look or workspace.histograms.is_due(*place)):
+            return
+        try:
+            samples = samples_of(items, self.plan, backend)
+            if names := list(samples):
+
+                def note(*arrays: Array) -> None:
+                    self.note(histograms.NOTE, **histograms.to_note(names, arrays))
+
+                self.on_host(list(samples.values()), note, backend)
+        except Exception as error:
+            workspace.reporter.failed_in_background("taking histograms", error)
 
     def _block_maker(
         self, items: list[_Item], measured: tuple[str, ...], columns: tuple[str, ...]

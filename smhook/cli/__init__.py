@@ -12,7 +12,7 @@ from smhook._version import __version__
 from smhook.exceptions import SMHookError
 
 COMMANDS = (
-    *("run", "inspect", "check", "report", "serve"),
+    *("run", "inspect", "check", "layers", "report", "serve"),
     *("profile", "diff", "export", "verify", "sync"),
 )
 

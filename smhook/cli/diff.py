@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from smhook.cli.output import JsonOption, print_json, print_table, say, with_progress
-from smhook.difference import Comparison, diff
+from smhook.difference import Comparison, Difference, diff
 from smhook.exceptions import ConfigError
 from smhook.reader.trial import create_trial
 
@@ -35,7 +35,7 @@ def command(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the first step and tensor at which two runs, or two workers, part.
+    """Find where two runs or two workers part, what differs most, and what was changed.
 
     Tensors are compared whole where both sides have them, and else by their statistics. The
     exit status is 1 if any differ.
@@ -65,18 +65,29 @@ def command(
 
 
 def _print(result: Comparison) -> None:
-    first = result.first
-    if first is None:
+    if result.first is None:
         counts = f"{result.tensors_compared} tensors over {result.steps_compared} steps"
         say(f"No difference in {counts}.", "green")
+    elif result.start_apart:
+        _print_verdict(result)
+        _print_first(result.first, "")
     else:
-        layer = f", layer {first.layer}" if first.layer else ""
-        say(f"First difference: {first.mode} step {first.step}, {first.tensor}{layer}", "bold red")
-        say(f"  {first.message}")
+        _print_first(result.first, "bold red")
         say(f"Earlier steps that agree: {result.steps_compared - 1}")
-    if later := result.differences[1:]:
-        say(f"Also different at that step, in execution order: {len(later)}")
-        print_table(("tensor", "difference"), ((x.tensor, x.message) for x in later[:_MOST_LISTED]))
+        if later := result.differences[1:]:
+            say(f"Also different at that step, in execution order: {len(later)}")
+            rows = ((x.tensor, x.message) for x in later[:_MOST_LISTED])
+            print_table(("tensor", "difference"), rows)
+    if large := [each for each in result.effects if each.size > 1]:
+        say()
+        say(f"Beyond what seeds do, the largest first: {len(large)}", "bold")
+        rows = ((x.tensor, f"{x.size:.1f}: {x.message}") for x in large[:_MOST_LISTED])
+        print_table(("tensor", "effect"), rows)
+    if result.changes:
+        say()
+        say("The set-up differs", "bold")
+        changed = ((*x[:2], *("-" if y is None else y for y in x.values)) for x in result.changes)
+        print_table(("in", "name", "A", "B"), changed)
     for side, names, steps in (
         ("A", result.only_in_a, result.steps_only_in_a),
         ("B", result.only_in_b, result.steps_only_in_b),
@@ -86,3 +97,24 @@ def _print(result: Comparison) -> None:
             say(f"Tensors only in {side}: {', '.join(names[:_MOST_LISTED])}{more}")
         if steps:
             say(f"Steps only in {side}: {steps}")
+
+
+def _print_verdict(result: Comparison) -> None:
+    """Runs that start apart differ in everything, so their first difference says little."""
+    if not result.effects:
+        say("The runs start apart, and share too few steps to weigh the effect.", "bold")
+        return
+    top = result.effects[0]
+    if result.like_seeds:
+        say("The runs differ only as two seeds do.", "bold green")
+    elif top.size > 1:
+        say(f"The runs differ by more than two seeds do, most in {top.tensor}.", "bold red")
+    else:
+        say("The runs have other settings or layers, with no more effect than a seed.", "bold")
+    say(f"  The largest effect is in {top.tensor}: {top.message}")
+
+
+def _print_first(first: Difference, style: str) -> None:
+    layer = f", layer {first.layer}" if first.layer else ""
+    say(f"First difference: {first.mode} step {first.step}, {first.tensor}{layer}", style)
+    say(f"  {first.message}")

@@ -5,6 +5,7 @@ import csv
 import functools
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import IO, Annotated
 
 import typer
@@ -18,10 +19,12 @@ from smhook.cli.output import (
     say,
     with_progress,
 )
+from smhook.config import checks
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode
 from smhook.reader import tabular
 from smhook.reader.trial import Trial, create_trial
+from smhook.rules import check
 from smhook.storage import LocalStore, open_store
 from smhook.values.info import TensorInfo
 from smhook.writer.destination import Destination
@@ -31,7 +34,11 @@ from smhook.writer.tensorboard import TensorBoardExport
 def command(
     run: RunArgument,
     tensorboard: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Write scalars and histograms here.")
+        str | None, typer.Option(metavar="DIR", help="Write curves, histograms and findings here.")
+    ] = None,
+    also: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Add every statistic of the tensors that match."),
     ] = None,
     csv_file: Annotated[
         str | None,
@@ -48,38 +55,40 @@ def command(
     """
     if tensorboard is None and csv_file is None:
         raise ConfigError("export needs --tensorboard DIR, --csv FILE or both.")
+    if also and tensorboard is None:
+        raise ConfigError("--also goes with --tensorboard. The table has every statistic.")
+    more = checks.patterns("--also", also)
     trial = create_trial(run, training=training)
     written: dict[str, object] = {}
     if tensorboard is not None:
-        written |= {"tensorboard": tensorboard, "steps": _to_tensorboard(trial, tensorboard)}
+        written |= {"tensorboard": tensorboard, "steps": _to_tensorboard(trial, tensorboard, more)}
     if csv_file == "-":
-        _write_csv(trial, sys.stdout)
-        return
-    if csv_file is not None:
+        written |= {"csv": csv_file, "rows": _write_csv(trial, sys.stdout)}
+    elif csv_file is not None:
         with open(csv_file, "w", encoding="utf-8", newline="") as file:
             written |= {"csv": csv_file, "rows": _write_csv(trial, file)}
-    if as_json:
-        print_json(written)
-        return
-    for place, unit in (("tensorboard", "steps"), ("csv", "rows")):
-        if place in written:
-            say(f"Wrote {written[unit]} {unit} to {written[place]}")
+    with contextlib.redirect_stdout(sys.stderr if csv_file == "-" else sys.stdout):
+        if as_json:
+            print_json(written)
+        for place, unit in () if as_json else (("tensorboard", "steps"), ("csv", "rows")):
+            if written.get(place, "-") != "-":
+                say(f"Wrote {written[unit]} {unit} to {written[place]}")
 
 
-def _to_tensorboard(trial: Trial, location: str) -> int:
+def _to_tensorboard(trial: Trial, location: str, more: Sequence[str]) -> int:
     store = open_store(location)
     store.check_writable()
     if isinstance(store, LocalStore):
-        return _export_steps(trial, store)
+        return _export_steps(trial, store, more)
     with tempfile.TemporaryDirectory() as folder:
         staged = LocalStore(folder)
-        count = _export_steps(trial, staged)
+        count = _export_steps(trial, staged, more)
         for path in staged.sizes(""):
             store.put(path, staged.read(path))
     return count
 
 
-def _export_steps(trial: Trial, folder: LocalStore) -> int:
+def _export_steps(trial: Trial, folder: LocalStore, more: Sequence[str]) -> int:
     declined = {name for name, each in trial.collections().items() if not each.save_histogram}
 
     def wants_histogram(info: TensorInfo) -> bool:
@@ -87,9 +96,12 @@ def _export_steps(trial: Trial, folder: LocalStore) -> int:
 
     total = len(trial.steps())
     with contextlib.closing(Destination(folder)) as destination:
-        export = TensorBoardExport(destination, "", wants_histogram, len(trial.workers()) > 1)
+        export = TensorBoardExport(destination, "", wants_histogram, len(trial.workers()) > 1, more)
         for step in with_progress(tabular.every_step(trial, Mode.GLOBAL), "Exporting", total):
             export.add(step)
+        export.finish()
+        for finding in check(trial._still_of(trial._run.name)).findings:
+            export.add_finding(finding.to_json())
     return total
 
 
@@ -100,7 +112,7 @@ def _write_csv(trial: Trial, file: IO[str]) -> int:
     for step in with_progress(
         tabular.every_step(trial, Mode.GLOBAL), "Exporting", len(trial.steps())
     ):
-        for row in tabular.rows_of(step):
+        for row in tabular.rows_of(step, trial.training):
             writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
             count += 1
     return count

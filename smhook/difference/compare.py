@@ -9,6 +9,7 @@ import numpy as np
 
 from smhook.values import statistics
 from smhook.values.info import UNKNOWN_SHAPE, Kind
+from smhook.values.names import FINGERPRINT, LABELS
 from smhook.values.statistics import Array
 from smhook.values.step import Step
 
@@ -19,6 +20,7 @@ _COUNTS = ("nans", "infs")
 _SPREADS: tuple[str, ...] = ("std", "variance", "abs_std", "abs_variance")
 #: No tolerance on the elements puts a bound on these.
 _UNBOUNDED = ("zeros", "prod", "abs_prod")
+_CHECKSUMS = {FINGERPRINT: "the batches differ", LABELS: "the labels differ"}
 
 
 class Mismatch(NamedTuple):
@@ -84,6 +86,8 @@ def compare(name: str, a: Side, b: Side, tolerance: Tolerance) -> Mismatch | boo
         return Mismatch("shape", *shapes, f"its shape is {shapes[0]} against {shapes[1]}")
     if name in a.step.scalars and a.step.scalars[name] == b.step.scalars.get(name):
         return True
+    if name in _CHECKSUMS:  # near ones are no more alike than far ones
+        return Mismatch("checksum", a.step.scalars[name], b.step.scalars[name], _CHECKSUMS[name])
     if a.is_whole(name) and b.is_whole(name):
         first, second = np.asarray(a.step.value(name)), np.asarray(b.step.value(name))
         return _compare_values(first, second, tolerance) or True
@@ -108,39 +112,40 @@ def _compare_statistics(
     if any(sampled) and (rtol or tolerance.atol):  # the samples may be of different elements
         left_out += statistics.ESTIMATED
     shared = [x for x in first_known if x in second_known and x not in left_out]
-    for column in shared:
-        x, y = first_known[column], second_known[column]
-        if _statistic_differs(column, first_known, second_known, sizes, rtol, tolerance.atol):
-            return Mismatch(column, x, y, f"its {column} is {x:.9g} against {y:.9g}")
-    return bool(shared)
+    gaps = {x: _gap(x, first_known, second_known, sizes, rtol, tolerance.atol) for x in shared}
+    if not any(gaps.values()):
+        return bool(shared)
+    column = max(gaps, key=gaps.__getitem__)
+    x, y = first_known[column], second_known[column]
+    return Mismatch(column, x, y, f"its {column} is {x:.9g} against {y:.9g}")
 
 
-def _statistic_differs(
+def _gap(
     column: str,
     a: Mapping[str, float],
     b: Mapping[str, float],
     sizes: list[int],
     rtol: float,
     atol: float,
-) -> bool:
-    """Whether the statistic moved further than elements within the tolerance could move it."""
+) -> float:
+    """How far the statistic moved, for its scale. 0 if elements within the tolerance could."""
     x, y = a[column], b[column]
     if x == y or (math.isnan(x) and math.isnan(y)):
-        return False
-    if column in _UNBOUNDED:
-        return rtol == atol == 0
+        return 0.0
+    if column in _UNBOUNDED and (rtol or atol):
+        return 0.0
     if column in _COUNTS or not (math.isfinite(x) and math.isfinite(y)):
-        return True
+        return math.inf
     plain, size = column.removeprefix("abs_"), max([*sizes, 1])
     if plain == "variance":
         x, y = math.sqrt(abs(x)), math.sqrt(abs(y))
     weight = {"sum": size, "l1": size, "l2": math.sqrt(size)}.get(plain, 1)
-    scale = max(abs(x), abs(y))
+    scale = max(abs(x), abs(y), size * (column == "zeros"))
     if sizes and plain in ("mean", "sum", "std", "variance"):
         # These can be near zero while the elements are not.
         norm = max(a.get("l2", 0.0), b.get("l2", 0.0))
         scale = max(scale, weight * norm / math.sqrt(size))
-    return abs(x - y) > weight * atol + rtol * scale
+    return abs(x - y) / scale if abs(x - y) > weight * atol + rtol * scale else 0.0
 
 
 def _compare_values(a: Array, b: Array, tolerance: Tolerance) -> Mismatch | None:

@@ -1,7 +1,9 @@
 """What `diff` finds."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from smhook.reader.setup import Change
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,29 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Effect:
+    """The statistic of a tensor that moved most, and the stretch of steps in which it did."""
+
+    tensor: str
+    kind: str
+    layer: str | None
+    statistic: str
+    mode: str
+    first_step: int
+    last_step: int
+    #: Each side's median over those steps.
+    a: float
+    b: float
+    #: The gap, in units of the most that a change of seed is taken to make.
+    size: float
+
+    @property
+    def message(self) -> str:
+        steps = f"{self.mode} steps {self.first_step} to {self.last_step}"
+        return f"its {self.statistic} is {self.a:.3g} against {self.b:.3g} over {steps}"
+
+
+@dataclass(frozen=True)
 class Comparison:
     #: All that differs at the first step where anything does, in execution order.
     differences: list[Difference]
@@ -34,6 +59,14 @@ class Comparison:
     only_in_b: list[str]
     steps_only_in_a: int
     steps_only_in_b: int
+    #: What differs in how the two were set up.
+    changes: list[Change] = field(default_factory=list)
+    #: Over all steps, the largest first. Empty if nothing differs.
+    effects: list[Effect] = field(default_factory=list)
+    #: Whether they part at once, in their initial weights or their batches, as two seeds do.
+    start_apart: bool = False
+    #: Whether that is all: no effect exceeds a seed's, and the settings and layers are the same.
+    like_seeds: bool = False
 
     @property
     def first(self) -> Difference | None:
@@ -45,4 +78,5 @@ class Comparison:
         return not self.differences
 
     def to_json(self) -> dict[str, Any]:
-        return {"same": self.same, "first": self.first and asdict(self.first), **asdict(self)}
+        first, changes = self.first and asdict(self.first), [x._asdict() for x in self.changes]
+        return {"same": self.same, "first": first, **asdict(self), "changes": changes}

@@ -4,15 +4,18 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from smhook.config import checks
 from smhook.difference.compare import Mismatch, Side, Tolerance, compare
+from smhook.difference.effects import effects
 from smhook.difference.result import Comparison, Difference
 from smhook.exceptions import ConfigError, SMHookError
 from smhook.model.mode import Mode, as_mode
+from smhook.reader import setup
 from smhook.reader.trial import Trial, create_trial
 from smhook.values.info import Kind, TensorInfo
-from smhook.values.names import LAST_LOOK
+from smhook.values.names import FINGERPRINT, LABEL_SIZE, LABELS, LAST_LOOK
 from smhook.values.step import Step
 
 Location = Trial | str | os.PathLike[str]
@@ -20,7 +23,8 @@ Location = Trial | str | os.PathLike[str]
 #: The order of things within a step. A step's weights are those that it began with.
 _PHASES = (
     (Kind.WEIGHT, Kind.BIAS, Kind.BUFFER),
-    (Kind.BATCH, Kind.LABEL),
+    (Kind.BATCH,),
+    (Kind.LABEL,),
     (Kind.INPUT, Kind.OUTPUT),
     (Kind.PREDICTION,),
     (Kind.LOSS,),
@@ -29,6 +33,11 @@ _PHASES = (
     (Kind.UPDATE, Kind.OPTIMIZER),
 )
 _PHASE_OF = {kind: phase for phase, kinds in enumerate(_PHASES) for kind in kinds}
+_OF_PARAMETERS = (Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT, Kind.UPDATE)
+#: What a seed decides. Labels that differ on the same batch were changed by something else.
+_DRAWN = (Kind.WEIGHT, Kind.BIAS, Kind.BATCH)
+#: What these probes stand for.
+_KIND_OF = {FINGERPRINT: Kind.BATCH, LABELS: Kind.LABEL, LABEL_SIZE: Kind.LABEL}
 #: What data-parallel workers have in common. The rest follows each worker's own batch.
 _REPLICATED = {Kind.WEIGHT, Kind.BIAS, Kind.GRADIENT, Kind.UPDATE, Kind.OPTIMIZER, Kind.CUSTOM}
 
@@ -50,7 +59,7 @@ def diff(
     kinds: Iterable[Kind | str] | None = None,
     progress: Callable[[Iterator[Step], int], Iterable[Step]] | None = None,
 ) -> Comparison:
-    """The first step, and the tensors in execution order, at which two runs differ.
+    """Where two runs first differ, what differs most over all steps, and how their set-ups do.
 
     Without `b`, two workers of `a` are compared: the first two, unless they are named.
     `mode`, `regex` and `kinds` narrow what is compared. `progress` may wrap the steps of `a`,
@@ -101,10 +110,28 @@ def diff(
         lacking = "saved values of the same tensor at no step" if names else "share no tensor"
         raise NothingToCompare(f"Nothing to compare: {first.path} and {second.path} {lacking}.")
     saved = [partner.keys(trial, mode) for trial in (first, second)]
-    return Comparison(
-        *(differences, steps_compared, len(compared)),
-        *(sorted(infos[0].keys() - infos[1].keys()), sorted(infos[1].keys() - infos[0].keys())),
+    only = sorted(infos[0].keys() - infos[1].keys()), sorted(infos[1].keys() - infos[0].keys())
+    result = Comparison(
+        *(differences, steps_compared, len(compared), *only),
         *(len(saved[0] - saved[1]), len(saved[1] - saved[0])),
+        setup.changes([first.setup(), second.setup()]),
+    )
+    if result.first is None:
+        return result
+    has_modes = mode is Mode.GLOBAL and first.modes() and second.modes()
+    sources = (first._timeline, worker_a), (second._timeline, worker_b)
+    found = effects(*sources, [infos[0][x] for x in names], first.modes() if has_modes else [mode])
+    start_apart = result.first.step == 0 and not are_replicas and result.first.kind in _DRAWN
+    has_other_parts = any(
+        (infos[0] | infos[1])[x].kind in _OF_PARAMETERS for x in only[0] + only[1]
+    )
+    has_other_parts |= any(
+        each.what == "shape" and each.kind in _OF_PARAMETERS for each in differences
+    )
+    has_other_settings = any(change.section == setup.SETTINGS for change in result.changes)
+    is_small = bool(found) and found[0].size <= 1 and not (has_other_parts or has_other_settings)
+    return replace(
+        result, effects=found, start_apart=start_apart, like_seeds=start_apart and is_small
     )
 
 
@@ -174,11 +201,13 @@ def _select(
 
 def _place(info: TensorInfo) -> tuple[int, bool, int, bool]:
     order = info.order or 0
-    phase = _PHASE_OF.get(info.kind, len(_PHASES))
+    phase = _PHASE_OF.get(_KIND_OF.get(info.name, info.kind), len(_PHASES))
     backwards = info.kind is Kind.GRADIENT
     return phase, info.order is None, -order if backwards else order, info.kind is Kind.OUTPUT
 
 
 def _difference(step: Step, info: TensorInfo, mismatch: Mismatch) -> Difference:
     where = step.mode.name, step.mode_step, step.global_step
-    return Difference(*where, info.name, info.kind.value, info.layer, *mismatch)
+    return Difference(
+        *where, info.name, _KIND_OF.get(info.name, info.kind).value, info.layer, *mismatch
+    )

@@ -61,6 +61,7 @@ class Attempt:
         self._worker = worker
         self._framework = framework
         self._store = open_store(settings.out_dir)
+        self.url = self._store.url
         self._training = training
         self._has_replicas = has_replicas
         self._joining: joining.Joining | None = None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from smhook._messages import log
 from smhook.cluster import ray
 from smhook.job import ending, sigterm
+from smhook.reader import step_axis
 
 H = TypeVar("H")
 
@@ -60,6 +61,14 @@ def _close_all() -> None:
             log.error("smhook: closing %s failed: %s", hook.out_dir, failure)
     while error is not None and exit_watchers:
         exit_watchers.pop()(error)
+
+
+def _show_to_reader(url: str) -> None:
+    for hook in list(_open_hooks):
+        hook._show_to_reader(url)
+
+
+step_axis.own_writers.append(_show_to_reader)
 
 
 def _leave_hooks_to_parent() -> None:

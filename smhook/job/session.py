@@ -40,6 +40,8 @@ from smhook.values.position import Position
 
 H = TypeVar("H", bound="Session")
 
+_READER_WAITS_SECS = 30.0
+
 
 class Session:
     """The part of BaseHook that knows no tensor."""
@@ -79,6 +81,8 @@ class Session:
         #: Whether all that earlier attempts finished is in the store.
         self._is_whole = True
         self._thread = threading.current_thread()
+        #: Where the job was when a reader in this process last looked.
+        self._shown: object = None
         self._once_held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _add_listeners(self) -> None:
@@ -173,6 +177,17 @@ class Session:
             stored = not commit.is_alive() and self._attempt.flush(left)
         self.recorder.raise_stored_failure()
         return stored and self._is_whole
+
+    def _show_to_reader(self, url: str) -> None:
+        """A reader in the training thread, as in a notebook, sees every step that has finished."""
+        recorder, thread = self.recorder, self._thread
+        if self._attempt is None or self._attempt.url != url:
+            return
+        is_between_calls = thread is threading.current_thread() and not recorder.own_since
+        state = recorder.position, recorder.own_seconds
+        if state != self._shown and (is_between_calls or not thread.is_alive()):
+            self._shown = state
+            self.flush(_READER_WAITS_SECS)
 
     def close(self) -> None:
         """Commit the open step, write everything and detach. Later calls do nothing."""

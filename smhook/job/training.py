@@ -11,10 +11,10 @@ from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Scope
 from smhook.capture.recorder import Recorder
-from smhook.job import trail
+from smhook.job import environment, trail
 from smhook.job.trail import Sample, Trail
 from smhook.model.mode import Mode
-from smhook.reader.trainings import HYPERPARAMETERS
+from smhook.reader.trainings import ENVIRONMENT, HYPERPARAMETERS
 from smhook.values.statistics import Array, Floats
 
 #: A sample follows the last after this share of the steps so far, and at the latest after so many.
@@ -40,6 +40,10 @@ class Trainee:
 
     def hyperparameters(self) -> Mapping[str, object]:
         """What may tell this training from the others of a sweep."""
+        return {}
+
+    def runtime(self) -> Mapping[str, object]:
+        """Its devices, and what else of the framework's state changes a result, as JSON data."""
         return {}
 
 
@@ -98,6 +102,9 @@ class Training(Listener):
         self._is_described = False
         if self._first_step is None:
             self._first_step = self._recorder.position.trained
+        if self._recorder.scope is Scope.ALL:
+            runtime = {"workers": self._recorder.worker.world_size, **self.trainee.runtime()}
+            self._recorder.store_note(ENVIRONMENT, **environment.describe(runtime))
 
     def step_began(self, step: OpenStep) -> None:
         if step.mode_step < self._next_sample or step.mode is not Mode.TRAIN:

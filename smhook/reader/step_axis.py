@@ -2,7 +2,7 @@
 
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 
@@ -27,6 +27,14 @@ from smhook.values.statistics import Floats
 from smhook.values.step import Note, Step
 
 DEFAULT_WAIT_SECS = 600.0
+
+#: Each is given a run's URL before it is read, so that this process's hooks can store their steps.
+own_writers: list[Callable[[str], None]] = []
+
+
+def catch_up_with(url: str) -> None:
+    for writer in own_writers:
+        writer(url)
 
 
 class StepState(Enum):
@@ -75,6 +83,7 @@ class StepAxis:
 
     def refresh(self) -> bool:
         """Look at the store again, and return whether anything is new."""
+        catch_up_with(self.path)
         # Asked first: a process that is dead now has written all that the listing will show.
         had_ended = self._timeline.has_ended()
         changed = self._run.refresh()

@@ -13,6 +13,7 @@ from smhook.exceptions import DamagedData
 from smhook.format import dtypes
 from smhook.model.mode import Mode
 from smhook.reader import query
+from smhook.reader.setup import setup_of
 from smhook.reader.timeline import Timeline
 from smhook.reader.trial import Trial
 from smhook.values.info import UNKNOWN_SHAPE, Spec, TensorInfo
@@ -49,6 +50,7 @@ def summarize(trial: Trial) -> dict[str, Any]:
         "training_count": len(trial._run.trainings),
         "attempts": [asdict(attempt) for attempt in trial.attempts()],
         "workers": trial.workers(),
+        "setup": setup_of(timeline),
         "steps": {
             mode: {"count": len(steps), "first": steps[0], "last": steps[-1]}
             for mode, steps in by_mode.items()

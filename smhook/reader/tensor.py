@@ -1,6 +1,6 @@
 """One tensor across a run's steps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smhook._messages import nearest
 from smhook.exceptions import ShapeUnavailableForStep, TensorUnavailableForStep
@@ -11,10 +11,11 @@ from smhook.reader.listing import HEALTH_HINT
 from smhook.reader.step_axis import StepAxis
 from smhook.reader.steps import read_steps
 from smhook.reader.timeline import View
-from smhook.values import statistics
+from smhook.values import histograms, statistics
+from smhook.values.histograms import Histogram
 from smhook.values.info import UNKNOWN_SHAPE, TensorInfo
 from smhook.values.statistics import Array, Floats
-from smhook.values.step import Step
+from smhook.values.step import Note, Step
 
 
 class Series(NamedTuple):
@@ -149,6 +150,30 @@ class Tensor:
         """One statistic at every step that has it. For a scalar, "mean" is its value."""
         steps, values = self._trial.table([self.name], [statistic], mode, worker)
         return Series(steps, values[:, 0, 0])
+
+    def histograms(
+        self, mode: Mode = Mode.GLOBAL, worker: str | None = None
+    ) -> dict[int, Histogram]:
+        """By step, each of a sample: those that `health` kept, and where the tensor is whole."""
+        timeline, mode = self._trial._current(), as_mode(mode)
+        views = query.views_of(timeline, worker)
+        notes = [note for view in reversed(views) for note in view.notes]  # the chief's last
+        holds = query.steps_with(timeline, {self.name}, worker) & timeline.in_mode(mode)
+        for step in query.steps(timeline, timeline.global_steps[holds], worker):
+            if self.name in step.tensors and statistics.has_statistics(step.specs[self.name].dtype):
+                flat = step.tensors[self.name].real.reshape(-1)
+                for sample in [histograms.sample(flat, flat.size)] if flat.size else ():
+                    data = histograms.to_note([self.name], [sample])
+                    notes.append(Note(histograms.NOTE, data, step.global_step))
+        found = {x.global_step: each for x, _, each in histograms.from_notes(notes, self.name)}
+        steps = zip(timeline.numbers(mode)[holds], timeline.global_steps[holds], strict=True)
+        return {int(number): found[at] for number, at in steps if at in found}
+
+    def plot(self, statistic: str | None = None) -> Any:
+        """A plotly figure over the training's steps: of one statistic, or of "histogram"."""
+        from smhook.report.figures import plot_tensor
+
+        return plot_tensor(self, statistic)
 
     def _stored(self, step: Step) -> dict[str, float]:
         stored: dict[str, float] = {}

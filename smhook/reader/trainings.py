@@ -7,7 +7,7 @@ from typing import Any
 from smhook.cluster.process import this_launch
 from smhook.reader.journal import Journal
 
-HYPERPARAMETERS = "hyperparameters"
+HYPERPARAMETERS, ENVIRONMENT = "hyperparameters", "environment"
 
 
 @dataclass(frozen=True)

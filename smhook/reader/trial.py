@@ -20,7 +20,8 @@ from smhook.model.mode import Mode, as_mode
 from smhook.reader import query, tabular
 from smhook.reader.collections import stored_collections
 from smhook.reader.run import Run
-from smhook.reader.step_axis import StepAxis, polls
+from smhook.reader.setup import Setup, setup_of
+from smhook.reader.step_axis import StepAxis, catch_up_with, polls
 from smhook.reader.tensor import Tensor
 from smhook.storage import open_store
 from smhook.values.info import Kind, TensorInfo
@@ -28,6 +29,9 @@ from smhook.values.statistics import Array
 
 if TYPE_CHECKING:
     import pandas
+
+    from smhook.report.figures import Report
+    from smhook.report.layers import Layers
 
 _MOST_ROWS_SHOWN = 30
 
@@ -58,6 +62,7 @@ def create_trial(
     if range_steps is not None and not _is_range(range_steps):
         raise ConfigError(f"range_steps must be a pair such as (100, 200), not {range_steps!r}.")
     store = open_store(path)
+    catch_up_with(store.url)
     for is_last_try in polls(timeout):
         try:
             run = Run(store, attempt, range_steps, training)
@@ -201,5 +206,33 @@ class Trial(StepAxis):
             import pandas
         except ImportError:
             raise ImportError(install_hint("pandas", "pandas")) from None
-        rows = [row for step in steps for row in tabular.rows_of(step) if row[5] in names]
+        training = self.training
+        rows = [row for step in steps for row in tabular.rows_of(step, training) if row[5] in names]
         return pandas.DataFrame(rows, columns=list(tabular.COLUMNS))
+
+    def setup(self) -> Setup:
+        """The training's settings, command, git commit, files, versions and hardware."""
+        return setup_of(self._current())
+
+    # These are short cuts to `smhook.report`, which a job that only records never loads.
+
+    def layers(self, depth: int | None = None, regex: str | None = None) -> "Layers":
+        """Each layer's gradient, update ratio, growth, dead units and trend, at the last look.
+
+        It shows `depth` levels of the model's tree, by default as many as fit on a screen.
+        """
+        from smhook.report.layers import layers
+
+        return layers(self, depth, regex)
+
+    def plot(self, regex: str | Sequence[str] | None = None) -> Any:
+        """A plotly figure of the losses, metrics and scalars, or of the tensors that match."""
+        from smhook.report.figures import plot_trial
+
+        return plot_trial(self, regex)
+
+    def report(self, height: int = 800) -> "Report":
+        """The page of `smhook report`, which a notebook shows in a frame of so many pixels."""
+        from smhook.report.figures import report
+
+        return report(self, height)

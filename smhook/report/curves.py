@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from smhook.model.mode import Mode
+from smhook.reader import tables
+from smhook.reader.journal import Integers
 from smhook.reader.timeline import Timeline
-from smhook.report import numbers
 from smhook.report.axis import Axis, firsts, means
 from smhook.report.thinning import pack, points_to_keep
 from smhook.values.info import Kind, TensorInfo
+from smhook.values.statistics import Floats
 
 CHARTED = (Kind.LOSS, Kind.METRIC, Kind.SIGNAL, Kind.SCALAR)
 _NUMBERS_AT_ONCE = 4_000_000
@@ -37,7 +40,14 @@ def charts(infos: Sequence[TensorInfo]) -> Iterator[dict[str, Any]]:
 
 
 def curves(axis: Axis, names: Sequence[str], points: int) -> Iterator[dict[str, Any]]:
-    """A thinned curve for each name and mode. A tensor or an evaluation gives its mean."""
+    for name, mode, steps, values in points_of(axis, names, points):
+        yield {"name": name, "mode": mode.name, "steps": steps.tolist(), "values": pack(values)}
+
+
+def points_of(
+    axis: Axis, names: Sequence[str], points: int, statistic: str = "mean"
+) -> Iterator[tuple[str, Mode, Integers, Floats]]:
+    """A thinned curve for each name and mode. An evaluation gives the mean of its steps."""
     for mode in axis.modes:
         places = np.flatnonzero(axis.in_mode(mode))
         starts = firsts(axis.steps[places])
@@ -45,9 +55,8 @@ def curves(axis: Axis, names: Sequence[str], points: int) -> Iterator[dict[str, 
         at_once = max(1, _NUMBERS_AT_ONCE // max(len(places), 1))
         for first in range(0, len(names), at_once):
             some = names[first : first + at_once]
-            values, known = means(*numbers.read(axis.timeline, some, ["mean"], places), starts)
+            values, known = means(*tables.read(axis.timeline, some, [statistic], places), starts)
             for name, curve, has in zip(some, values.T[0], known.T[0], strict=True):
                 if has.any():
                     kept = np.flatnonzero(has)[points_to_keep(curve[has], points)]
-                    line = {"steps": steps[kept].tolist(), "values": pack(curve[kept])}
-                    yield {"name": name, "mode": mode.name, **line}
+                    yield name, mode, steps[kept], curve[kept]

@@ -8,8 +8,9 @@ import numpy as np
 
 from smhook.format.records import MALFORMED
 from smhook.reader import query
+from smhook.reader.tables import UNREADABLE
 from smhook.reader.timeline import Timeline
-from smhook.report.numbers import OUTPUTS, UNREADABLE
+from smhook.report.numbers import OUTPUTS
 from smhook.report.spikes import spike_of
 from smhook.rules import Finding
 from smhook.rules.profiled import RULES as PROFILER_RULES

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from smhook.model.mode import Mode
-from smhook.reader import query
+from smhook.reader import query, tables
 from smhook.reader.journal import Integers
 from smhook.report import numbers
 from smhook.report.axis import Axis, firsts, means
 from smhook.report.numbers import COLUMNS
 from smhook.report.thinning import MISSING, pack, standouts
+from smhook.report.tree import tree_of
 from smhook.values.info import Kind, TensorInfo
 from smhook.values.names import DEAD
 from smhook.values.statistics import Array, Floats
@@ -60,7 +61,7 @@ class History:
         places = np.flatnonzero(axis.in_mode(self._mode) & holds)
         if not (len(places) and names):
             return None
-        maps = _maps(infos) if self._mode is axis.modes[0] else []
+        maps = layer_maps(infos) if self._mode is axis.modes[0] else []
         starts = firsts(axis.steps[places])
         width = 2 ** max(0, math.ceil(math.log2(len(starts) / most)))  # so that it seldom changes
         bounds = np.append(starts[::width], len(places))
@@ -75,8 +76,8 @@ class History:
         for first in progress(range(kept, len(bounds) - 1, at_once)):
             edges = bounds[first : first + at_once + 1]
             values, known = _read(axis, names, places[edges[0] : edges[-1]], incidents)
-            tables = [(values, known), *(_cells(x, names, values, known) for x in maps)]
-            parts.append([standouts(*each, np.arange(0, len(values), width)) for each in tables])
+            cells = [(values, known), *(_cells(x, names, values, known) for x in maps)]
+            parts.append([standouts(*each, np.arange(0, len(values), width)) for each in cells])
         self._recipe, self._steps = recipe, steps
         self._buckets = [np.concatenate(each) for each in zip(*parts, strict=True)]
         spans = axis.steps[places[bounds[:-1]]], axis.steps[places[bounds[1:] - 1]]
@@ -96,13 +97,14 @@ class History:
                 {"key": each.key, "title": each.title, "rows": [x.name for x in each.rows]}
                 | {"steps": steps[used].tolist(), "last_steps": last_steps[used].tolist()}
                 | {"values": pack(cells[used].T)}
+                | {"tree": [x.to_json() for x in tree_of([(x.layer, x.name) for x in each.rows])]}
                 for each, cells in zip(maps, mapped, strict=True)
                 if (used := (cells != MISSING).any(axis=1)).any()
             ],
         }
 
 
-def _maps(infos: Sequence[TensorInfo]) -> list[_Map]:
+def layer_maps(infos: Sequence[TensorInfo]) -> list[_Map]:
     weights = {info.name for info in infos if info.kind is Kind.WEIGHT}
     biases = {info.name for info in infos if info.kind is Kind.BIAS}
     # A row for each weight is enough to show a layer, and biases are on another scale.
@@ -122,7 +124,7 @@ def _read(
     axis: Axis, names: Sequence[str], places: Integers, incidents: numbers.Incidents
 ) -> tuple[Floats, Array]:
     """Values by step or evaluation, name and column, and which of them are known."""
-    values, known = numbers.read(axis.timeline, names, COLUMNS, places)
+    values, known = tables.read(axis.timeline, names, COLUMNS, places)
     for row in np.flatnonzero(np.isin(places, list(incidents))):
         for slot, name in enumerate(names):
             for column, value in enumerate(incidents[places[row]].get(name, ())):

@@ -1,48 +1,19 @@
-"""The numbers that plots show: what was saved and is still sound, and what a replay saw."""
+"""The statistics that plots show, and those that a replay saw."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from smhook.exceptions import DamagedData, TensorUnavailableForStep
-from smhook.reader import query
-from smhook.reader.journal import Integers
 from smhook.reader.timeline import Timeline
 from smhook.values.info import Kind
 from smhook.values.names import NON_FINITE
-from smhook.values.statistics import Array, Floats
 
 COLUMNS = ("min", "max", "mean", "std", "l2")
 OUTPUTS = (Kind.OUTPUT, Kind.PREDICTION)
-UNREADABLE = (DamagedData, TensorUnavailableForStep)
 
 #: By place in the timeline and tensor, a value for each of COLUMNS, or None.
 Incidents = Mapping[int, Mapping[str, Sequence[float | None]]]
-
-
-def read(
-    timeline: Timeline, names: Sequence[str], columns: Sequence[str], places: Integers
-) -> tuple[Floats, Array]:
-    """Values by step, name and column, and which are known. Damage costs only its own steps."""
-    mask = np.zeros(len(timeline.global_steps), bool)
-    mask[places] = True
-    shape = len(places), len(names), len(columns)
-    values, known = np.zeros(shape), np.zeros(shape, bool)
-    try:
-        found, numbers, has = query.table(timeline, names, columns, mask, None)
-        rows = places.searchsorted(found)
-        values[rows], known[rows] = numbers, has[:, :, None]
-    except UNREADABLE:
-        for half in np.array_split(np.arange(len(places)), 2) if len(places) > 1 else ():
-            values[half], known[half] = read(timeline, names, columns, places[half])
-        return values, known
-    # Tensors with only some of the statistics, one column at a time.
-    slots = np.flatnonzero(~has.any(axis=0))
-    for index, column in enumerate(columns if len(slots) and len(columns) > 1 else ()):
-        some, has = read(timeline, [names[x] for x in slots.tolist()], [column], places)
-        values[:, slots, index], known[:, slots, index] = some[:, :, 0], has[:, :, 0]
-    return values, known
 
 
 def incidents(timeline: Timeline) -> Incidents:

@@ -9,6 +9,7 @@ from typing import Any
 from smhook._messages import human_bytes, install_hint, printable, strict_json
 from smhook._version import __version__
 from smhook.exceptions import SMHookError
+from smhook.reader import setup
 from smhook.reader.summary import status_text
 from smhook.reader.trial import Trial
 from smhook.report import evidence, numbers, overview
@@ -72,7 +73,9 @@ class Page:
                 more = {"label": ", ".join(label), "marks": list(map(_mark, data["findings"]))}
                 series.append(data | more | {"index": len(series)})
             runs.append({"name": name} | overview.overview(run, trainings, series[-len(some) :]))
-        texts = template("texts.html").make_module({"is_live": self._is_live, "series": series})
+        differing = setup.changes([each["setup"] for each in series])
+        shared = {"is_live": self._is_live, "series": series, "changes": differing}
+        texts = template("texts.html").make_module(shared)
         tensors = {x["name"]: x for each in series for x in each["tensors"]}
         return {
             **{name: str(getattr(texts, name)(runs)) for name in TEXTS},

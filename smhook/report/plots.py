@@ -9,6 +9,7 @@ import numpy as np
 from smhook._messages import human_bytes
 from smhook.model.mode import Mode
 from smhook.profiler import NoProfile, breakdown, stored
+from smhook.reader import tables
 from smhook.reader.summary import summarize
 from smhook.reader.trial import Trial
 from smhook.report import evidence, numbers
@@ -99,7 +100,7 @@ def _buckets(infos: Sequence[TensorInfo], modes: int, room: float) -> int:
 
 
 def _time(trial: Trial) -> dict[str, Any] | None:
-    with contextlib.suppress(NoProfile, *numbers.UNREADABLE):
+    with contextlib.suppress(NoProfile, *tables.UNREADABLE):
         return breakdown(trial).to_json()
     return None
 
@@ -112,9 +113,7 @@ def _bars(trial: Trial, infos: Sequence[TensorInfo]) -> Iterator[dict[str, Any]]
             names = [name for name in names if name.startswith(prefix)]
         for step in trial.tensor(names[0]).steps()[-1:] if names else ():
             place = trial._timeline.global_steps.searchsorted([step])
-            last = np.nan_to_num(
-                numbers.read(trial._timeline, names, [statistic], place)[0].ravel()
-            )
+            last = np.nan_to_num(tables.read(trial._timeline, names, [statistic], place)[0].ravel())
             top = np.argsort(-np.abs(last), kind="stable")[:_MOST_BARS]
             cut = f": the largest {len(top)} of {len(names)}" * (len(top) < len(names))
             yield {
@@ -129,7 +128,7 @@ def _emptiness(axis: Axis, infos: Sequence[TensorInfo]) -> str | None:
     if not infos:
         return "This run is empty: it holds no steps."
     leading = [x.name for x in infos if x.kind is Kind.LOSS] or [x.name for x in infos[:20]]
-    values, known = numbers.read(axis.timeline, leading, ["mean"], np.arange(len(axis.steps)))
+    values, known = tables.read(axis.timeline, leading, ["mean"], np.arange(len(axis.steps)))
     if known.any() and not np.isfinite(values[known]).any():
         return f"This run holds only NaNs or infinities in {', '.join(leading[:3])}."
     return None

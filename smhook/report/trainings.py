@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from smhook.model.mode import Mode
+from smhook.reader import tables
 from smhook.reader.trial import Trial
-from smhook.report import numbers
 from smhook.report.axis import Axis
 from smhook.rules.checking import check_each
 from smhook.rules.curves import Curves
@@ -60,9 +60,9 @@ def _losses(trial: Trial, mode: Mode) -> Floats:
     """The training loss; for a booster that is scored on other data only, that score."""
     timeline = trial._timeline
     places = np.flatnonzero(timeline.in_mode(mode))
-    with contextlib.suppress(*numbers.UNREADABLE):
+    with contextlib.suppress(*tables.UNREADABLE):
         for step in trial.iter_steps(mode):
             if name := next(filter(None, Curves().choose(step)), None):
-                values, known = numbers.read(timeline, [name], ["mean"], places)
+                values, known = tables.read(timeline, [name], ["mean"], places)
                 return np.asarray(values[known])
     return np.empty(0)

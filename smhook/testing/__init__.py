@@ -1,4 +1,4 @@
-"""The suite that every adapter passes: see docs/adding-a-framework.md. It needs pytest."""
+"""For pytest: an assertion about a training, and the suite that every adapter passes."""
 
 import pytest
 
@@ -6,5 +6,6 @@ pytest.register_assert_rewrite("smhook.testing.conformance")
 
 from smhook.testing.conformance import Conformance  # noqa: E402
 from smhook.testing.driver import Driver  # noqa: E402
+from smhook.testing.healthy import assert_healthy  # noqa: E402
 
-__all__ = ["Conformance", "Driver"]
+__all__ = ["Conformance", "Driver", "assert_healthy"]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from smhook.config.settings import Settings
 from smhook.exceptions import StorageError
 from smhook.format import records
+from smhook.values.names import FINDING
 from smhook.values.position import Position
 from smhook.values.step import Note, Step, TimedSteps
 from smhook.writer.destination import Destination
@@ -114,6 +115,8 @@ class BackgroundWriter:
 
     def note(self, note: Note) -> None:
         self._put_small(_ITEM_BYTES, self._encoder.add_note, note)
+        if note.kind == FINDING and self._tensorboard is not None:
+            self._put_small(_ITEM_BYTES, self._tensorboard.add_finding, note.data)
 
     def attach(self, name: str, data: bytes) -> None:
         self._wait_for_room(len(data))
@@ -139,6 +142,8 @@ class BackgroundWriter:
 
         def finish() -> None:
             self._is_closed = True
+            if self._tensorboard is not None:
+                self._do(_Item(0, self._tensorboard.finish, ()))
             self._encoder.add_json(records.END, ending | {"wall_time": time.time()})
             try:
                 self._write_records(last=True)

@@ -51,6 +51,8 @@ class Health:
             self.batch(step, inputs, None)
         labels = [x for _, x in named if x.role is Role.LABELS]
         scores = [x for _, x in named if x.role is Role.SCORES]
+        for each in (x for x in labels[:1] if _is_numeric(x.value)):
+            self._probes.labels(step, _sliceable(each.value))
         for each in scores:
             self._logits(step, each)
         compared = [pair for pair in zip(labels, scores, strict=True) if _classifies(pair[0].owner)]

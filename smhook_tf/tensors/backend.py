@@ -101,6 +101,12 @@ class TensorFlowBackend(Backend):
 
     detached = freeze
 
+    def flat(self, tensor: Any) -> Any | None:
+        if isinstance(tensor, tf.IndexedSlices | tf.SparseTensor):
+            return None
+        values = dense(tensor)
+        return to_numpy(values).reshape(-1) if is_on_host(values) else tf.reshape(values, [-1])
+
 
 class OtherBackend(NumpyBackend):
     """Keras on JAX or PyTorch: values are brought to the host first."""

@@ -30,6 +30,9 @@ _TAKES_LOGITS = {
 _SQUASHES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 _BINARY = ("BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0")
 _OF_LOSSES = frozenset({*_TAKES_LOGITS, *_BINARY})
+_HAS_TARGET = _OF_LOSSES - {"LogSoftmaxBackward0"} | {
+    f"{loss}LossBackward0" for loss in ("Mse", "SmoothL1", "Huber")
+}
 
 
 class Losses(Observer):
@@ -52,7 +55,10 @@ class Losses(Observer):
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         if (step := self._job.probed_step()) is None:
             return
-        near = itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS)
+        near = list(itertools.islice(nodes_behind(roots), _NODES_NEAR_THE_LOSS))
+        for node in itertools.islice((x for x in near if x.name() in _HAS_TARGET), 1):
+            if type(labels := _private.saved(node, "target")) in PLAIN:
+                self._probes.labels(step, labels)
         nodes = [node for node in near if node.name() in _OF_LOSSES]
         self._judge_logits(step, nodes)
         self._compiled_softmaxes.clear()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -11,6 +12,8 @@ from smhook.adapter import Trainee
 from smhook_torch.models.model import Model, class_name
 from smhook_torch.steps.optimizers import optimizers_holding
 from smhook_torch.tensors.shards import PLAIN
+
+_MOST_GROUPS = 8
 
 
 class TorchTrainee(Trainee):
@@ -54,14 +57,35 @@ class TorchTrainee(Trainee):
         for layer in (x.module for model in models for x in model.layers.values()):
             if isinstance(layer, nn.Dropout):
                 found.setdefault("dropout", layer.p)
-        for optimizer in self._optimizers[:1]:
-            group = optimizer.param_groups[0]
-            found["optimizer"] = type(optimizer).__name__
-            found |= {k: x for k, x in group.items() if type(x) in (int, float, tuple)}
-            # A schedule may have changed the rate by now.
-            if "initial_lr" in found:
-                found["lr"] = found.pop("initial_lr")
+        for number, optimizer in enumerate(self._optimizers, start=1):
+            suffix = f"_{number}" * (number > 1)
+            first, *others = map(_settings, optimizer.param_groups[:_MOST_GROUPS])
+            found[f"optimizer{suffix}"] = type(optimizer).__name__
+            found |= {key + suffix: x for key, x in first.items()}
+            for index, group in enumerate(others, start=1):
+                found |= {f"{k}{suffix}/{index}": x for k, x in group.items() if x != first.get(k)}
         return found if models else {}
+
+    def runtime(self) -> Mapping[str, object]:
+        found: dict[str, object] = {
+            "seed": torch.initial_seed(),
+            "threads": torch.get_num_threads(),
+        }
+        devices = {each.tensor.device for model in self._models for each in model.parameters}
+        found["device"] = ", ".join(sorted(set(map(_name_of, devices)))) or None
+        return found | ({"cuda": torch.version.cuda} if torch.cuda.is_initialized() else {})
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, object]:
+    found = {k: x for k, x in group.items() if type(x) in (int, float, tuple) or x is True}
+    if "initial_lr" in found:  # a schedule may have changed the rate by now
+        found["lr"] = found.pop("initial_lr")
+    return found
+
+
+def _name_of(device: torch.device) -> str:
+    is_ready = device.type == "cuda" and torch.cuda.is_initialized()
+    return torch.cuda.get_device_name(device) if is_ready else device.type
 
 
 def _size(parameter: Tensor) -> int:

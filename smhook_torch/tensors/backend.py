@@ -17,7 +17,7 @@ from smhook.exceptions import UnsupportedTensor
 from smhook_torch.tensors import device_statistics as on_device
 from smhook_torch.tensors import devices, sampling, shards
 from smhook_torch.tensors import host_statistics as on_host
-from smhook_torch.tensors.plain import DTYPE_NAMES, plain, to_array
+from smhook_torch.tensors.plain import DTYPE_NAMES, flat_view, plain, to_array
 from smhook_torch.tensors.sampling import Sample
 
 #: On the host, tensors of one shape up to this size are copied in one call.
@@ -136,6 +136,10 @@ class TorchBackend(Backend):
 
     def detached(self, tensor: Any) -> Any:
         return plain(tensor).detach()
+
+    def flat(self, tensor: Any) -> Any | None:
+        is_plain = type(tensor) in shards.PLAIN and tensor.layout is torch.strided
+        return flat_view(tensor.detach()) if is_plain else None
 
     def send(self, pending: Sequence[Any]) -> None:
         unsent = {x: None for x in pending if isinstance(x, _Later) and x.transfers is None}

@@ -84,10 +84,10 @@ function columnOf(map, step) {
 
 function mapFigure(series, map, scale) {
   const all = map.rows.map((name, at) => ({ name, layer: tensorOf(name).layer, values: cellsOf(map)[at] }));
-  const rows = all.filter((row) => matches("layer-search", `${row.layer ?? ""} ${row.name}`));
+  const isShown = (row) => matches("layer-search", `${row.layer ?? ""} ${row.name}`);
   const blamed = tensorOf(state.blamed)?.layer;
   const isBlamed = (row) => Boolean(blamed) && row.layer === blamed;
-  const nodes = unfolded(treeOf(rows), isBlamed);
+  const nodes = unfolded(treeOf(map.tree, all, isShown), isBlamed);
   const cells = nodes.map((node) =>
     map.steps.map((_, at) => standout(node.isOpen ? [] : node.rows, at, map)));
   const traces = [
@@ -103,7 +103,7 @@ function mapFigure(series, map, scale) {
     yaxis: { range: [count - 0.5, -0.5], visible: false, fixedrange: true },
     ...marks([series], (_, step) => columnOf(map, step)),
   };
-  const title = titled(series, map.title) + (rows.length ? "" : ": no layer matches");
+  const title = titled(series, map.title) + (nodes.length ? "" : ": no layer matches");
   const isRed = (row) => row.layer && data.marks[series].some((mark) => mark.layer === row.layer);
   return { title, traces, layout, labels: nodes.map((node) => labelOf(node, isRed)) };
 }

@@ -36,6 +36,13 @@ byId("search").oninput = listTensors;
 byId("layer-search").oninput = showMaps;
 byId("findings").addEventListener("click", followFinding);
 byId("findings").addEventListener("toggle", showHistories, true);
+// In a notebook's frame, a link to a section would lead to the notebook's own address.
+if (location.protocol === "about:") {
+  addEventListener("click", (event) => {
+    const link = event.target.closest('a[href^="#"]');
+    if (link) event.preventDefault(), byId(link.getAttribute("href").slice(1))?.scrollIntoView();
+  });
+}
 matchMedia("(prefers-color-scheme: dark)").onchange = show;
 show();
 document.body.dataset.ready = "true";

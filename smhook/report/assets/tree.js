@@ -1,39 +1,20 @@
-// Folds a map's rows by the model's own tree. A row has a name, a layer and its values.
-const MOST_BRANCHES = 48, MOST_ROWS_UNFOLDED = 64;
+// Unfolds a map's rows by the model's own tree. A row has a name, a layer and its values.
+const MOST_ROWS_UNFOLDED = 64;
 // What the reader has opened or closed, by path. All maps follow it.
 const folds = new Map();
 
-function treeOf(rows) {
+// A stored node is a row's number, or a path and its children. Only the rows that are shown stay.
+function treeOf(stored, rows, isShown) {
   const ofLayer = Map.groupBy(rows, (row) => row.layer);
-  const leaves = rows.map((row) => ({
-    ...row,
-    parts: (row.layer || row.name).split(/(?=[./])/),
-    path: row.layer && ofLayer.get(row.layer).length === 1 ? row.layer : row.name,
-  }));
-  return branchesOf(leaves, 0);
-}
-
-function branchesOf(rows, depth) {
-  const groups = Map.groupBy(rows, (row) => row.parts[depth] ?? row);
-  return bundled([...groups.values()].map((some) => nodeOf(some, depth + 1)));
-}
-
-function nodeOf(rows, depth) {
-  const [{ parts, path }] = rows;
-  if (rows.length === 1) return { path, rows };
-  while (depth < parts.length && rows.every((row) => row.parts[depth] === parts[depth])) depth++;
-  return { path: parts.slice(0, depth).join(""), rows, children: branchesOf(rows, depth) };
-}
-
-// A flat model has no tree to go by, so neighbours are folded together.
-function bundled(nodes) {
-  if (nodes.length <= MOST_BRANCHES) return nodes;
-  const size = Math.max(8, Math.ceil(nodes.length / MOST_BRANCHES));
-  return [...Map.groupBy(nodes, (_, at) => Math.floor(at / size)).values()].map((some) => ({
-    path: `${some[0].path} … ${some.at(-1).path}`,
-    rows: some.flatMap((node) => node.rows),
-    children: bundled(some),
-  }));
+  const nodesOf = (node) => {
+    if (!Array.isArray(node)) {
+      const { layer, name } = rows[node], path = layer && ofLayer.get(layer).length === 1 ? layer : name;
+      return isShown(rows[node]) ? [{ path, rows: [rows[node]] }] : [];
+    }
+    const children = node.slice(1).flatMap(nodesOf);
+    return children.length > 1 ? [{ path: node[0], rows: children.flatMap((x) => x.rows), children }] : children;
+  };
+  return stored.flatMap(nodesOf);
 }
 
 // As many whole levels as stay readable.

@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import smhook
+from smhook import cli
 from smhook.values.info import Kind
 
 
@@ -35,3 +36,13 @@ def run_python(code, *arguments, **options):
 def run_cli(*arguments, **options):
     command = [sys.executable, "-m", "smhook", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def call_cli(capsys, *arguments):
+    """As `run_cli`, in this process."""
+    capsys.readouterr()
+    try:
+        cli.main(list(map(str, arguments)))
+    except SystemExit as ending:
+        return subprocess.CompletedProcess(arguments, ending.code, *capsys.readouterr())
+    raise AssertionError("the command did not exit")

@@ -1,8 +1,8 @@
 """How far two runs lie apart over all their steps, beside how far two seeds would."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,74 +23,101 @@ _MOST_LOOKS, _MOST_NUMBERS = 60, 4000
 #: A stretch of fewer steps says more of its batches than of the run.
 _FEWEST, _FIRST, _STRETCHES = 4, 10, 3
 #: The factor by which a change of seed may move a norm, before the tensor's own unrest is added.
-_SEEDS_MOVE = {Kind.WEIGHT: 1.25, Kind.BATCH: 1.1, Kind.LOSS: 1.2, Kind.GRADIENT: 2.5}
-_OTHERS_MOVE, _RATE_MOVES = 2.0, 1.01
-#: And a mean, as a share of the root mean square; a share of zeros, of dead units or of labels.
-_MEAN_MOVES, _SHARE_MOVES, _LABELS_MOVE = 0.5, 0.25, 0.05
+_SEEDS_MOVE = {Kind.WEIGHT: 1.25, Kind.BATCH: 1.1, Kind.LOSS: 1.25}
+_OTHERS_MOVE, _RATE_MOVES = 2.5, 1.01
+#: And a mean, in root mean squares. That of an output is the mean of only a few units.
+_MEAN_MOVES, _OUTPUT_MEAN_MOVES = 0.5, 1.5
+#: And a share of zeros or of dead units; one of labels.
+_SHARE_MOVES, _LABELS_MOVE = 0.25, 0.05
+#: Seeds scatter widely a loss that is below this share of the first.
+_LOSS_FLOOR = 0.2
 _TINY = 1e-30
 _NOT_OF_THE_MODEL = (Kind.TIMING, Kind.PROBE, Kind.TABLE)
-_OF_THE_MODEL = (names.DEAD, names.SATURATED, names.LABEL_SIZE)
+_SHARES = (names.DEAD, names.SATURATED)
+
+
+class _Measure(NamedTuple):
+    """Arrays are by run, step and tensor."""
+
+    statistic: str
+    values: Floats
+    #: On a scale where differences compare, and the difference that a seed may make on it.
+    scaled: Floats
+    allowed: Floats
 
 
 def effects(
     a: Source, b: Source, infos: Sequence[TensorInfo], modes: Sequence[Mode]
 ) -> list[Effect]:
     """Each tensor's largest effect, the largest first. One seen on too few steps has none."""
-    infos = [
-        x for x in infos if x.kind not in _NOT_OF_THE_MODEL or x.name.startswith(_OF_THE_MODEL)
-    ]
-    found = (
-        list(_of_labels(a, b)) if any(x.name == names.LABELS for x in a[0].infos.values()) else []
-    )
+    found = list(_of_labels(a, b)) if any(x.name == names.LABELS for x in infos) else []
+    probes = (*_SHARES, names.LABEL_SIZE)
+    infos = [x for x in infos if x.kind not in _NOT_OF_THE_MODEL or x.name.startswith(probes)]
     for mode, kind in itertools.product(modes, dict.fromkeys(info.kind for info in infos)):
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")  # of stretches in which a tensor has no value
-            found += _of_kind(a, b, [x for x in infos if x.kind is kind], mode)
+        with np.errstate(all="ignore"):
+            found += _of_kind((a, b), [x for x in infos if x.kind is kind], mode)
     largest: dict[str, Effect] = {}
     for effect in sorted(found, key=lambda each: -each.size):
         largest.setdefault(effect.tensor, effect)
     return list(largest.values())
 
 
-def _of_kind(a: Source, b: Source, infos: list[TensorInfo], mode: Mode) -> Iterator[Effect]:
-    kind, tensors = infos[0].kind, [info.name for info in infos]
-    is_number = kind in NUMBER_KINDS
-    saved = [query.steps_with(x, set(tensors), worker) & x.in_mode(mode) for x, worker in (a, b)]
-    numbers = [x.numbers(mode)[mask] for (x, _), mask in zip((a, b), saved, strict=True)]
-    steps = tables.some_of(np.intersect1d(*numbers), _MOST_NUMBERS if is_number else _MOST_LOOKS)
+def _of_kind(sides: Sequence[Source], infos: list[TensorInfo], mode: Mode) -> Iterator[Effect]:
+    tensors, is_number = [info.name for info in infos], infos[0].kind in NUMBER_KINDS
+    saved = [
+        x.numbers(mode)[query.steps_with(x, set(tensors), worker) & x.in_mode(mode)]
+        for x, worker in sides
+    ]
+    steps = tables.some_of(np.intersect1d(*saved), _MOST_NUMBERS if is_number else _MOST_LOOKS)
     if len(steps) < _FEWEST:
         return
     columns = ("mean",) if is_number else _COLUMNS
-    read = [_read(side, tensors, columns, mode, steps) for side in (a, b)]
-    known = read[0][1] & read[1][1]
-    is_bad = [
-        (both & ~np.isfinite(values))[..., 0]
-        for (values, _), both in zip(read, [known] * 2, strict=True)
-    ]
+    values, known = np.stack([_read(side, tensors, columns, mode, steps) for side in sides], 1)
+    known = known.all(axis=0)
+    is_bad = (known & ~np.isfinite(values))[..., 0]
     for slot in np.flatnonzero(is_bad[0].any(axis=0) != is_bad[1].any(axis=0)).tolist():
-        at = int((is_bad[0] | is_bad[1])[:, slot].argmax())
-        shown = (float(values[at, slot, 0]) for values, _ in read)
-        span = (int(steps[at]), int(steps[-1]))
-        yield _effect(infos[slot], mode, "value" if is_number else "l2", span, *shown, np.inf)
-    sides = [np.where(known & np.isfinite(values), values, np.nan) for values, _ in read]
-    measures = [
-        dict(_measures(infos, dict(zip(columns, x.transpose(2, 0, 1), strict=True)))) for x in sides
-    ]
-    for statistic, (shown, scaled, allowed) in measures[0].items():
-        shown_b, scaled_b, _ = measures[1][statistic]
+        at = int(is_bad[:, :, slot].any(axis=0).argmax())
+        shown = values[:, at, slot, 0].tolist()
+        yield _effect(infos[slot], mode, "value" if is_number else "l2", steps[at:], *shown, np.inf)
+    values = np.where(known & np.isfinite(values).all(axis=0), values, np.nan)
+    is_rate = [name.startswith(names.LEARNING_RATE) for name in tensors]
+    factors = np.where(is_rate, _RATE_MOVES, _SEEDS_MOVE.get(infos[0].kind, _OTHERS_MOVE))
+    measure = _of_numbers if is_number else _of_tensors
+    for statistic, raw, scaled, allowed in measure(infos, values, np.log(factors)):
         for rows in _stretches(len(steps)):
-            (low, middle, high), (low_b, middle_b, high_b) = (
-                _quartiles(x[rows]) for x in (scaled, scaled_b)
-            )
-            counts = np.isfinite(scaled[rows] + scaled_b[rows]).sum(axis=0)
-            unrest = (high - low + high_b - low_b) / 2
-            unrest[[name.startswith(names.LEARNING_RATE) for name in tensors]] = 0
-            sizes = np.where(counts >= _FEWEST, abs(middle - middle_b) / (allowed + unrest), np.nan)
-            medians = [_quartiles(x[rows])[1].tolist() for x in (shown, shown_b)]
-            span = (int(steps[rows][0]), int(steps[rows][-1]))
-            for info, x, y, size in zip(infos, *medians, sizes.tolist(), strict=True):
-                if size >= 0:
-                    yield _effect(info, mode, statistic, span, x, y, size)
+            low, middle, high = _quartiles(scaled[:, rows])
+            unrest = np.where(is_rate, 0, (high - low).mean(axis=0))
+            sizes = abs(middle[0] - middle[1]) / (allowed + unrest)
+            medians = _quartiles(raw[:, rows])[1].T.tolist()
+            for slot in np.flatnonzero(np.isfinite(scaled[0, rows]).sum(axis=0) >= _FEWEST):
+                size = float(sizes[slot])
+                yield _effect(infos[slot], mode, statistic, steps[rows], *medians[slot], size)
+
+
+def _of_numbers(infos: Sequence[TensorInfo], table: Floats, allowed: Floats) -> Iterator[_Measure]:
+    values, is_share = table[..., 0], [info.name.startswith(_SHARES) for info in infos]
+    first = abs(_quartiles(values[:, :_FIRST])[1]).max(axis=0)
+    floor = _LOSS_FLOOR * first * (infos[0].kind is Kind.LOSS) + _TINY
+    # A number that is ever negative has no natural zero, so it is taken against its range.
+    low, high = (each.reduce(values, axis=(0, 1)) for each in (np.fmin, np.fmax))
+    scaled = np.where(low < 0, values / (high - low + _TINY), np.log(values + floor))
+    yield _Measure(
+        "value",
+        values,
+        np.where(is_share, values, scaled),
+        np.where(is_share, _SHARE_MOVES, allowed),
+    )
+
+
+def _of_tensors(infos: Sequence[TensorInfo], table: Floats, allowed: Floats) -> Iterator[_Measure]:
+    l2, std, mean, zeros, size = np.moveaxis(table, -1, 0)
+    chance = np.nan_to_num(2 / np.sqrt(np.fmax.reduce(size, axis=(0, 1))))  # of few elements
+    yield _Measure("l2", l2, np.log(l2 + _TINY), allowed + chance)
+    yield _Measure("std", std, np.log(std + _TINY), allowed + chance)
+    is_output = infos[0].kind in (Kind.OUTPUT, Kind.PREDICTION)
+    moves = (_OUTPUT_MEAN_MOVES if is_output else _MEAN_MOVES) + 2 * chance
+    yield _Measure("mean", mean, mean * np.sqrt(size) / (l2 + _TINY), moves)
+    yield _Measure("share of zeros", zeros / size, zeros / size, _SHARE_MOVES + chance)
 
 
 def _read(
@@ -103,41 +130,10 @@ def _read(
     return values[order], known[order]
 
 
-def _measures(
-    infos: Sequence[TensorInfo], known: dict[str, Floats]
-) -> Iterator[tuple[str, tuple[Floats, Floats, Floats]]]:
-    """By statistic: its values, those on a scale where differences compare, and seeds' share."""
-    kind = infos[0].kind
-    factors = [
-        _RATE_MOVES
-        if x.name.startswith(names.LEARNING_RATE)
-        else _SEEDS_MOVE.get(kind, _OTHERS_MOVE)
-        for x in infos
-    ]
-    if "l2" not in known:
-        values = known["mean"]
-        is_share = np.array([x.name.startswith((names.DEAD, names.SATURATED)) for x in infos])
-        # A number that changes sign is judged by its own unrest.
-        is_signed = (values < 0).any(axis=0)
-        logs = np.where(is_signed, np.arcsinh(values), np.log(np.maximum(values, _TINY)))
-        allowed = np.where(is_share, _SHARE_MOVES, np.log(factors))
-        yield "value", (values, np.where(is_share, values, logs), allowed)
-        return
-    size = known["size"]
-    chance = 2 / np.sqrt(np.nanmax(size, axis=0))  # few elements are a small sample
-    for column in ("l2", "std"):
-        logs = np.log(np.maximum(known[column], _TINY))
-        yield column, (known[column], logs, np.log(factors) + chance)
-    centre = known["mean"] * np.sqrt(size) / np.maximum(known["l2"], _TINY)
-    yield "mean", (known["mean"], centre, _MEAN_MOVES + 2 * chance)
-    zeros = known["zeros"] / size
-    yield "share of zeros", (zeros, zeros, _SHARE_MOVES + chance)
-
-
 def _quartiles(values: Floats) -> Floats:
-    """Along the first axis, of those that are not NaN. `np.nanquantile` loops over the rest."""
-    ordered, last = np.sort(values, axis=0), np.isfinite(values).sum(axis=0).clip(min=1) - 1
-    at = np.outer([0.25, 0.5, 0.75], last)
+    """Over the steps that are not NaN. `np.nanquantile` would loop over the tensors."""
+    ordered = np.sort(values.swapaxes(0, 1), axis=0)
+    at = np.multiply.outer([0.25, 0.5, 0.75], np.isfinite(ordered).sum(axis=0).clip(min=1) - 1)
     ends = [np.take_along_axis(ordered, x(at).astype(int), 0) for x in (np.floor, np.ceil)]
     return np.asarray((ends[0] + ends[1]) / 2)
 
@@ -167,10 +163,9 @@ def _of_labels(a: Source, b: Source) -> Iterator[Effect]:
         label, last = int(sizes.argmax()), min(x.position.trained for x, _ in (a, b)) - 1
         moved = float(x[label]), float(y[label]), float(sizes[label])
         info = TensorInfo("labels", Kind.LABEL)
-        yield _effect(info, Mode.TRAIN, f"share of class {label}", (0, last), *moved)
+        yield _effect(info, Mode.TRAIN, f"share of class {label}", [0, last], *moved)
 
 
-def _effect(
-    info: TensorInfo, mode: Mode, statistic: str, span: tuple[int, int], *values: float
-) -> Effect:
-    return Effect(info.name, info.kind.value, info.layer, statistic, mode.name, *span, *values)
+def _effect(info: TensorInfo, mode: Mode, statistic: str, steps: Any, *values: float) -> Effect:
+    span = mode.name, int(steps[0]), int(steps[-1])
+    return Effect(info.name, info.kind.value, info.layer, statistic, *span, *values)

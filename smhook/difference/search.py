@@ -122,12 +122,9 @@ def diff(
     sources = (first._timeline, worker_a), (second._timeline, worker_b)
     found = effects(*sources, [infos[0][x] for x in names], first.modes() if has_modes else [mode])
     start_apart = result.first.step == 0 and not are_replicas and result.first.kind in _DRAWN
-    has_other_parts = any(
-        (infos[0] | infos[1])[x].kind in _OF_PARAMETERS for x in only[0] + only[1]
-    )
-    has_other_parts |= any(
-        each.what == "shape" and each.kind in _OF_PARAMETERS for each in differences
-    )
+    unshared = [each[name].kind for each, some in zip(infos, only, strict=True) for name in some]
+    reshaped = [each.kind for each in differences if each.what == "shape"]
+    has_other_parts = any(kind in _OF_PARAMETERS for kind in (*unshared, *reshaped))
     has_other_settings = any(change.section == setup.SETTINGS for change in result.changes)
     is_small = bool(found) and found[0].size <= 1 and not (has_other_parts or has_other_settings)
     return replace(

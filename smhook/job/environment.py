@@ -26,22 +26,21 @@ _INSTALLED = ("site-packages", "dist-packages")
 
 def describe(runtime: Mapping[str, object]) -> dict[str, Any]:
     """`runtime` is what the adapter knows of its devices."""
-    # Past any module's own `__getattribute__`, which may import it or warn.
+    loaded = sys.modules.copy()
     modules = {
-        name: object.__getattribute__(module, "__dict__")
-        for name, module in sys.modules.copy().items()
-        if issubclass(type(module), ModuleType)
+        name: _attributes(module)
+        for name, module in loaded.items()
+        if "." not in name and name not in sys.stdlib_module_names
     }
     is_notebook = "ipykernel" in modules
     script = None if is_notebook else modules.get("__main__", {}).get("__file__")
-    is_own = isinstance(script, str) and not any(x in script for x in _INSTALLED)
-    folder = Path(os.path.abspath(script)).parent if script and is_own else Path.cwd()
+    folder = Path(os.path.abspath(script)).parent if script and _is_own(script) else Path.cwd()
     root = next((x for x in (folder, *folder.parents) if os.path.exists(x / ".git")), folder)
     command = sys.argv[:1] and [os.path.basename(sys.argv[0]), *sys.argv[1:]]
     return {
         "command": ["notebook"] if is_notebook else redacted_command(command),
         "git": _git(root),
-        "files": dict(_checksums(root, modules)),
+        "files": dict(_checksums(root, modules, loaded)),
         "versions": {"python": platform.python_version(), **dict(sorted(_versions(modules)))},
         "hardware": {**_machine(), **runtime},
     }
@@ -63,27 +62,35 @@ def _git(root: Path) -> dict[str, str]:
     return {"commit": commit, "branch": branch} if commit.isalnum() else {}
 
 
-def _checksums(root: Path, modules: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
+def _checksums(
+    root: Path, packages: Mapping[str, Mapping[str, Any]], loaded: Mapping[str, object]
+) -> Iterator[tuple[str, str]]:
     """Of the project's own imported files. A commit says nothing of edits made since."""
-    prefix, pythons = os.path.join(root, ""), os.path.dirname(os.__file__)
-    paths = (
-        each.get("__file__") for name, each in modules.items() if not name.startswith("smhook")
+    own = {k for k, x in packages.items() if _is_own(x.get("__file__") or "") and k[:6] != "smhook"}
+    files = (
+        _attributes(x).get("__file__") for k, x in loaded.items() if k.partition(".")[0] in own
     )
-    own = [
-        path
-        for path in paths
-        if isinstance(path, str) and path.startswith(prefix) and path.endswith(".py")
-        if not (path.startswith(pythons) or any(x in path for x in _INSTALLED))
-    ]
-    for path in own[:_MOST_FILES]:
+    prefix = os.path.join(root, "")
+    paths = [x for x in files if _is_own(x) and x.startswith(prefix) and x.endswith(".py")]
+    for path in paths[:_MOST_FILES]:
         yield path.removeprefix(prefix), f"{zlib.crc32(_read(Path(path)).encode()):08x}"
+
+
+def _is_own(path: Any) -> bool:
+    return isinstance(path, str) and not any(folder in path for folder in _INSTALLED)
+
+
+def _attributes(module: object) -> Mapping[str, Any]:
+    """Past the module's own `__getattribute__`, which may import it or warn."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def _versions(modules: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
     """Of the libraries that are imported. Some make their `__version__` only when asked."""
     installed = _installed(tuple(x for x in sys.path if str(x).endswith(_INSTALLED)))
     for name, module in modules.items():
-        if "." not in name and name[:1] != "_" and name not in sys.stdlib_module_names:
+        if not name.startswith("_"):
             version = module.get("__version__") or installed.get(name.lower())
             if isinstance(version, str):
                 yield name, version[:40]

@@ -279,3 +279,15 @@ def test_a_nan_reaches_the_open_page_and_disturbs_nothing(page, server, out_dir)
     server.shutdown()
     expect(page.locator("#trouble")).to_contain_text("out of date", timeout=60_000)
     page.goto("about:blank")
+
+
+@pytest.mark.long
+def test_in_a_notebooks_frame_it_draws_and_its_links_stay_inside(page, tmp_path):
+    report = smhook.create_trial(train(tmp_path / "run")).report()
+    (tmp_path / "notebook.html").write_text(report._repr_html_(), encoding="utf-8")
+    page.goto((tmp_path / "notebook.html").as_uri())
+    frame = page.frames[1]
+    frame.click("nav [href='#layers']")
+    frame.wait_for_selector("#maps .plot[data-drawn='true']")
+    assert frame.url == "about:srcdoc" and frame.evaluate("scrollY") > 0
+    page.goto("about:blank")

@@ -1,5 +1,6 @@
 """TensorBoard's own code reads the event files and the export."""
 
+import json
 import pathlib
 import time
 
@@ -12,10 +13,12 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_
 from tensorboard.util.tensor_util import make_ndarray
 
 import smhook
-from tests.helpers import record, run_cli, saving_all
+from tests.helpers import call_cli, record, run_cli, saving_all
 from tests.profiler.helpers import Loop
+from tests.report import runs
 from tests.smdebug_runs import put, write_collections, write_step
 
+EVAL = smhook.modes.EVAL
 AWKWARD = {
     "nans": np.full(4, np.nan),
     "some_infinite": np.array([1.0, np.inf, 2.0, -np.inf]),
@@ -129,3 +132,77 @@ def test_steps_with_only_timings_are_exported(out_dir, tmp_path):
     stored = trial.tensor("profile/step").series().values
     assert [each.step for each in exported] == list(range(300))
     assert [each.value for each in exported] == pytest.approx(stored.tolist())
+
+
+def loaded_from(folder):
+    return EventAccumulator(str(folder), size_guidance={"histograms": 0}).Reload()
+
+
+def points(loaded, tag):
+    return [(event.step, event.value) for event in loaded.Scalars(tag)]
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_by_default_it_gets_what_a_person_reads(out_dir, capsys, is_live):
+    board = pathlib.Path(out_dir, "tensorboard")
+    with smhook.BaseHook(out_dir, export_tensorboard=is_live, strict=True) as hook:
+        entries = runs.declare(hook, ["fc"])
+        runs.step(hook, 9.0, mode=EVAL)
+        for number in range(6):
+            opened = runs.step(hook, np.nan if number == 5 else 1.0)
+            opened.capture(entries, [x * np.array([3.0, 4.0]) for x in (2, 1, 0.5, 1)])
+            opened.probe("probe/dead/relu", 0.25)
+            opened.probe("probe/batch/rows", 8)
+            for loss in (1.0, 2.0 + number) if number % 3 == 2 else ():
+                runs.step(hook, loss, mode=EVAL)
+    if not is_live:
+        assert call_cli(capsys, "export", out_dir, "--tensorboard", board).returncode == 0
+    trained = loaded_from(board / "TRAIN")
+    assert {tag: points(trained, tag)[0][1] for tag in trained.Tags()["scalars"]} == {
+        "loss": 1,
+        "weight_norm/fc": 10,
+        "gradient_norm/fc": 5,
+        "update_ratio/fc": 0.25,
+        "dead_units/relu": 0.25,
+    }
+    assert set(trained.Tags()["histograms"]) == {"fc", "gradient/fc"}
+    found = trained.Histograms("fc")[0].histogram_value
+    assert (found.min, found.max, found.num, sum(found.bucket)) == (6, 8, 2, 2)
+    assert points(loaded_from(board / "EVAL"), "loss") == [(0, 9), (2, 2.5), (5, 4)]
+    (text,) = trained.Tensors("findings/exploding_tensor")
+    assert text.step == 5 and b"Try: " in make_ndarray(text.tensor_proto).item()
+    assert trained.SummaryMetadata("findings/exploding_tensor").plugin_data.plugin_name == "text"
+
+
+def test_a_pattern_or_a_selection_adds_statistics(tmp_path, capsys):
+    default = runs.with_losses(tmp_path / "default", [1.0], ["fc"])
+    call_cli(capsys, "export", default, "--tensorboard", tmp_path / "a", "--also", "^output/")
+    tags = loaded_from(tmp_path / "a/TRAIN").Tags()["scalars"]
+    assert "output/fc/std" in tags and "fc/std" not in tags
+    config = smhook.ReductionConfig(["max"])
+    with saving_all(tmp_path / "b", reduction_config=config, export_tensorboard=True) as hook:
+        record(hook, {"w": np.ones(3)})
+    tags = loaded_from(tmp_path / "b/tensorboard/TRAIN").Tags()["scalars"]
+    assert "w/max" in tags and "w/std" not in tags
+
+
+def test_a_job_that_only_evaluates_keeps_its_steps(out_dir):
+    with smhook.BaseHook(out_dir, export_tensorboard=True) as hook:
+        for number in range(1005):
+            runs.step(hook, float(number), mode=EVAL)
+    found = points(loaded_from(pathlib.Path(out_dir, "tensorboard/EVAL")), "loss")
+    assert found == [(number, number) for number in range(1005)]
+
+
+def test_with_the_table_on_standard_output_the_json_goes_beside_it(out_dir, tmp_path, capsys):
+    runs.with_losses(out_dir, [1.0, 0.5])
+    result = call_cli(
+        capsys, "export", out_dir, "--tensorboard", tmp_path / "a", "--csv", "-", "--json"
+    )
+    assert result.stdout.splitlines()[1].endswith("loss,value,1.0,0,,loss")
+    assert json.loads(result.stderr) == {
+        "tensorboard": str(tmp_path / "a"),
+        "steps": 2,
+        "csv": "-",
+        "rows": 2,
+    }

@@ -29,7 +29,7 @@ _SECRET_OPTION = (
     r"|webhook|notify|dsn|header)"
 )
 _OPAQUE = re.compile(
-    r"(?<![\w/+-])(?:[0-9a-fA-F-]{32,}|(?=\S*[a-z])(?=\S*[A-Z])(?=\S*\d)[A-Za-z0-9+/]{32,}=*)(?![\w/.-])"
+    r"(?<![\w/+-])(?:[0-9a-fA-F-]{32,}|(?=(?:[a-z0-9+/]*[A-Z]){6})[A-Za-z0-9+/]{32,}=*)(?![\w/.-])"
     r"|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}"
 )
 #: Any other URL may hold a secret in any of its parts.

@@ -80,9 +80,12 @@ def _print(result: Comparison) -> None:
             print_table(("tensor", "difference"), rows)
     if large := [each for each in result.effects if each.size > 1]:
         say()
-        say(f"Beyond what seeds do, the largest first: {len(large)}", "bold")
-        rows = ((x.tensor, f"{x.size:.1f}: {x.message}") for x in large[:_MOST_LISTED])
-        print_table(("tensor", "effect"), rows)
+        say(
+            f"Tensors with an effect above 1, which is the most that a seed has: {len(large)}",
+            "bold",
+        )
+        rows = ((x.tensor, f"{x.size:.1f}", x.message) for x in large[:_MOST_LISTED])
+        print_table(("tensor", "effect", "difference"), rows)
     if result.changes:
         say()
         say("The set-up differs", "bold")
@@ -106,7 +109,10 @@ def _print_verdict(result: Comparison) -> None:
         return
     top = result.effects[0]
     if result.like_seeds:
-        say("The runs differ only as two seeds do.", "bold green")
+        part = ", on the steps that both have" * bool(
+            result.steps_only_in_a + result.steps_only_in_b
+        )
+        say(f"The runs differ only as two seeds do{part}.", "bold green")
     elif top.size > 1:
         say(f"The runs differ by more than two seeds do, most in {top.tensor}.", "bold red")
     else:

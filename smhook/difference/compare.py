@@ -58,11 +58,12 @@ class Side:
 
     def may_be_sampled(self, name: str) -> bool:
         """Whether it is a large output that only `health` measured."""
+        if math.prod(self.step.specs[name].shape) <= statistics.SAMPLED_ABOVE:
+            return False
         step, info = self.step, self.step.infos[name]
         is_health = "health" in info.collections and name not in (step.asked or ())
-        is_large = math.prod(step.specs[name].shape) > statistics.SAMPLED_ABOVE
         is_output = info.kind in (Kind.OUTPUT, Kind.PREDICTION)
-        return is_output and is_large and is_health and not self.is_whole(name)
+        return is_output and is_health and not self.is_whole(name)
 
     def known(self, name: str, wanted: list[str]) -> dict[str, float]:
         """Those of the wanted statistics that can be had."""

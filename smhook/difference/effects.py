@@ -50,12 +50,14 @@ def effects(
     a: Source, b: Source, infos: Sequence[TensorInfo], modes: Sequence[Mode]
 ) -> list[Effect]:
     """Each tensor's largest effect, the largest first. One seen on too few steps has none."""
-    found = list(_of_labels(a, b)) if any(x.name == names.LABELS for x in infos) else []
+    found: list[Effect] = []
+    has_labels = any(info.name == names.LABELS for info in infos)
     probes = (*_SHARES, names.LABEL_SIZE)
     infos = [x for x in infos if x.kind not in _NOT_OF_THE_MODEL or x.name.startswith(probes)]
     for mode, kind in itertools.product(modes, dict.fromkeys(info.kind for info in infos)):
         with np.errstate(all="ignore"):
             found += _of_kind((a, b), [x for x in infos if x.kind is kind], mode)
+    found += _of_labels(a, b) if found and has_labels else ()
     largest: dict[str, Effect] = {}
     for effect in sorted(found, key=lambda each: -each.size):
         largest.setdefault(effect.tensor, effect)

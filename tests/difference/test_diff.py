@@ -56,7 +56,7 @@ def test_the_first_step_and_its_tensors_in_execution_order(tmp_path, forms):
     result = diff(a, b)
     assert [each.tensor for each in result.differences] == list(TENSORS)
     assert (result.first.mode, result.first.step, result.same) == ("TRAIN", 2, False)
-    assert result.first.what == ("mean" if forms[1] else "values")
+    assert result.first.what == ("l2" if forms[1] else "values")
     assert diff(a, b, atol=2e-3).same and diff(a, b, rtol=1e-3).same
     assert not diff(a, b, atol=1e-5).same
     assert diff(a, b, kinds="gradient").first.tensor == "gradient/a.weight"

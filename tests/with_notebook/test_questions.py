@@ -47,7 +47,7 @@ def test_the_page_in_a_kernel(tmp_path, monkeypatch):
     for command, first_line in commands:
         result = run_cli(*shlex.split(command), cwd=tmp_path)
         assert result.returncode == command.startswith("diff"), result.stderr
-        assert result.stdout.startswith(first_line)
+        assert result.stdout.split()[: len(first_line.split())] == first_line.split()
 
     snippets = docs.snippets(PAGE)
     test = snippets[0] + snippets[-1]

@@ -42,7 +42,7 @@ def describe(runtime: Mapping[str, object]) -> dict[str, Any]:
         "git": _git(root),
         "files": dict(_checksums(root, modules, loaded)),
         "versions": {"python": platform.python_version(), **dict(sorted(_versions(modules)))},
-        "hardware": {**_machine(), **runtime},
+        "runtime": {**_machine(), **runtime},
     }
 
 

@@ -11,7 +11,7 @@ from smhook.reader.trainings import ENVIRONMENT, HYPERPARAMETERS
 Setup = dict[str, dict[str, object]]
 
 SETTINGS = "settings"
-_SECTIONS = ("git", "files", "versions", "hardware")
+_SECTIONS = ("git", "files", "versions", "runtime")
 #: These list what was imported, so a name that is missing says nothing.
 _IMPORTED = ("files", "versions")
 

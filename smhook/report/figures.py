@@ -19,6 +19,7 @@ from smhook.report.page import render
 from smhook.values import statistics
 from smhook.values.histograms import BINS
 from smhook.values.info import Kind
+from smhook.values.names import LEARNING_RATE
 
 try:
     from plotly import graph_objects, subplots
@@ -83,7 +84,9 @@ def plot_tensor(tensor: Tensor, statistic: str | None) -> Any:
 
 def _lines(axis: Axis, groups: Mapping[str, Sequence[_Line]]) -> Any:
     titles = list(map(_label, groups))
-    figure = subplots.make_subplots(len(groups), shared_xaxes=True, subplot_titles=titles)
+    figure = subplots.make_subplots(
+        len(groups), shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.2 / len(groups)
+    )
     for row, lines in enumerate(groups.values(), start=1):
         for column in dict.fromkeys(column for _, _, column in lines):
             labels = {name: label for label, name, each in lines if each == column}
@@ -95,6 +98,9 @@ def _lines(axis: Axis, groups: Mapping[str, Sequence[_Line]]) -> Any:
                 )
                 if len(bad := steps[~np.isfinite(values)]):  # a line would only show a gap
                     figure.add_vline(int(bad[0]), row=row, col=1, line_color="red")
+                elif name == LEARNING_RATE and len(lines) == 1 and values.max() > 0:
+                    # Plotly would draw a constant rate on a scale from -1 to 1.
+                    figure.update_yaxes(range=[0, 1.1 * values.max()], row=row)
     if not figure.data:
         raise TensorUnavailable(f"No step has such a statistic of {', '.join(groups)}.")
     figure.update_xaxes(title_text=f"{axis.modes[0].name} step", row=len(groups))

@@ -86,7 +86,7 @@ def test_a_script_records_its_set_up_and_diff_shows_what_changed(project, tmp_pa
         )
     setup = smhook.create_trial(tmp_path / "a").setup()
     assert setup["git"] == {"commit": git(project, "rev-parse", "HEAD"), "branch": "trunk"}
-    assert (setup["versions"]["numpy"], setup["hardware"]["cores"]) == (
+    assert (setup["versions"]["numpy"], setup["runtime"]["cores"]) == (
         np.__version__,
         os.cpu_count(),
     )

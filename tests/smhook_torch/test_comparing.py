@@ -34,7 +34,7 @@ def sound(tmp_path_factory):
 def test_another_seed_is_told_as_that(sound, out_dir, capsys):
     result = call_cli(capsys, "diff", sound, train(out_dir, seed=1))
     assert result.stdout.startswith("The runs differ only as two seeds do.")
-    assert ["hardware", "seed", "0", "1"] in map(str.split, result.stdout.splitlines())
+    assert ["runtime", "seed", "0", "1"] in map(str.split, result.stdout.splitlines())
     assert result.returncode == 1
 
 

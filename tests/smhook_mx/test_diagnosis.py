@@ -261,3 +261,14 @@ def test_a_detailed_window_stores_mxnets_own_trace(out_dir):
     assert "FullyConnected" in {
         event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
     }
+
+
+def test_histograms_layers_and_the_labels_checksum(out_dir):
+    net = nets.sequence(lambda: nn.Dense(300, activation="relu"), lambda: nn.Dense(3))
+    with watching(out_dir, net):
+        nets.train(net, 3)
+    trial = smhook.create_trial(out_dir)
+    for name in (net[0].weight.name, f"gradient/{net[0].weight.name}"):
+        assert 100 < trial.tensor(name).histograms()[0].counts.sum() <= 512
+    assert trial.layers().update_ratio > 0
+    assert len(set(trial.tensor(names.LABELS).series().values)) == 3

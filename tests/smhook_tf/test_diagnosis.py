@@ -227,3 +227,15 @@ def test_a_smdebug_rule_ends_fit(out_dir):
     compiled().fit(dataset(12), callbacks=[hook], verbose=0, shuffle=False)
     trial = read(hook)
     assert (trial.steps(), trial.status) == ([0, 1, 2, 3], "stopped")
+
+
+def test_histograms_layers_and_the_labels_checksum(out_dir):
+    hook, model = KerasHook(out_dir, strict=True), compiled()
+    first = model.get_weights()[0]
+    fit(model, hook)
+    trial = read(hook)
+    found = trial.tensor("net/fc1/kernel").histograms()[0]
+    assert (found.counts.sum(), found.edges[0]) == (first.size, first.min())
+    assert trial.tensor("gradient/net/fc1/kernel").histograms()[0].counts.sum() == first.size
+    assert trial.layers()["fc1"].update_ratio > 0 and trial.layers()["fc1"].dead is not None
+    assert len(set(values(trial, "probe/batch/labels"))) == 4

@@ -1,6 +1,8 @@
 """How far the default hook moves a Keras model's weights, against a second plain run.
 
 python benchmarks/identity_keras.py [CASE ...]
+
+The exit status is 1 if any weight differs.
 """
 
 import sys
@@ -9,6 +11,7 @@ import tempfile
 import keras
 import numpy as np
 from keras import layers
+from turns import two_processes
 
 import smhook_tf
 
@@ -79,18 +82,25 @@ def train(case: str, callbacks: list) -> np.ndarray:
     return np.concatenate([weights.ravel() for weights in model.get_weights()])
 
 
-def main(cases: list[str]) -> None:
+def differences(case: str) -> tuple[float, float | None]:
+    """Of a hooked run, and if that has any, of a second plain one."""
+    plain = train(case, [])
+    with tempfile.TemporaryDirectory() as folder, smhook_tf.KerasHook(folder, strict=True) as hook:
+        hooked = np.abs(train(case, [hook]) - plain).max()
+    return hooked, np.abs(train(case, []) - plain).max() if hooked else None
+
+
+def main(cases: list[str]) -> int:
     print(f"Largest difference from a plain run after {STEPS} steps")
     print(f"{'':16}{'hooked':>10}{'plain again':>14}")
-    for case in cases:
-        plain = train(case, [])
-        with tempfile.TemporaryDirectory() as folder:
-            hook = smhook_tf.KerasHook(folder, strict=True, rules=[])
-            hooked = np.abs(train(case, [hook]) - plain).max()
-            hook.close()
-        again = f"{np.abs(train(case, []) - plain).max():.1g}" if hooked else ""
-        print(f"{case:16}{hooked:>10.1g}{again:>14}", flush=True)
+    misses = 0
+    with two_processes() as pool:
+        for case, (hooked, again) in zip(cases, pool.map(differences, cases), strict=True):
+            misses += bool(hooked)
+            control = "" if again is None else f"{again:.1g}"
+            print(f"{case:16}{hooked:>10.1g}{control:>14}", flush=True)
+    return 1 if misses else 0
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(CASES))
+    sys.exit(main(sys.argv[1:] or list(CASES)))

@@ -1,6 +1,9 @@
 """CPU time of the default rules: on a step inside the job, and for `check` on a long run.
 
 python benchmarks/rules_cost.py [STEPS] [TENSORS]
+
+The run has statistics on every 25th step. The exit status is 1 if `check` takes over 15 s, which
+is all that a report, with its findings, may take.
 """
 
 import sys
@@ -15,6 +18,8 @@ from smhook.rules.registry import choose
 from smhook.values.info import Kind, Spec
 from smhook.values.statistics import HEALTH, measure
 
+MOST_SECS = 15
+
 
 def write_run(out_dir: str, steps: int, tensors: int) -> None:
     """A healthy run as `health` stores it: weights, gradients, updates and outputs."""
@@ -24,6 +29,8 @@ def write_run(out_dir: str, steps: int, tensors: int) -> None:
         *((Kind.UPDATE, "update/", 1e-4), (Kind.OUTPUT, "output/", 1.0)),
     )
     with smhook.BaseHook(out_dir, rules=False) as hook:
+        every_25 = smhook.SaveConfig(save_interval=25, save_steps=range(10))
+        hook.get_collection("health").save_config = every_25
         recorder, entries, rows = hook.recorder, [], []
         for layer in range(tensors // len(roles)):
             for kind, prefix, scale in roles:
@@ -39,7 +46,7 @@ def write_run(out_dir: str, steps: int, tensors: int) -> None:
                 step.statistics(entries, specs, HEALTH, values)
 
 
-def main(steps: int = 100_000, tensors: int = 1000) -> None:
+def main(steps: int = 100_000, tensors: int = 1000) -> int:
     with tempfile.TemporaryDirectory() as out_dir:
         write_run(out_dir, steps, tensors)
         began = time.process_time()
@@ -56,7 +63,8 @@ def main(steps: int = 100_000, tensors: int = 1000) -> None:
             spent[bool(step.blocks)].append(time.thread_time() - began)
         print(f"a step with only its loss: {1e6 * np.mean(spent[False]):.1f} us")
         print(f"a step with statistics: {1e6 * np.median(spent[True]):.0f} us")
+    return int(seconds > MOST_SECS)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    sys.exit(main(*map(int, sys.argv[1:])))

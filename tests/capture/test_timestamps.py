@@ -31,7 +31,7 @@ def test_each_scalar_keeps_the_time_that_it_was_given(out_dir, selection):
     assert trial.tensor("scalar/late").reduction_values(0) == {}
     assert trial.tensor_names() == sorted(["loss", "scalar/plain", *given])
     (step,) = trial.iter_steps()
-    assert {row[5]: row[3] for row in tabular.rows_of(step) if row[3] < began} == given
+    assert {row[5]: row[3] for row in tabular.rows_of(step, 0) if row[3] < began} == given
 
 
 def test_runs_do_not_differ_by_their_timestamps(tmp_path):

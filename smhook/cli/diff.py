@@ -84,8 +84,8 @@ def _print(result: Comparison) -> None:
             f"Tensors with an effect above 1, which is the most that a seed has: {len(large)}",
             "bold",
         )
-        rows = ((x.tensor, f"{x.size:.1f}", x.message) for x in large[:_MOST_LISTED])
-        print_table(("tensor", "effect", "difference"), rows)
+        listed = ((x.tensor, f"{x.size:.1f}", x.message) for x in large[:_MOST_LISTED])
+        print_table(("tensor", "effect", "difference"), listed)
     if result.changes:
         say()
         say("The set-up differs", "bold")

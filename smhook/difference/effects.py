@@ -70,7 +70,9 @@ def _of_kind(sides: Sequence[Source], infos: list[TensorInfo], mode: Mode) -> It
         x.numbers(mode)[query.steps_with(x, set(tensors), worker) & x.in_mode(mode)]
         for x, worker in sides
     ]
-    steps = tables.some_of(np.intersect1d(*saved), _MOST_NUMBERS if is_number else _MOST_LOOKS)
+    steps = tables.some_of(
+        np.intersect1d(saved[0], saved[1]), _MOST_NUMBERS if is_number else _MOST_LOOKS
+    )
     if len(steps) < _FEWEST:
         return
     columns = ("mean",) if is_number else _COLUMNS
@@ -91,7 +93,8 @@ def _of_kind(sides: Sequence[Source], infos: list[TensorInfo], mode: Mode) -> It
             unrest = np.where(is_rate, 0, (high - low).mean(axis=0))
             sizes = abs(middle[0] - middle[1]) / (allowed + unrest)
             medians = _quartiles(raw[:, rows])[1].T.tolist()
-            for slot in np.flatnonzero(np.isfinite(scaled[0, rows]).sum(axis=0) >= _FEWEST):
+            counts = np.isfinite(scaled[0, rows]).sum(axis=0)
+            for slot in np.flatnonzero(counts >= _FEWEST).tolist():
                 size = float(sizes[slot])
                 yield _effect(infos[slot], mode, statistic, steps[rows], *medians[slot], size)
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import psutil
 
@@ -76,7 +76,7 @@ def _checksums(
         yield path.removeprefix(prefix), f"{zlib.crc32(_read(Path(path)).encode()):08x}"
 
 
-def _is_own(path: Any) -> bool:
+def _is_own(path: object) -> TypeGuard[str]:
     return isinstance(path, str) and not any(folder in path for folder in _INSTALLED)
 
 

@@ -103,8 +103,11 @@ class Training(Listener):
         if self._first_step is None:
             self._first_step = self._recorder.position.trained
         if self._recorder.scope is Scope.ALL:
-            runtime = {"workers": self._recorder.worker.world_size, **self.trainee.runtime()}
-            self._recorder.store_note(ENVIRONMENT, **environment.describe(runtime))
+            self._recorder.guard("describing the environment", self._note_environment)()
+
+    def _note_environment(self) -> None:
+        runtime = {"workers": self._recorder.worker.world_size, **self.trainee.runtime()}
+        self._recorder.store_note(ENVIRONMENT, **environment.describe(runtime))
 
     def step_began(self, step: OpenStep) -> None:
         if step.mode_step < self._next_sample or step.mode is not Mode.TRAIN:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ def layers(trial: Trial, depth: int | None = None, regex: str | None = None) -> 
             others = [f"{odd[x]} {x}" for x in _ODD if 0 < odd[x] < len(node.rows)]
             trend = ", ".join(filter(None, [found["trend"], *others])) or None
             layer_type = None if node.children else some[0].layer_type
-            yield Layer(node.path, layer_type, level, len(node.rows), **found | {"trend": trend})
+            yield replace(Layer(node.path, layer_type, level, len(node.rows), **found), trend=trend)
             yield from rows(node.children, level + 1, levels) if level + 1 < levels else ()
 
     tree = tree_of([(path, path) for path in members])

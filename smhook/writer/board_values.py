@@ -48,11 +48,8 @@ def of_layers(step: Step, weight_norms: dict[str, float]) -> Iterator[Value]:
         weight_norms[name] = norm
         yield f"weight_norm/{name}", norm
     # As in the report, a weight is enough to show a layer.
-    biases = {
-        x.source
-        for x in measured
-        if x.source in step.infos and step.infos[x.source].kind is Kind.BIAS
-    }
+    sources = (step.infos.get(x.source or "") for x in measured)
+    biases = {x.name for x in sources if x and x.kind is Kind.BIAS}
     derived = [
         x.name
         for x in measured

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,7 +24,7 @@ def test_a_sample_comes_to_every_column_and_leaves_out_what_is_not_finite(out_di
     tensors = {
         "columns": np.tile(np.arange(32, dtype=np.float16), (1024, 1)),
         "some": np.array([1, np.nan, np.inf, 3]),
-        "constant": np.full(3, 7.0),
+        "constant": np.full(3, 7.0, ml_dtypes.bfloat16),
         "nans": np.full(3, np.nan),
         "empty": np.empty((0, 2)),
         "counter": np.arange(3),

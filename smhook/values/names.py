@@ -44,6 +44,7 @@ FACTS = frozenset(
     | {SPIKE, MOVING_LOSS}
 )
 FINDING = "finding"
+MEMORY = "memory"
 
 #: The activation functions that have a flat region.
 ACTIVATIONS = ("relu", "relu6", "tanh", "sigmoid")

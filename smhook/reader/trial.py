@@ -217,7 +217,7 @@ class Trial(StepAxis):
     # These are short cuts to `smhook.report`, which a job that only records never loads.
 
     def layers(self, depth: int | None = None, regex: str | None = None) -> "Layers":
-        """Each layer's gradient, update ratio, growth, dead units and trend, at the last look.
+        """Each layer's gradient, update ratio, growth, dead units and trend.
 
         It shows `depth` levels of the model's tree, by default as many as fit on a screen.
         """

@@ -64,7 +64,7 @@ class Layers:
     @property
     def caption(self) -> str:
         ratio = f" The median update ratio is {self.update_ratio:.1e}." if self.update_ratio else ""
-        return f"At step {self.step}.{ratio}"
+        return f"Up to step {self.step}.{ratio}"
 
     def cells(self) -> list[tuple[str, ...]]:
         return [
@@ -72,7 +72,7 @@ class Layers:
                 "  " * x.depth + x.name,
                 x.type or f"{x.layers} layers" * (x.layers > 1),
                 *(_text(x.gradient, ".2e"), _text(x.update_ratio, ".1e")),
-                *(_text(x.growth, "+.1%"), _text(x.dead, ".0%"), x.trend or ""),
+                *(_text(x.growth, "+.2%"), _text(x.dead, ".0%"), x.trend or ""),
             )
             for x in self.rows
         ]
@@ -159,8 +159,8 @@ class _Looks:
             ratios = np.ma.array(updates.data / below.data, mask=~known)
         sizes, dead = weights.compressed(), [_last(self._norms[x]) for x in names[_DEAD]]
         found = {
-            "gradient": _last(gradients),
-            "update_ratio": _last(ratios),
+            "gradient": self._usual(gradients),
+            "update_ratio": self._usual(ratios),
             "growth": float(sizes[-1] / sizes[0] - 1) if len(sizes) > 1 and sizes[0] else None,
             "dead": max((x for x in dead if x is not None), default=None),
         }
@@ -170,6 +170,13 @@ class _Looks:
         if len(sizes) > 1 and sizes[-1] == sizes[-2] and not _last(pace[-2:]):
             return found | {"trend": "still"}
         return found | {"trend": _trend(self.steps[~pace.mask], pace.compressed())}
+
+    def _usual(self, values: Any) -> float | None:
+        """The median after the first quarter: a schedule may leave the last step next to still."""
+        last, steps = _last(values), self.steps[~values.mask]
+        if last is None or not math.isfinite(last):
+            return last
+        return float(np.nanmedian(values.compressed()[steps >= 0.25 * steps[-1]]))
 
     def _joint(self, names: Sequence[str]) -> Any:
         squares, known = np.zeros(len(self.steps)), np.zeros(len(self.steps), bool)

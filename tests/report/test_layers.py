@@ -49,7 +49,8 @@ def test_each_layers_numbers_and_trend(run):
         "broken": "not finite",
         "zero": "rising",
     }
-    assert layers.step == 100 and "+100.0%" in repr(layers)
+    assert layers["body.slowing"].update_ratio == pytest.approx(0.01 * 1000**-0.5 / 1.5)  # midway
+    assert layers.step == 100 and "+100.00%" in repr(layers)
 
 
 def test_the_command(run, capsys, tmp_path):
@@ -59,7 +60,7 @@ def test_the_command(run, capsys, tmp_path):
         "body",
         "broken",
         "zero",
-        "At",
+        "Up",
     ]
     data = json.loads(call_cli(capsys, "layers", run, "--regex", "bro", "--json").stdout)
     assert [(x["name"], x["gradient"]) for x in data["rows"]] == [("broken", "nan")]

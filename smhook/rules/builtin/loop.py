@@ -35,6 +35,8 @@ class ParametersProbe(FedProbe):
 
     `optimized` are those that some optimizer holds; `with_gradient` those that got one.
     `spare` ones only make one of a module's several results, which the loss leaves aside.
+    `experts` are the layers that list a mixture's experts, and `idle` are the parameters of those
+    that have had no token. Those are router_collapse's to judge.
     """
 
     def __init__(self) -> None:
@@ -51,17 +53,21 @@ class ParametersProbe(FedProbe):
         optimized: Iterable[str],
         with_gradient: Iterable[str],
         spare: Iterable[str] = (),
+        experts: Iterable[str] = (),
+        idle: Iterable[str] = (),
     ) -> None:
         self._optimized.update(optimized)
         self._reached.update(with_gradient)
-        trainable = list(trainable)
+        trainable, excused = list(trainable), self._reached.union(idle)
         state = {
             "frozen": list(frozen),
             "outside_optimizer": [name for name in trainable if name not in self._optimized],
-            "without_gradient": [name for name in trainable if name not in self._reached],
+            "without_gradient": [name for name in trainable if name not in excused],
         }
         if spare := list(spare):
             state["spare"] = spare
+        if experts := list(experts):
+            state["experts"] = experts
         self.note_change(step, names.PARAMETERS, **state)
 
 

@@ -70,7 +70,7 @@ class Logits:
         is_along_keys = input.dim() >= 3 and others.get("axis", dim) in (-1, input.dim() - 1)
         if is_along_keys and input.shape[-1] > 1 and _are_scores(input) and self._has_room(layer):
             scores = _by_head(input)
-            examples, heads = _part_of(*scores.shape[:2], _ROWS * scores.shape[3])
+            examples, heads = _part_of(scores.shape[0], scores.shape[1], _ROWS * scores.shape[3])
             sample = scores[examples, :heads, _spread(scores.shape[2], _ROWS)]
             self._add(layer, sample.to(torch.float32, copy=True))
 

@@ -11,7 +11,7 @@ from smhook.adapter import Mode, OpenStep
 from smhook.probes import Probes
 from smhook_torch.models.model import Layer, Model
 from smhook_torch.probes.attention import Logits
-from smhook_torch.probes.calls import Calls
+from smhook_torch.probes.calls import Calls, Ear
 from smhook_torch.probes.experts import Choices, mixture_around, name_of
 from smhook_torch.steps.job import Call, Job, Observer
 
@@ -83,7 +83,7 @@ class Transformers(Observer):
                 self._routed.setdefault((mixture, key[1]), []).extend(chosen)
 
     def _make_calls(self, model: Model) -> Calls:
-        ears = {
+        ears: dict[str, Ear] = {
             "scaled_dot_product_attention": self._logits.of_fused,
             "softmax": self._logits.of_softmax,
             "topk": self._choices.of_topk,

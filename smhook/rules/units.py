@@ -21,10 +21,10 @@ _FAIR_BATCH = 16
 
 def responsive_share(values: Array, low: float, high: float, unit_axis: int) -> Array:
     """For each unit, the share of its values between the bounds. NaN is another rule's matter."""
-    by_unit = np.moveaxis(values, unit_axis, -1).reshape(-1, values.shape[unit_axis])
-    with np.errstate(invalid="ignore"):
-        flat: Array = ((by_unit <= low) | (by_unit >= high)).mean(axis=0)
-    return 1 - flat
+    by_unit = values.swapaxes(unit_axis, -1).reshape(-1, values.shape[unit_axis])
+    is_flat = (by_unit <= low) | (by_unit >= high)
+    shares: Array = np.add.reduce(~is_flat, 0, np.uint32) / len(by_unit)
+    return shares
 
 
 class UnitWindow:
@@ -47,12 +47,14 @@ class UnitWindow:
         span = WATCHFUL * math.ceil(_EXAMPLES / examples) if examples >= _FAIR_BATCH else math.inf
         while total - batches[0][0] >= _EXAMPLES or step - batches[0][2] > span:
             total -= batches.popleft()[0]
+        if len(batches) == 1:
+            return shares
         return np.asarray(sum(count * each for count, each, _ in batches) / total)
 
     def _has_changed(self, shares: Array, examples: int) -> bool:
         """Earlier batches would hide a sudden death for some steps, and so misdate it."""
         before = self._batches[-1][1]
-        if before.shape != shares.shape or not shares.any():
+        active, earlier = (np.count_nonzero(each) / each.size for each in (shares, before))
+        if before.shape != shares.shape or not active:
             return True
-        silent = (shares == 0).mean()
-        return examples >= _FAIR_BATCH and bool(silent > 0.9 or silent - (before == 0).mean() > 0.5)
+        return examples >= _FAIR_BATCH and (active < 0.1 or earlier - active > 0.5)

@@ -32,7 +32,7 @@ from smhook.model.mode import Mode, as_mode
 from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import COMPUTING, Phase
 from smhook.values import names, statistics
-from smhook.values.info import Kind, Shard, Spec, TensorInfo
+from smhook.values.info import NUMBER_KINDS, Kind, Shard, Spec, TensorInfo
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Note, Step
 
@@ -42,6 +42,7 @@ __all__ = [
     "ESTABLISHED",
     "HEALTH",
     "NETWORK_COLLECTIONS",
+    "NUMBER_KINDS",
     "NUMPY",
     "Adapter",
     "Allocate",

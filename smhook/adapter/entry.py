@@ -34,10 +34,10 @@ class Adapter:
     auto_attach: Callable[[HookFactory], Callable[[], None]]
 
 
-def require(module: str, title: str) -> None:
-    """Say how to install a framework that is missing. smhook's extra has the module's name."""
+def require(module: str, title: str, extra: str | None = None) -> None:
+    """Say how to install a framework that is missing. `extra` is by default the module's name."""
     if importlib.util.find_spec(module) is None:
-        raise ModuleNotFoundError(install_hint(title, module), name=module)
+        raise ModuleNotFoundError(install_hint(title, extra or module), name=module)
     # Under `smhook run` this loads the adapter, which must not be half imported by then.
     importlib.import_module(module)
 

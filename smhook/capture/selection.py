@@ -2,7 +2,7 @@
 
 import copy
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from smhook.config.schedule import SaveConfig, Schedule
 from smhook.config.settings import Settings
 from smhook.exceptions import InvalidCollectionConfiguration
 from smhook.model.mode import Mode
+from smhook.values import statistics
 from smhook.values.position import Position
 
 
@@ -135,6 +136,17 @@ class Selection:
         end = min(when.next_change(mode_step, self.stretch.of(name)) for name, when in schedules)
         self._spans[mode] = (mode_step, min(end, max(asked_at, mode_step + 1)), self._plans[key])
         return self._plans[key]
+
+    def plan_for(self, due: Sequence[str], mode: Mode) -> tuple[Plan, tuple[str, ...]]:
+        """The chief's plan for a step on which these are due, and all that it may have measured.
+
+        It is for a compiled step, which must be built before any step asks for it.
+        """
+        configs = {name: self._reductions(name) for name in due}
+        columns = [x for config in configs.values() if config for x in config.columns]
+        columns += statistics.HEALTH * (HEALTH in due)
+        plan = Plan(self.catalog, configs, mode, Scope.ALL, self._settings.health, False)
+        return plan, statistics.to_measure([*columns, "nans", "infs"] if columns else ())
 
     def look_at(self, mode: Mode, step: int, now: int) -> None:
         """Something has happened, or will. `now` is the mode's next step."""

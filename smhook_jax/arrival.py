@@ -9,8 +9,8 @@ import numpy as np
 
 from smhook.adapter import Array, Blame, Entry, FirstNaN, Kind, OpenStep, Recorder, Signals, names
 from smhook.probes import Probes
-from smhook_jax.backend import merge
 from smhook_jax.marks import IS_UPDATE
+from smhook_jax.measuring import merge
 from smhook_jax.stages import PARAMETERS, RECORDED_LOSS, Layout
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {

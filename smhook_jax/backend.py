@@ -1,39 +1,14 @@
 """Copying and reducing JAX's arrays, with no wait for the device."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from smhook.adapter import DTYPES, NUMPY, Allocate, Array, Backend, Spec, reductions, statistics
+from smhook.adapter import DTYPES, NUMPY, Allocate, Array, Backend, Spec, statistics
 from smhook.exceptions import UnsupportedTensor
-
-_REDUCTIONS = reductions.Reductions(
-    *(jnp.min, jnp.max, jnp.mean, jnp.std, lambda x: jnp.sqrt(jnp.sum(x * x)), jnp.prod),
-    count=lambda flags: jnp.sum(flags, dtype=float),
-    where=jnp.where,
-)
-
-
-def widened(array: Any) -> Any:
-    real = abs(array) if jnp.iscomplexobj(array) else array
-    return real if real.dtype == jnp.float64 else real.astype(jnp.float32)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def measure(array: Any, columns: tuple[str, ...]) -> Any:
-    """A row for `merge`. It is of the whole array, however that is sharded."""
-    if not array.size:
-        return jnp.zeros(len(reductions.to_measure(columns)))
-    return jnp.stack(reductions.measure(_REDUCTIONS, widened(array), columns, may_overflow=True))
-
-
-def merge(rows: Any, specs: Sequence[Spec], columns: tuple[str, ...]) -> Array:
-    pieces = [(index, int(np.prod(spec.shape))) for index, spec in enumerate(specs)]
-    return reductions.merge(len(specs), pieces, np.asarray(rows), columns)
+from smhook_jax.measuring import measure, merge
 
 
 def spec_of(array: Any) -> Spec:

@@ -13,8 +13,8 @@ from jax.extend import core, source_info_util
 
 from smhook.adapter import Kind, Spec, reductions
 from smhook.probes import ACTIVATIONS, sample_units
-from smhook_jax.backend import measure, widened
 from smhook_jax.marks import PRIMITIVE, Label, Mark, Role
+from smhook_jax.measuring import measure, widened
 
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 #: A longer scan is taken to be over time, and not over layers.

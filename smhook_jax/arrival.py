@@ -44,11 +44,13 @@ class Arrivals:
         named = dict(zip(layout.places, numbers[:first].tolist(), strict=True))
         named.pop(RECORDED_LOSS, None)
         if names.LOSS in named:
-            tally.loss = (tally.loss or 0.0) + named.pop(names.LOSS)
+            tally.loss = (tally.loss or 0.0) + named.pop(names.LOSS) / named.get(
+                names.LOSS_SCALE, 1
+            )
             self._signals.loss(step, tally.loss)
         sums, rows = np.split(numbers[first:], [len(layout.checked)])
         tally.sums.append((layout.checked, sums))
-        if not named.pop(IS_UPDATE, True):
+        if not named.pop(IS_UPDATE, True):  # the optimizer only accumulated the gradients
             return
         for name, value in named.items():
             self._signals.store(step, name, value)

@@ -8,7 +8,7 @@ import optax
 
 from smhook.adapter import Adapter, Function, HookFactory, Patches
 from smhook_jax.hook import Hook
-from smhook_jax.optimizers import Claim, follow, outermost, shapes_of
+from smhook_jax.optimizers import Claim, follow, outermost
 
 #: An optimizer ends in one of these. A clip or a moving average that is used alone does not.
 _APPLYING_A_RATE = ("scale", "scale_by_schedule")
@@ -32,7 +32,7 @@ def _attach(make_hook: HookFactory) -> Callable[[], None]:
         def noting_shapes(params: Any) -> Any:
             with outermost() as (_, is_outermost):
                 if is_outermost and (hook := hook_for_training()) is not None:
-                    hook._optimizers.shapes[update] = shapes_of(params)
+                    hook._optimizers.initialised(update, params)
                 return init(params)
 
         maker = getattr(update, "__qualname__", "").partition(".")[0]

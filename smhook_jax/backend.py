@@ -1,6 +1,7 @@
 """Copying and reducing JAX's arrays, with no wait for the device."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -55,12 +56,13 @@ class JaxBackend(Backend):
         return spec_of(_local(tensor)) if self.owns(tensor) else NUMPY.describe(tensor)
 
     def snapshot(self, tensors: Sequence[Any], allocate: Allocate) -> list[Any]:
-        return [x if isinstance(x, Result) else Result(_local(x).copy()) for x in tensors]
+        return [each if isinstance(each, Result) else _copy(each) for each in tensors]
 
     def reduce(self, tensors: Sequence[Any], columns: tuple[str, ...]) -> Any:
         if all(isinstance(each, Result) for each in tensors):
             return _Reduced(list(tensors), columns, None)
-        rows = [Result(measure(_local(each), columns)) for each in tensors]
+        with on_own_devices():
+            rows = [Result(measure(_local(each), columns)) for each in tensors]
         return _Reduced(rows, columns, [self.describe(each) for each in tensors])
 
     def send(self, pending: Sequence[Any]) -> None:
@@ -75,6 +77,18 @@ class JaxBackend(Backend):
 
     def wait(self) -> None:
         jax.block_until_ready(self.latest)
+
+
+@contextlib.contextmanager
+def on_own_devices() -> Iterator[None]:
+    """Compute at once and where the array is, whatever trace or mesh the script is in."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
+def _copy(array: Any) -> Result:
+    with on_own_devices():
+        return Result(_local(array).copy())
 
 
 def _on_devices(pending: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The hook for JAX: it wraps an Optax optimizer, and the training loop stays as it is."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +25,7 @@ from smhook_jax import _private
 from smhook_jax.backend import JaxBackend
 from smhook_jax.marks import Label, Mark, Role
 from smhook_jax.optimizers import Optimizers, around_accumulation
-from smhook_jax.passes import around_vjp
+from smhook_jax.passes import around_scaling, around_vjp
 from smhook_jax.steps import Steps
 
 
@@ -62,17 +63,29 @@ class Hook(BaseHook):
         elif label == Label(Kind.LOSS, names.LOSS):
             super().record_loss(value)
         else:
-            with jax.core.eval_context():  # or a constant's copy would be traced
-                super()._save(label.name, label.kind, value, label.collections)
+            super()._save(label.name, label.kind, value, label.collections)
 
     def _setup(self) -> None:
         _private.NAMES.report_to(self.recorder)
         self._profiler.cannot_tell(*COMPUTING, why="they run as one compiled function")
         self._profiler.cannot_tell(Phase.DATA_WAIT, why="the hook does not fetch the batches")
-        self._optimizers = Optimizers(self.recorder)
-        self._steps = Steps(self.recorder, self._optimizers, self._give)
+        # What was wrapped serves the next training too.
+        self._optimizers: Optimizers = vars(self).get("_optimizers") or Optimizers()
+        self._optimizers.recorder = self.recorder
+        self._steps = Steps(self.recorder, self._optimizers, self._give, self._begins_anew)
         self._training.trainee = self._steps.trainee
         self._patches: Patches | None = None
+
+    def _begins_anew(self) -> bool:
+        """An optimizer has a fresh state. With other weights too, that is the next training."""
+        training, weights = self._training, self._steps.trainee.weights()
+        is_another = bool(weights) and weights.keys().isdisjoint(training.trail.names)
+        if not (training.trail.samples and (is_another or training.was_reset())):
+            return False
+        self._steps.trainee.forget()
+        self._begin_next_training()
+        self._attach()
+        return True
 
     def _attach(self) -> None:
         if self._patches is None and self.recorder.active:
@@ -83,6 +96,8 @@ class Hook(BaseHook):
         if _private.run_compiled:
             patches.wrap(_private.pjit, _private.RUN_COMPILED, self._steps.around_call)
         patches.wrap(optax.MultiSteps, "update", around_accumulation)
+        if scaling := sys.modules.get("flax.training.dynamic_scale"):
+            patches.wrap(scaling.DynamicScale, "value_and_grad", around_scaling)
         around = functools.partial(around_vjp, self.recorder, self._optimizers)
         patches.wrap(_private.api, "vjp", around)
 

@@ -53,7 +53,8 @@ def follow(update: Function, stake: Callable[[Claim], None], owner: Any = None) 
             result = update(updates, state, params, *more, **extra)
             stake(claim)
         if is_outermost and claim.optimizers is not None:
-            claim.optimizers.mark(claim.key or update, updates, state, params, *result, takes_mean)
+            mark = claim.optimizers.recorder.guard("marking an update", claim.optimizers.mark)
+            mark(claim.key or update, updates, state, params, *result, takes_mean)
         return result
 
     return followed
@@ -72,21 +73,23 @@ def shapes_of(tree: Any) -> Shapes:
 class Optimizers:
     """Those of one hook, numbered in the order of their first updates."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    recorder: Recorder
+
+    def __init__(self) -> None:
         self._numbers: dict[object, int] = {}
-        #: The shapes of what each one trains, once that is known.
-        self.shapes: dict[object, Shapes | None] = {}
+        #: Whether one has been given a fresh state in mid-run; and whether an update is hidden.
+        self.has_fresh_state = self.has_missed = False
+        #: For each one, the shapes in each model that it is known to train.
+        self._shapes: dict[object, set[Shapes]] = {}
         #: What was last differentiated, and in which trace: `update` need not be given it.
         self.differentiated: tuple[Any, Any] = (None, None)
-        self.mark = recorder.guard("marking an update", self._mark)
 
     def wrap(self, transformation: Any) -> Any:
         key = transformation.update
-        self.shapes.setdefault(key, None)
+        self._shapes.setdefault(key, set())
 
         def init(params: Any) -> Any:
-            self.shapes[key] = shapes_of(params)
+            self.initialised(key, params)
             return transformation.init(params)
 
         def stake(claim: Claim) -> None:
@@ -96,21 +99,30 @@ class Optimizers:
         kind = optax.GradientTransformation if is_plain else optax.GradientTransformationExtraArgs
         return kind(init, follow(transformation.update, stake))
 
+    def initialised(self, key: object, params: Any) -> None:
+        self._note(key, shapes_of(params))
+        if self.recorder.started:
+            self._numbers, self.has_fresh_state = {}, True
+
     def may_train(self, tree: Any) -> bool:
         """False for a gradient that is taken of something else, such as an input."""
         shapes = shapes_of(tree)
-        return any(known is None or known <= shapes for known in self.shapes.values())
+        return any(not known or any(x <= shapes for x in known) for known in self._shapes.values())
+
+    def _note(self, key: object, shapes: Shapes) -> None:
+        self._shapes.setdefault(key, set()).add(shapes)
 
     def missed(self, mark: Mark) -> None:
         what = "An update" if mark.role is Role.UPDATE else mark.labels[0].name
-        if self._recorder.active:
-            self._recorder.notice(
+        self.has_missed |= mark.role is Role.UPDATE
+        if self.recorder.active:
+            self.recorder.notice(
                 f"missed:{what}",
                 f"{what} is not recorded: it is in a lax.cond or a lax.while_loop, or in a "
                 "function that is compiled ahead of time.",
             )
 
-    def _mark(
+    def mark(
         self,
         key: object,
         gradients: Any,
@@ -120,8 +132,8 @@ class Optimizers:
         new_state: Any,
         takes_mean: bool,
     ) -> None:
-        self.shapes[key] = shapes_of(gradients)
-        number = self._numbers.setdefault(key, len(self._numbers))
+        self._note(key, shapes := shapes_of(gradients))
+        number = self._numbers.setdefault((key, shapes), len(self._numbers))
         (trace, differentiated), self.differentiated = self.differentiated, (None, None)
         if params is None and trace == get_opaque_trace_state():
             params = differentiated

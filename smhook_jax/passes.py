@@ -48,6 +48,19 @@ def around_vjp(
     return result
 
 
+def around_scaling(make: Function, scaler: Any, /, *args: Any, **options: Any) -> Function:
+    """Flax's DynamicScale differentiates a multiple of the loss, and expects overflows."""
+    gradient = make(scaler, *args, **options)
+
+    def marked(*given: Any) -> Any:
+        result = gradient(*given)
+        labels = (Label(Kind.SIGNAL, names.LOSS_SCALE), Label(Kind.SIGNAL, names.UPDATE_SKIPPED))
+        Mark(Role.LOSS, labels).on([jax.numpy.asarray(scaler.scale), ~result[1]])
+        return result
+
+    return marked
+
+
 class _Layers:
     """One pass through Linen's modules, or NNX's."""
 

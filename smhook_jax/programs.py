@@ -87,7 +87,7 @@ class Program:
             checks = settings.health and settings.incidents != "off"
             plan, columns = selection.plan_for(collections, Mode.TRAIN)
             self._twins[key] = self._compile(
-                Packer(self._entries, plan, columns, checks, keeps=not self.mesh)
+                Packer(self._recorder, self._entries, plan, columns, checks, keeps=not self.mesh)
             )
         return self._twins[key]
 

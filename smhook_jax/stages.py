@@ -111,6 +111,7 @@ class Entries:
 class Packer:
     """For a program that returns what `plan` asks for."""
 
+    recorder: Recorder
     entries: Entries
     plan: Plan
     columns: tuple[str, ...]
@@ -169,6 +170,8 @@ class Packer:
             if request and request.whole and self.keeps:
                 layout.whole.append(entry)
                 whole.append(each.values["whole"])
+            elif request and request.whole:
+                self.recorder.skipped(entry, "a step that spans processes gives only statistics")
             if request and request.columns is not None:
                 layout.measured.append((entry, each.facts))
                 rows += [each.values["row"]] if self.columns else []

@@ -22,44 +22,62 @@ from smhook_jax.stages import RECORDED_LOSS, Entries, Layout, Stage, in_order
 from smhook_jax.trainee import JaxTrainee
 
 _PATIENCE_MS = 60_000
+_MOST_PROGRAMS = 1024
 _MEETINGS = itertools.count()
 _LOSS = Label(Kind.LOSS, names.LOSS)
 
 
 class Steps:
-    """`give` stores a value of the user's, as if it had been given outside `jit`."""
+    """`give` stores a value of the user's, as if it had been given outside `jit`.
+
+    `begins_anew` may hand the run over to the next training, which has Steps of its own.
+    """
 
     def __init__(
-        self, recorder: Recorder, optimizers: Optimizers, give: Callable[[Label, Any], None]
+        self,
+        recorder: Recorder,
+        optimizers: Optimizers,
+        give: Callable[[Label, Any], None],
+        begins_anew: Callable[[], bool],
     ) -> None:
         self._recorder, self._optimizers, self._give = recorder, optimizers, give
         self._entries, self._arrivals = Entries(recorder), Arrivals(recorder)
         self.trainee = JaxTrainee()
-        #: By the id of a jaxpr, which is kept while it has a Program.
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[object, Program] = {}
         self._unmarked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tally: Tally | None = None
-        self._mode, self._is_evaluated = Mode.TRAIN, False
+        self._mode, self._is_done = Mode.TRAIN, False
         #: The optimizers that the open step has applied; and one that `MultiSteps` may have.
         self._applied: set[int] = set()
         self._unsure: tuple[int, Result] | None = None
         self._has_met: bool | None = None
+        self._begins_anew = recorder.guard("placing a model", begins_anew)
         self._before = recorder.guard("beginning a step", self._begin)
         self._after = recorder.guard("recording a step", self._record)
 
     def around_call(self, run: Function, /, *args: Any, **options: Any) -> Any:
         """Takes the place of the function with which JAX runs a compiled program."""
-        jaxpr, recorder = options["jaxpr"], self._recorder
-        program = self._programs.get(id(jaxpr)) or self._find_program(options, args)
+        key, optimizers = tuple(options.values()), self._optimizers
+        program = self._programs.get(key) or self._find_program(key, options, args)
         if program is None:
             return run(*args, **options)
-        due = self._before(program, args) or [frozenset()] * max(program.updates, 1)
+        self.trainee.before_call(program.outline, args)
+        if optimizers.has_fresh_state and program.updates and not program.mesh:
+            optimizers.has_fresh_state = False
+            if self._begins_anew():
+                return getattr(_private.pjit, _private.RUN_COMPILED)(*args, **options)
+        due = self._before(program) or [frozenset()] * max(program.updates, 1)
         try:
             twin, flags = program.prepare(due, args)
+            outputs, parts = twin(flags, *args)
         except Exception as error:
-            recorder.failed("compiling a step's twin", error)
-            return run(*args, **options)
-        outputs, parts = twin(flags, *args)
+            if any(isinstance(arg, jax.Array) and arg.is_deleted() for arg in args):
+                raise
+            result = run(*args, **options)  # if this fails too, the fault was not the twin's
+            del self._programs[key]
+            self._unmarked.add(options["jaxpr"])
+            self._recorder.failed("running a step's twin", error)
+            return result
         self._after(program, outputs, parts, due)
         return outputs, None, None, []  # with no executable, JAX comes here on each call
 
@@ -67,7 +85,9 @@ class Steps:
         self._programs.clear()
         self.trainee.forget()
 
-    def _find_program(self, options: dict[str, Any], args: Sequence[Any]) -> Program | None:
+    def _find_program(
+        self, key: object, options: dict[str, Any], args: Sequence[Any]
+    ) -> Program | None:
         jaxpr, recorder = options["jaxpr"], self._recorder
         if jaxpr in self._unmarked or not recorder.active:
             return None
@@ -81,7 +101,9 @@ class Steps:
         if program is None or (program.mesh and not self._all_have_hooks()):
             self._unmarked.add(jaxpr)
             return None
-        self._programs[id(jaxpr)] = program
+        if len(self._programs) >= _MOST_PROGRAMS:  # a script may trace anew on every step
+            del self._programs[next(iter(self._programs))]
+        self._programs[key] = program
         return program
 
     def _all_have_hooks(self) -> bool:
@@ -96,10 +118,9 @@ class Steps:
                 self._recorder.notice("failed:meeting", message)
         return self._has_met
 
-    def _begin(self, program: Program, args: Sequence[Any]) -> list[frozenset[str]]:
+    def _begin(self, program: Program) -> list[frozenset[str]]:
         """The collections that are due at each of the call's updates."""
         recorder, first = self._recorder, program.outline[0]
-        self.trainee.before_call(program.outline, args)
         if not self._is_a_step(program):
             return []
         if self._unsure is None or recorder.settings.may_stop:
@@ -130,14 +151,14 @@ class Steps:
         is_repeat = layout.optimizer in self._applied or (
             self._applied and layout.optimizer is None
         )
-        is_over = is_repeat or self._mode is not mode or self._is_evaluated
+        is_over = is_repeat or self._mode is not mode or self._is_done
         if step is None or (is_over and not recorder.manual):
             recorder.end_step()
             if may_stop and recorder.stop_reason is not None and mode is Mode.TRAIN:
                 raise StopTraining(recorder.stop_reason)  # before the call takes donated arrays
             step = recorder.begin_step(mode)
         if self._tally is None or self._tally.step is not step:
-            self._tally, self._mode, self._is_evaluated = Tally(step), mode, False
+            self._tally, self._mode, self._is_done = Tally(step), mode, False
             self._applied.clear()
         return step
 
@@ -161,8 +182,9 @@ class Steps:
             if layout.optimizer is not None:
                 done += 1
                 self._finish(layout, stage, at)
-        if mode is Mode.EVAL and self._is_a_step(program):
-            self._is_evaluated = True
+        is_blind = self._optimizers.has_missed and program.trains and not program.updates
+        if is_blind or (mode is Mode.EVAL and self._is_a_step(program)):
+            self._is_done = True
             recorder.finish_step()
 
     def _finish(self, layout: Layout, stage: Stage, at: tuple[int, ...]) -> None:

@@ -7,8 +7,11 @@ from typing import Any
 import jax
 
 from smhook.adapter import Trainee
+from smhook_jax.backend import Result, on_own_devices
 from smhook_jax.marks import COUNT
 from smhook_jax.stages import Layout
+
+_sample = jax.jit(Trainee().sample, static_argnums=1)
 
 
 class JaxTrainee(Trainee):
@@ -46,13 +49,14 @@ class JaxTrainee(Trainee):
     def weights(self) -> Mapping[str, Any]:
         return {name: x for name, x in self._alive().items() if name != COUNT}
 
-    def flat(self, tensor: Any) -> Any:
+    def sample(self, tensor: Any, count: int) -> Result:
         """Of one device's part, since no other process takes part in this."""
-        return tensor.addressable_data(0).reshape(-1)
+        with on_own_devices():
+            return Result(_sample(tensor.addressable_data(0), count))
 
     def updates(self) -> Any | None:
         count = self._alive().get(COUNT)
-        return None if count is None else self.flat(count)[0]
+        return None if count is None or count.shape else count.addressable_data(0)
 
     def hyperparameters(self) -> Mapping[str, object]:
         sizes = [array.size for array in self.weights().values()]

@@ -48,6 +48,10 @@ NAMES = PrivateNames(
             "xla_context": ("tensorflow:__internal__.get_enclosing_xla_context", object),
             "add_control_inputs": ("._add_control_inputs", lambda ops: None),
         },
+        "Watching a step on JAX": {
+            "uses_nnx": ("keras.src.backend.config:is_nnx_enabled", lambda: False),
+            "state_shardings": "._get_state_sharding_spec()",
+        },
         "Opening a tf.function": {
             "autograph_context": "tensorflow.python.autograph.core.ag_ctx",
             "with_autograph": f"{_FUNCTIONS}.autograph_util:py_func_from_autograph",

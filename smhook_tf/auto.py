@@ -1,15 +1,16 @@
 """Attaching a hook to an unchanged Keras script, for `smhook run`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from smhook.adapter import Adapter, Function, HookFactory, Mode
 from smhook_tf.fit.runner import VERBS
+from smhook_tf.framework import ON_TENSORFLOW, tf
 from smhook_tf.hook import KerasHook
 from smhook_tf.watching.autograph import new_patches
 
@@ -29,7 +30,8 @@ class _Finder:
     def attach(self) -> Callable[[], None]:
         patches = new_patches()
         patches.wrap(keras.optimizers.Optimizer, "__init__", self._make_optimizer)
-        patches.wrap(tf.GradientTape, "__init__", self._make_tape)
+        if ON_TENSORFLOW:
+            patches.wrap(tf.GradientTape, "__init__", self._make_tape)
         for name in ("fit", "evaluate", "predict"):
             patches.wrap(keras.Model, name, self._with_callback)
         for mode, verb in VERBS.items():
@@ -41,7 +43,7 @@ class _Finder:
 
     def _begin_training(self) -> KerasHook | None:
         """None if the script has a hook of its own."""
-        with tf.init_scope():
+        with tf.init_scope() if ON_TENSORFLOW else contextlib.nullcontext():
             hook: KerasHook | None = self._make_hook(KerasHook)
         self._hook = hook
         return hook

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +12,6 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import keras
-import tensorflow as tf
 
 from smhook.adapter import (
     Backend,
@@ -30,6 +30,7 @@ from smhook_tf import _private
 from smhook_tf.base import TensorFlowHook
 from smhook_tf.fit.callback import Calls
 from smhook_tf.fit.on_batch import OnBatch
+from smhook_tf.framework import tf
 from smhook_tf.loops.loop import Loop
 from smhook_tf.loops.step_function import StepFunction
 from smhook_tf.loops.taps import Taps
@@ -38,7 +39,6 @@ from smhook_tf.steps.optimizers import batches_per_update
 from smhook_tf.steps.recording import Recording
 from smhook_tf.tensors.backend import KerasVariable, keras_backend
 from smhook_tf.trainee import KerasTrainee
-from smhook_tf.v1.session import SessionHook
 from smhook_tf.watching.autograph import as_written
 from smhook_tf.watching.cluster import worker_of
 
@@ -315,6 +315,6 @@ def get_hook(
     create_if_not_exists: bool = True,
 ) -> Any:
     """smdebug's: this process's hook; else one made from the configuration; else None."""
-    kinds = {"keras": KerasHook, "session": SessionHook, "estimator": SessionHook}
-    chosen = kinds[choice("hook_type", hook_type or "keras", tuple(kinds))]
+    kind = choice("hook_type", hook_type or "keras", ("keras", "session", "estimator"))
+    chosen = KerasHook if kind == "keras" else pkgutil.resolve_name("smhook_tf:SessionHook")
     return current_hook(chosen, json_config_path, create_if_not_exists)

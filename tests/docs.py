@@ -20,7 +20,7 @@ def needs_mxnet(snippet):
 def scripts(with_mxnet):
     """Each page's code, by the page's name: MXNet's part of it, or the rest."""
     found = {}
-    for page in PAGES:
+    for page in (each for each in PAGES if each.stem != "jax"):  # which tests/smhook_jax runs
         is_mxnet_page = page.stem == "mxnet"
         chosen = [x for x in snippets(page) if (is_mxnet_page or needs_mxnet(x)) == with_mxnet]
         if chosen:

@@ -34,6 +34,11 @@ class Trainee:
         """One of those as a vector that can be sliced."""
         return tensor.reshape(-1)
 
+    def sample(self, tensor: Any, count: int) -> Any:
+        """Up to so many of its values, evenly spread."""
+        flat = self.flat(tensor)
+        return flat[:: max(flat.shape[0] // count, 1)][:count]
+
     def updates(self) -> Any | None:
         """The optimizer's count of updates, as a number or a tensor. None if it keeps none."""
         return None
@@ -153,9 +158,7 @@ def _spread(names: list[str]) -> list[str]:
 
 def _pick(trainee: Trainee, names: Sequence[str]) -> dict[str, Any]:
     weights = trainee.weights() if names else {}
-    flat = {name: trainee.flat(weights[name]) for name in names if name in weights}
-    count = trail.VALUES_EACH
-    return {name: x[:: max(x.shape[0] // count, 1)][:count] for name, x in flat.items()}
+    return {x: trainee.sample(weights[x], trail.VALUES_EACH) for x in names if x in weights}
 
 
 def _as_row(names: Sequence[str], arrays: Mapping[str, Array]) -> Floats:

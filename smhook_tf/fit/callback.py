@@ -4,12 +4,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import keras
-
 from smhook.adapter import Mode, Phase
 from smhook_tf import _private
+from smhook_tf.backends.inside import InsideView, why_not_inside
 from smhook_tf.fit.outside import OutsideView
 from smhook_tf.fit.runner import VERBS, Runner, is_made_by_keras
+from smhook_tf.framework import ON_TENSORFLOW
 from smhook_tf.steps.recording import Recording
 
 _MOST_RUNNERS = 12  # each keeps its graphs, and so its model, alive
@@ -23,21 +23,26 @@ class Calls:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        kind: Any = Runner if ON_TENSORFLOW else InsideView
         # Compiling again makes a new function, and so a new runner.
-        self._runner_for = functools.lru_cache(_MOST_RUNNERS)(functools.partial(Runner, recording))
+        self._runner_for = functools.lru_cache(_MOST_RUNNERS)(functools.partial(kind, recording))
         self._swapped: tuple[dict[str, Any], str, Any, Any] | None = None
-        self._outside: OutsideView | None = None
+        self._view: OutsideView | InsideView | None = None
 
     def before_batch(self, model: Any, mode: Mode, batches: int | None) -> None:
         self.restore()
         attribute = f"{VERBS[mode]}_function"
         function = getattr(model, attribute)
-        if why := _why_not_inside(function, mode):
-            self._outside = OutsideView(self._recording, model, mode, why)
-            self._outside.before_batch()
+        if why := _why_not_inside(model, function, mode):
+            self._view = OutsideView(self._recording, model, mode, why)
+            self._view.before_batch()
             return
         runner = self._runner_for(model, mode, function)
         runner.batches = batches
+        if not ON_TENSORFLOW:
+            self._view = runner
+            runner.before_batch()
+            return
 
         def run_once(data: Any) -> Any:
             self.restore()
@@ -50,13 +55,13 @@ class Calls:
             self._recording.profiler.enter(Phase.DATA_WAIT)
 
     def after_batch(self, logs: Mapping[str, Any]) -> None:
-        outside, self._outside = self._outside, None
-        if outside is not None:
-            outside.after_batch(logs)
+        view, self._view = self._view, None
+        if view is not None:
+            view.after_batch(logs)
 
     @property
     def awaits_logs(self) -> bool:
-        return self._outside is not None
+        return self._view is not None
 
     def restore(self) -> None:
         """Undo what is left of a batch that was announced."""
@@ -64,19 +69,19 @@ class Calls:
             (attributes, name, function, ours), self._swapped = self._swapped, None
             if attributes.get(name) is ours:
                 attributes[name] = function
-        if self._outside is not None:
-            self._outside.abandon()
-            self._outside = None
+        if self._view is not None:
+            self._view.abandon()
+            self._view = None
 
     def detach(self) -> None:
         self.restore()
         self._runner_for.cache_clear()
 
 
-def _why_not_inside(function: Any, mode: Mode) -> str | None:
-    if keras.backend.backend() != "tensorflow":
-        return f"a callback cannot see inside a step on Keras's {keras.backend.backend()} backend"
-    if not (_private.concat and _private.reduce_per_replica):
+def _why_not_inside(model: Any, function: Any, mode: Mode) -> str | None:
+    if not ON_TENSORFLOW and (why := why_not_inside(model)):
+        return why
+    if ON_TENSORFLOW and not (_private.concat and _private.reduce_per_replica):
         return "this version of Keras runs its steps in an unknown way"
     if not is_made_by_keras(function):
         return f"the model's {VERBS[mode]}_function is not the one that Keras made"

@@ -55,6 +55,7 @@ class OutsideView:
 
     def after_batch(self, logs: Mapping[str, Any]) -> None:
         self._running.close()
+        getattr(self._model, "state_sync", lambda: None)()  # on JAX
         capture = self._capture
         if self._mode is Mode.PREDICT:
             self._predictions(keras.tree.flatten(logs.get("outputs")))

@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from smhook.adapter import Kind, Mode, Phase
 from smhook_tf import _private
 from smhook_tf.fit.running_loss import EmptiedMean, loss_tracker
+from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import INNER_KINDS, Graphs, without_tape_gradients
 from smhook_tf.graphs.twin import StepCode, TwinGraph, code_of
 from smhook_tf.steps import optimizers

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from smhook.adapter import Patches
+from smhook_tf.framework import tf
 from smhook_tf.steps.optimizers import number
 from smhook_tf.tensors.backend import to_numpy
 from smhook_tf.watching.autograph import as_written

@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from smhook.adapter import HEALTH, Entry, Kind, Plan
+from smhook_tf.framework import tf
 from smhook_tf.graphs.twin import StepCode, TwinGraph, draws_seeded_noise
 from smhook_tf.steps.recording import Recording
 from smhook_tf.watching.seen import (

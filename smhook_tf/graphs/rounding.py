@@ -8,7 +8,7 @@ the twin would round unlike the user's graph. So the twin returns a copy of the 
 import functools
 from typing import Any
 
-import tensorflow as tf
+from smhook_tf.framework import tf
 
 _FAMILIES = {"Add": "sum", "AddV2": "sum", "AddN": "sum", "Mul": "product"}
 #: Grappler removes these before it regroups. Each gradient passes an IdentityN in the optimizer.

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
 from smhook_tf import _private
+from smhook_tf.framework import tf
 from smhook_tf.graphs.rounding import detour
 from smhook_tf.watching.seen import SeenTensor
 from smhook_tf.watching.watch import Watch

@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from smhook.adapter import Mode
 from smhook_tf import _private
+from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import roots_in
 from smhook_tf.graphs.rounding import detour
 from smhook_tf.loops.loop import Loop

@@ -4,9 +4,8 @@ import functools
 import weakref
 from typing import Any
 
-import tensorflow as tf
-
 from smhook.adapter import Mode
+from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import Graphs, without_tape_gradients
 from smhook_tf.graphs.twin import TwinGraph, code_of
 from smhook_tf.loops.loop import Loop

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from smhook.adapter import Mode, Phase
+from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import without_tape_gradients
 from smhook_tf.loops import tape as tapes
 from smhook_tf.loops.embedded import Embedded

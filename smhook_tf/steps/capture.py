@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from smhook.adapter import Entry, Kind, Mode, Signals, Spec, naming
 from smhook.probes import Probes
+from smhook_tf.framework import ON_TENSORFLOW, tf
 from smhook_tf.steps import optimizers
 from smhook_tf.steps.first_nan import Evidence
 from smhook_tf.steps.names import path_of
 from smhook_tf.steps.recording import Recording
-from smhook_tf.tensors.backend import dense, to_numpy
+from smhook_tf.tensors.backend import dense, norm_of, to_numpy
 from smhook_tf.watching.seen import (
     IN_RECURRENCE,
     NUMBERS,
@@ -57,6 +57,8 @@ class StepCapture:
         self._counts: Counter[object] = Counter()
         self._taken: set[Entry] = set()
         self._backward_passes = 0
+        #: By optimizer.
+        self._norms: dict[Any, float] = {}
         self._evidence = Evidence()
 
     @property
@@ -128,6 +130,10 @@ class StepCapture:
             self._add_losses(seen_tensors, in_loop=roots_are_models)
         for each in with_role(seen_tensors, Role.GIVEN):
             each.owner(each.value)
+        for each in with_role(seen_tensors, Role.GRADIENT_NORM):
+            update = self.updates.get(each.owner)
+            if each.value is not None and update is not None:
+                self._norms[each.owner] = optimizers.number(each.value) / (update.scale or 1)
         if all(each.role in NUMBERS for each in seen_tensors):
             return
         entries = self._recording.names.entries_of(seen_tensors, self._counts, roots_are_models)
@@ -138,7 +144,9 @@ class StepCapture:
             if entry and each.value is not None and entry.info.kind is not Kind.GRADIENT
             if roots_are_models or entry.info.kind is not Kind.BATCH
         }
-        tensors |= self._gradients(named)
+        tensors |= (gradients := self._gradients(named))
+        if gradients and self.step.plan.health and not self._norms and not ON_TENSORFLOW:
+            self._norms[None] = optimizers.number(norm_of([*map(dense, gradients.values())]))
         self.step.capture(tensors, tensors.values())
         self._report_hidden(named, tensors)
         self._evidence.add(named, tensors)
@@ -189,6 +197,8 @@ class StepCapture:
         """Store what describes the step as a whole. `add_batch` is called if it made a NaN."""
         recording, step = self._recording, self.step
         self.store_loss()
+        if self._norms:
+            recording.signals.gradient_norm(step, math.hypot(*self._norms.values()))
         if step.plan.health or recording.traces_incidents:
             variables = next((each.variables for each in self.updates.values()), ())
             loss = step.recorded_loss if self.loss is None else self.loss

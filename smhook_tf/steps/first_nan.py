@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from smhook.adapter import Blame, Entry, FirstNaN, Kind, OpenStep, Recorder, Scope, first_nan
+from smhook_tf.framework import tf
 from smhook_tf.steps.names import Names, children
 from smhook_tf.tensors.backend import array_of
 from smhook_tf.watching.seen import Role, SeenTensor

@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from smhook.adapter import Entry, Kind, OpenStep
 from smhook.probes import ACTIVATIONS, LayerMode, Probes
 from smhook_tf import _private
+from smhook_tf.framework import tf
 from smhook_tf.steps.names import Names
 from smhook_tf.tensors.backend import is_on_host, to_numpy
 from smhook_tf.watching.seen import Role, SeenTensor
@@ -31,7 +32,7 @@ class Health:
             self._probes.rivals(step)
 
     def batch(self, step: OpenStep, inputs: Sequence[Any], batches: int | None) -> None:
-        arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and x.shape.rank]
+        arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and len(x.shape)]
         if arrays:
             self._probes.batch(step, arrays, arrays[0].shape[0], batches)
 
@@ -130,7 +131,7 @@ def _activation_of(layer: Any) -> str | None:
 def _has_channels_first(layer: Any, output: Any) -> bool:
     layout = getattr(layer, "data_format", None) or keras.config.image_data_format()
     is_dense = isinstance(layer, keras.layers.Dense | keras.layers.EinsumDense)
-    return layout == "channels_first" and output.shape.rank > 2 and not is_dense
+    return layout == "channels_first" and len(output.shape) > 2 and not is_dense
 
 
 def _kind_of(loss: Any) -> str:
@@ -143,12 +144,14 @@ def _classifies(loss: Any) -> bool:
 
 def _count_classes(scores: SeenTensor) -> int:
     kind, shape = _kind_of(scores.owner), scores.value.shape
-    if "crossentropy" not in kind or not shape.rank:
+    if "crossentropy" not in kind or not len(shape):
         return 0
     return 2 if "binary" in kind else int(shape[getattr(scores.owner, "axis", -1)])
 
 
 def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "fiuV"  # bfloat16 is of the last kind
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 

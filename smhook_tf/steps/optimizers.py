@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from smhook_tf import _private
+from smhook_tf.framework import tf
 from smhook_tf.tensors.backend import KerasVariable, array_of, dense
 
 

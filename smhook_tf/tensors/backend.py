@@ -6,19 +6,25 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from smhook.adapter import DTYPES, NUMPY, Allocate, Array, Backend, NumpyBackend, Spec, reductions
 from smhook.exceptions import UnsupportedTensor
 from smhook_tf import _private
-from smhook_tf.tensors.device_statistics import measure_on_device
+from smhook_tf.framework import ON_TENSORFLOW, tf
 
 KerasVariable = _private.KerasVariable
+_RESOURCE_VARIABLE = _private.ResourceVariable if ON_TENSORFLOW else None
 TENSOR_TYPES = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
 
 
+def is_tensor(value: object) -> bool:
+    if ON_TENSORFLOW:
+        return isinstance(value, TENSOR_TYPES)
+    return isinstance(value, np.ndarray) or bool(keras.ops.is_tensor(value))
+
+
 def tensors_in(structure: Any) -> list[Any]:
-    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, TENSOR_TYPES)]
+    return [leaf for leaf in keras.tree.flatten(structure) if is_tensor(leaf)]
 
 
 def uncast(variable: Any) -> Any:
@@ -33,7 +39,7 @@ def dense(value: Any) -> Any:
         return value
     if isinstance(value, KerasVariable):
         value = uncast(value)
-    if type(value) is _private.ResourceVariable:  # read on every step, so by the shortest way
+    if type(value) is _RESOURCE_VARIABLE:  # read on every step, so by the shortest way
         return tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
     if isinstance(value, tf.SparseTensor):
         return tf.sparse.to_dense(tf.sparse.reorder(value))
@@ -41,7 +47,7 @@ def dense(value: Any) -> Any:
 
 
 def is_on_host(tensor: Any) -> bool:
-    return "CPU:" in tensor.backing_device
+    return isinstance(tensor, np.ndarray) or "CPU:" in tensor.backing_device
 
 
 def decoded(strings: Any) -> Array:
@@ -52,6 +58,8 @@ def decoded(strings: Any) -> Array:
 
 def to_numpy(tensor: Any) -> Array:
     """The values, without a copy where they are on the host."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        return np.asarray(tensor)
     if tensor.dtype is tf.string:
         return decoded(tensor.numpy())
     borrowed = _private.borrow(tensor)
@@ -62,9 +70,16 @@ def array_of(value: Any) -> Array:
     """A variable or a tensor of any backend, now. This waits for its device."""
     if isinstance(value, KerasVariable):
         value = uncast(value)
-    if type(value) is _private.ResourceVariable or isinstance(value, (tf.Tensor, tf.Variable)):
+    if type(value) is _RESOURCE_VARIABLE or isinstance(value, (tf.Tensor, tf.Variable)):
         return to_numpy(dense(value))
     return np.asarray(keras.ops.convert_to_numpy(value))
+
+
+def norm_of(gradients: Sequence[Any]) -> Any:
+    """Their global l2 norm, as a tensor."""
+    ops = keras.ops
+    squares = [ops.sum(ops.square(ops.cast(each, "float32"))) for each in gradients]
+    return ops.sqrt(ops.sum(ops.stack(squares)))
 
 
 class TensorFlowBackend(Backend):
@@ -95,6 +110,8 @@ class TensorFlowBackend(Backend):
         values = [dense(tensor) for tensor in tensors]
         if all(map(is_on_host, values)):
             return NUMPY.reduce([to_numpy(value) for value in values], columns)
+        from smhook_tf.tensors.device_statistics import measure_on_device
+
         rows = measure_on_device(values, columns)
         pieces = list(enumerate(value.shape.num_elements() for value in values))
         return lambda: reductions.merge(len(pieces), pieces, to_numpy(rows), columns)
@@ -129,4 +146,4 @@ TENSORFLOW = TensorFlowBackend()
 
 @functools.cache
 def keras_backend() -> TensorFlowBackend | OtherBackend:
-    return TENSORFLOW if keras.backend.backend() == "tensorflow" else OtherBackend()
+    return TENSORFLOW if ON_TENSORFLOW else OtherBackend()

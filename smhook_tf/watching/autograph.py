@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import tensorflow as tf
-
 from smhook.adapter import Patches
+from smhook_tf.framework import tf
 
 F = TypeVar("F", bound=Callable[..., Any])
 

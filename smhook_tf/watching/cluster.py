@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import tensorflow as tf
-
 from smhook.adapter import Worker
 from smhook_tf import _private
+from smhook_tf.framework import tf
 
 
 def worker_of(strategy: Any) -> Worker | None:

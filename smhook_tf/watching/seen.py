@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-import tensorflow as tf
-
+from smhook_tf.framework import tf
 from smhook_tf.tensors.backend import dense
 
 IN_INNER_GRAPH = "it is made in an inner graph (a loop, a condition or a nested tf.function)"
@@ -22,6 +21,7 @@ class Role(Enum):
     OUTPUT_GRADIENT = auto()  # of the outermost layer's output, likewise
     GRADIENT = auto()  # of a variable; the context is the optimizer that got it, if any
     REDUCED_GRADIENT = auto()  # likewise, summed over all workers
+    GRADIENT_NORM = auto()  # of all that an optimizer got, which is the owner
     LOSS = auto()  # what a tape was asked to differentiate, without its loss scale
     TRACKED_LOSS = auto()  # what a metric named "loss" was fed
     COMPUTED_LOSS = auto()  # what a loss object returned
@@ -31,7 +31,7 @@ class Role(Enum):
 
 
 #: What is cheap enough to bring out of a graph on every step.
-NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.COMPUTED_LOSS, Role.GIVEN)
+NUMBERS = (Role.LOSS, Role.TRACKED_LOSS, Role.COMPUTED_LOSS, Role.GRADIENT_NORM, Role.GIVEN)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,11 +13,12 @@ from typing import Any, ClassVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from smhook.adapter import Function, Recorder
 from smhook_tf import _private
-from smhook_tf.tensors.backend import TENSOR_TYPES, KerasVariable, tensors_in
+from smhook_tf.framework import ON_TENSORFLOW, tf
+from smhook_tf.steps.optimizers import batches_per_update
+from smhook_tf.tensors.backend import KerasVariable, is_tensor, norm_of, tensors_in
 from smhook_tf.watching.autograph import new_patches
 from smhook_tf.watching.cluster import has_other_workers, replica_index
 from smhook_tf.watching.seen import IN_INNER_GRAPH, IN_RECURRENCE, Role, SeenTensor
@@ -36,6 +37,10 @@ def unwatched() -> Iterator[None]:
         yield
     finally:
         _unwatched.pop()
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, tf.Tensor) if ON_TENSORFLOW else is_tensor(value)
 
 
 def is_unwatched() -> bool:
@@ -64,6 +69,7 @@ class Watch:
         self.before_update: Callable[[Any, list[Any]], object] | None = None
         self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self._follows_gradients = follows_gradients
+        self._takes_norm = recorder.settings.health and not ON_TENSORFLOW
         self._thread_id = threading.get_ident()
         self._thread = _Thread()
         self._unscaled: list[tuple[Any, Any]] = []
@@ -84,13 +90,16 @@ class Watch:
             yield
 
     @contextlib.contextmanager
-    def everything(self) -> Iterator[None]:
+    def everything(self, sees_layers: bool = True) -> Iterator[None]:
         """See layers, losses, tapes and optimizers."""
-        with self.forward(), new_patches() as patches, contextlib.ExitStack() as undo:
+        with new_patches() as patches, contextlib.ExitStack() as undo:
+            if sees_layers:
+                undo.enter_context(self.forward())
             for kind in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
                 patches.wrap(kind, "apply", self.apply)
                 patches.wrap(kind, "scale_loss", self.scale_loss)
-            patches.wrap(tf.GradientTape, "gradient", self.gradient)
+            if ON_TENSORFLOW:
+                patches.wrap(tf.GradientTape, "gradient", self.gradient)
             patches.wrap(keras.metrics.Mean, "update_state", self._update_mean)
             self._open.append(self)
             undo.callback(self._open.remove, self)
@@ -107,7 +116,7 @@ class Watch:
         for value in values:
             if self.graph is None and isinstance(value, np.ndarray):
                 value = tf.constant(value)
-            kept = value if isinstance(value, TENSOR_TYPES) and not hidden else None
+            kept = value if is_tensor(value) and not hidden else None
             self.seen_tensors.append(
                 SeenTensor(role, owner, context, kept, hidden, replica, **more)
             )
@@ -158,7 +167,7 @@ class Watch:
     def _call_loss(self, call: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
         value = call(loss, *args, **kwargs)
-        if isinstance(given.get("y_pred"), tf.Tensor) and self._sees_caller():
+        if _is_dense(given.get("y_pred")) and self._sees_caller():
             self._safely(self._note_loss, loss, given.get("y_true"), given["y_pred"], value)
         return value
 
@@ -244,6 +253,10 @@ class Watch:
             self.before_update(optimizer, variables)
         for variable, value in zip(variables, gradients, strict=False):
             self.add(Role.GRADIENT, variable, optimizer, [value])
+        # Else it is the norm of a sum that is not complete here.
+        is_whole = replica_index() is None and batches_per_update(optimizer) == 1
+        if is_whole and self._takes_norm and (given := [x for x in gradients if x is not None]):
+            self.add(Role.GRADIENT_NORM, optimizer, None, [norm_of(given)])
 
     def _all_reduce(
         self, optimizer: Any, variables: list[Any], reduce: Function, pairs: Any

@@ -113,14 +113,14 @@ def test_ranks_of_roles(role, index, rank):
     assert worker_of(Strategy()) == Worker(rank, 3, "tf.distribute")
 
 
-def test_another_backend_stores_what_a_callback_sees(out_dir):
+def test_another_backend_beside_tensorflow(out_dir):
     wait_for(start("other_backend", out_dir, KERAS_BACKEND="torch"))
     trial = smhook.create_trial(out_dir)
     assert values(trial, "loss", smhook.modes.TRAIN).tolist() == [1, 1, 100]
     assert trial.tensor("net/fc/kernel").steps(smhook.modes.TRAIN) == [0, 1, 2]
     assert trial.tensor("net_output_0").steps(smhook.modes.PREDICT) == [0]
-    (notice,) = notices(trial)
-    assert "Gradients" in notice and "torch backend" in notice
+    assert trial.tensor("gradient/net/fc/kernel").steps(smhook.modes.TRAIN) == [0, 1, 2]
+    assert notices(trial) == []
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])

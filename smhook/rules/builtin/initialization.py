@@ -174,6 +174,9 @@ def _trained_layers(table: Table) -> Iterator[_Layer]:
         is_frozen = has_gradients and layout.gradient_of[row] < 0
         if not _CONNECTS.search(kind) or is_frozen or not np.isfinite(std) or table.size[row] < 4:
             continue
+        # Attention heads, or layers stacked for a scan: the shape does not tell the inputs.
+        if len(shape) > 2 and "conv" not in kind.lower() and info.layer_type:
+            continue
         # Keras, and transformers' Conv1D, put the inputs first.
         is_transposed = "kernel" in info.name or (kind == "Conv1D" and len(shape) == 2)
         inputs = math.prod(shape) / shape[-1 if is_transposed else 0]

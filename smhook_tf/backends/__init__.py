@@ -1,0 +1,1 @@
+"""Seeing inside a step of Keras on JAX or on PyTorch."""

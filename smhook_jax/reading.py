@@ -252,10 +252,13 @@ class _Flow:
 
     def activation_of(self, var: Any) -> str | None:
         """The function that a layer's output goes to, and to nothing else."""
-        users = [each for _, each in self._users.get(id(var), ()) if each.primitive.name != "gt"]
+        users = [each for _, each in self._users.get(id(var), ())]
+        users = [each for each in users if each.primitive.name not in ("gt", "lt")]  # its slope
         if len(users) != 1:
             return None
-        name = users[0].params.get("name", users[0].primitive.name).replace("logistic", "sigmoid")
+        inner = users[0].params.get("call_jaxpr")
+        function = inner.eqns[0] if inner is not None and inner.eqns else users[0]
+        name = function.params.get("name", function.primitive.name).replace("logistic", "sigmoid")
         # A model's probabilities are meant to saturate.
         after = [
             each.params.get("mark") for _, each in self._users.get(id(users[0].outvars[0]), ())

@@ -4,22 +4,23 @@ Run it from the repository's root: python benchmarks/profiler.py
 It exits with 1 if the cost is over 100 microseconds, or a delay is missed by over 10%.
 """
 
+import contextlib
+import functools
+import itertools
 import logging
 import multiprocessing
 import os
 import re
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
+from turns import Turns, compare, two_processes
 
 import smhook_torch
 from smhook import SaveConfig
@@ -27,7 +28,7 @@ from smhook.profiler import breakdown
 from smhook.rules import check
 
 MOST_MICROSECONDS, MOST_ERROR = 100, 0.10
-ROUNDS, STEPS, STEPS_IN_A_TURN = 32, 1000, 50
+REPEATS, STEPS, STEPS_IN_A_TURN = 10, 1000, 50
 DELAY_SECS, LEAK_BYTES = 0.05, 2_000_000
 HOOKS = {
     "default": {},
@@ -61,71 +62,34 @@ def train(
     each_step: Callable[[], object] = lambda: None,
     wrap: Callable[[nn.Module], nn.Module] = lambda model: model,
     **arguments: Any,
-) -> tuple[float, float]:
-    """Wall and CPU seconds a step, from the second step until everything is written."""
+) -> None:
     model = wrap(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with smhook_torch.Hook(out_dir, **{"profile": True, **arguments}) as hook:
         hook.register_module(model)
-        for step, batch in enumerate(loader):
-            if step == 1:
-                wall, cpu = time.perf_counter(), time.process_time()
+        for batch in loader:
             each_step()
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
-        hook.flush()
-        return (time.perf_counter() - wall) / step, (time.process_time() - cpu) / step
 
 
-class Turns:
-    """Lets two processes train in turn, so that a machine whose speed drifts slows both alike."""
+@contextlib.contextmanager
+def prepared(arguments: dict[str, Any]) -> Iterator[Callable[[Turns, bool], None]]:
+    def job(turns: Turns, profile: bool) -> None:
+        out_dir, loader = tempfile.mkdtemp(dir=folder), DataLoader(Samples(STEPS))
+        steps = itertools.count()
 
-    def __init__(self, other: Connection) -> None:
-        self.other, self.steps, self.waited = other, 0, 0.0
+        def each_step() -> None:
+            if next(steps) == 1:  # the first step opens the run
+                turns.start()
+            turns.each_step()
 
-    def wait(self) -> None:
-        if not self.other.poll(120):
-            raise TimeoutError("the other process has stopped")
-        self.other.recv()
+        train(out_dir, loader, each_step, profile=profile, **arguments)
 
-    def each_step(self) -> None:
-        self.steps += 1
-        if self.steps % STEPS_IN_A_TURN == 0:
-            began = time.perf_counter()
-            self.other.send(None)
-            self.wait()
-            self.waited += time.perf_counter() - began
-
-
-def time_rounds(side: int, other: Connection, arguments: dict[str, Any]) -> list[Any]:
-    """Wall and CPU seconds a step in each round. The two sides swap roles from round to round."""
     quieten()
-    if hasattr(os, "sched_setaffinity"):  # cores differ in speed too
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    if side:
-        Turns(other).wait()
-    times = []
-    for number in range(ROUNDS):
-        turns, profile = Turns(other), number % 2 == side
-        with tempfile.TemporaryDirectory() as out_dir:
-            loader = DataLoader(Samples(STEPS))
-            wall, cpu = train(out_dir, loader, turns.each_step, profile=profile, **arguments)
-        times.append((wall - turns.waited / (STEPS - 1), cpu))
-    other.send(None)
-    return times
-
-
-def cost(pool: Executor, arguments: dict[str, Any]) -> tuple[float, float, float]:
-    """Microseconds a step with profiling off, and those that it adds: wall, and CPU."""
-    ends = multiprocessing.Pipe()
-    sides = [pool.submit(time_rounds, side, ends[side], arguments) for side in range(2)]
-    pairs = []
-    for number, times in enumerate(zip(*(side.result() for side in sides), strict=True)):
-        (wall_on, cpu_on), (wall, cpu) = times[number % 2], times[1 - number % 2]
-        pairs.append((wall, wall_on - wall, cpu_on - cpu))
-    off, wall, cpu = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
-    return off, wall, cpu
+    with tempfile.TemporaryDirectory() as folder:
+        yield job
 
 
 def run_rank(folder: str, rank: int) -> None:
@@ -179,10 +143,10 @@ def main() -> int:
     quieten()
     misses = 0
     print(f"{'hook':<14}{'step, us':>10}{'added wall, us':>16}{'added CPU, us':>15}")
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with two_processes() as pool:
         for name, arguments in HOOKS.items():
-            off, wall, cpu = cost(pool, arguments)
-            # A writer thread that works out of turn shows only in the CPU time.
+            cost = compare(pool, functools.partial(prepared, arguments), REPEATS, STEPS_IN_A_TURN)
+            off, wall, cpu = (1e6 * seconds for seconds in (cost.plain, *cost.added))
             misses += max(wall, cpu) > MOST_MICROSECONDS
             print(f"{name:<14}{off:>10.0f}{wall:>16.0f}{cpu:>15.0f}")
 

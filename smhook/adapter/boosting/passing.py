@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable
 
 from smhook.adapter.boosting.model import Score
 from smhook.capture.recorder import Recorder
-from smhook.config.collection import Collection
 
 #: After this long a round takes the usual way, at which the listeners see those that passed.
-_MOST_SECS = 0.1
+_MOST_SECS = 0.25
 
 
 class Passing:
@@ -24,7 +23,7 @@ class Passing:
         self._recorder, self._by_name, self._lock = recorder, by_name, recorder.commits.lock
         #: How many have ended in passing.
         self.count = 0
-        self._left, self._until, self._choices = 0.0, 0.0, (0, recorder.fixed_mode)
+        self._left, self._until, self._mode = 0.0, 0.0, recorder.fixed_mode
         self._is_in_round = False
         self._passed: list[tuple[float, list[Score]]] = []
 
@@ -33,13 +32,13 @@ class Passing:
         recorder = self._recorder
         with self._lock:
             self._left, self._until = rounds, time.monotonic() + _MOST_SECS
-            self._choices = (Collection.edits, recorder.fixed_mode)
-            recorder.catch_up = self.catch_up
+            self._mode, recorder.catch_up = recorder.fixed_mode, self.catch_up
 
     def begin(self) -> bool:
         """False if the round has to take the usual way."""
+        recorder = self._recorder
         with self._lock:
-            is_unedited = self._choices == (Collection.edits, self._recorder.fixed_mode)
+            is_unedited = recorder.selection.is_unedited and recorder.fixed_mode is self._mode
             self._is_in_round = self._left > 0 and is_unedited and time.monotonic() < self._until
             return self._is_in_round
 

@@ -1,5 +1,6 @@
 """Storing a step's numbers when they reach the host, which may be some steps later."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -55,17 +56,21 @@ class Arrivals:
         for name, value in named.items():
             self._signals.store(step, name, value)
         if has_looked and layout.measured:
-            self._statistics(step, layout, rows)
+            self._statistics(step, layout, rows, bool(named.get(names.UPDATE_SKIPPED)))
         if has_looked and Probes.due(step):
             self._activations(step, layout, samples)
         if layout.optimizer is not None and layout.checked:
             self._look_for_a_nan(tally, named)
 
-    def _statistics(self, step: OpenStep, layout: Layout, rows: Array) -> None:
-        entries, specs = [x for x, _ in layout.measured], [x.spec for _, x in layout.measured]
+    def _statistics(self, step: OpenStep, layout: Layout, rows: Array, is_skipped: bool) -> None:
+        """The script throws away the updates of a step that its loss scaler skips."""
+        measured = layout.measured
+        kept = [not (is_skipped and entry.info.kind is Kind.UPDATE) for entry, _ in measured]
+        entries = [entry for entry, _ in itertools.compress(measured, kept)]
+        specs = [facts.spec for _, facts in itertools.compress(measured, kept)]
         values = np.empty((len(specs), 0))
         if layout.columns:
-            values = merge(rows.reshape(len(specs), -1), specs, layout.columns)
+            values = merge(rows.reshape(len(measured), -1)[kept], specs, layout.columns)
         step.statistics(entries, specs, layout.columns, values)
         if layout.optimizer == 0 and Probes.due(step):
             sizes = zip(entries, values[:, layout.columns.index("l2")], strict=True)

@@ -45,6 +45,8 @@ class TracedStep:
                 patches.wrap(jax, name, functools.partial(watch.differentiate, name == "grad"))
             for kind in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
                 patches.wrap(kind, "stateless_apply", watch.stateless_apply)
+            if is_full:
+                patches.wrap(keras.Layer, "stateless_call", watch.stateless_call)
             first, new_state = getattr(self._model, f"{VERBS[self._mode]}_step")(state, batch)
         seen = [each for each in watch.take() if is_full or each.role in NUMBERS]
         self._traces.append([each.holding(None) for each in seen])
@@ -100,6 +102,16 @@ class _TraceWatch(Watch):
             return main if only_gradient else (main, *rest)
 
         return gradient
+
+    def stateless_call(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It goes straight to `call`, past where layers are seen."""
+
+        def seen(own: Function, /, *given: Any, **more: Any) -> Any:
+            return self._call_layer(lambda *_, **__: own(*given, **more), layer, *given, **more)
+
+        with new_patches() as patches:
+            patches.wrap(layer, "call", seen)
+            return call(layer, *args, **kwargs)
 
     def stateless_apply(
         self,

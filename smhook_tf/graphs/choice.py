@@ -47,8 +47,8 @@ class Graphs:
     """One step function has up to three graphs.
 
     The user's own runs when it can. A full twin returns every tensor that any selected collection
-    holds, so schedules never cause a new trace. A lean twin returns only the loss, where that
-    cannot be had otherwise.
+    holds, so schedules never cause a new trace. A lean twin returns only numbers: the gradient
+    norm, and a loss that cannot be had otherwise.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Graphs:
         self._offered: set[Entry] = set()
         self._kept: set[Entry] = set()
         self._needs: weakref.WeakKeyDictionary[Plan, bool] = weakref.WeakKeyDictionary()
-        self._gives_values = False
+        self._gives_values = self._has_norm = False
         self._gave_up = False
         self._unreported: Exception | None = None
         #: What a step does, without its tensors. Empty until `survey`.
@@ -94,6 +94,7 @@ class Graphs:
         self.updates = updates_in(self.outline)
         self.roots = roots_in(self.outline)
         self._gives_values = bool(with_role(self.outline, Role.GIVEN))
+        self._has_norm = bool(with_role(self.outline, Role.GRADIENT_NORM))
 
     def choose(self, plan: Plan | None, needs_loss: bool) -> TwinGraph | None:
         """The twin to run, or None for the user's graph. Without a plan, only the loss counts."""
@@ -106,9 +107,11 @@ class Graphs:
             self._recording.recorder.notice("seeded noise", _SEEDED_NOISE)
             return self._full
         needs_loss = needs_loss and (plan is None or Kind.LOSS in plan.kinds)
-        if not (needs_tensors or needs_loss or self._gives_values):
+        needs_norm = plan is not None and plan.health and bool(self.updates)
+        if not (needs_tensors or needs_loss or needs_norm or self._gives_values):
             return None
-        if needs_tensors or not self._kept:
+        # Of a sum over replicas or batches, only the gradients themselves give the norm.
+        if needs_tensors or not self._kept or (needs_norm and not self._has_norm):
             return self._full
         if self._lean is None:
             watch = functools.partial(Watch, self._recording.recorder)

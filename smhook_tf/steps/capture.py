@@ -11,7 +11,7 @@ import numpy as np
 
 from smhook.adapter import Entry, Kind, Mode, Signals, Spec, naming
 from smhook.probes import Probes
-from smhook_tf.framework import ON_TENSORFLOW, tf
+from smhook_tf.framework import tf
 from smhook_tf.steps import optimizers
 from smhook_tf.steps.first_nan import Evidence
 from smhook_tf.steps.names import path_of
@@ -57,7 +57,7 @@ class StepCapture:
         self._counts: Counter[object] = Counter()
         self._taken: set[Entry] = set()
         self._backward_passes = 0
-        #: By optimizer.
+        #: By optimizer, or by the gradients that it is of.
         self._norms: dict[Any, float] = {}
         self._evidence = Evidence()
 
@@ -101,7 +101,7 @@ class StepCapture:
             recording.signals.learning_rate(self.step, self._rounded(rate), index)
         if Kind.UPDATE in plan.kinds:
             update.before = [recording.backend.freeze(variable) for variable in variables]
-        if Kind.GRADIENT in plan.kinds and batches > 1:
+        if batches > 1 and (plan.health or Kind.GRADIENT in plan.kinds):
             update.accumulated = optimizers.accumulated(optimizer, variables)
         if Kind.OPTIMIZER in plan.kinds:
             self._optimizer_variables(optimizer)
@@ -131,9 +131,9 @@ class StepCapture:
         for each in with_role(seen_tensors, Role.GIVEN):
             each.owner(each.value)
         for each in with_role(seen_tensors, Role.GRADIENT_NORM):
-            update = self.updates.get(each.owner)
-            if each.value is not None and update is not None:
-                self._norms[each.owner] = optimizers.number(each.value) / (update.scale or 1)
+            if each.value is not None:
+                scale = getattr(self.updates.get(each.owner), "scale", None)
+                self._norms[each.owner] = optimizers.number(each.value) / (scale or 1)
         if all(each.role in NUMBERS for each in seen_tensors):
             return
         entries = self._recording.names.entries_of(seen_tensors, self._counts, roots_are_models)
@@ -144,9 +144,7 @@ class StepCapture:
             if entry and each.value is not None and entry.info.kind is not Kind.GRADIENT
             if roots_are_models or entry.info.kind is not Kind.BATCH
         }
-        tensors |= (gradients := self._gradients(named))
-        if gradients and self.step.plan.health and not self._norms and not ON_TENSORFLOW:
-            self._norms[None] = optimizers.number(norm_of([*map(dense, gradients.values())]))
+        tensors |= self._gradients(named)
         self.step.capture(tensors, tensors.values())
         self._report_hidden(named, tensors)
         self._evidence.add(named, tensors)
@@ -241,13 +239,17 @@ class StepCapture:
             gradients[entry] = (
                 dense(gradients[entry]) + dense(value) if entry in gradients else value
             )
-        recorder = self._recording.recorder
+        recorder, local = self._recording.recorder, None
         if recorder.worker.source == "tf.distribute" and recorder.worker.world_size > 1:
             local = next((entry for entry in gradients if entry not in reduced), None)
             if local is not None and self.step.plan.request(local):
                 message = "Gradients are this worker's own: their sum over workers is not visible."
                 recorder.notice("local gradients", message, unseen=[Kind.GRADIENT])
-        return gradients | reduced
+        gradients |= reduced
+        has_norm = any(each.role is Role.GRADIENT_NORM for _, each in named)
+        if gradients and self.step.plan.health and not has_norm and local is None:
+            self._norms[tuple(gradients)] = optimizers.number(norm_of([*gradients.values()]))
+        return gradients
 
     def _report_hidden(
         self, named: Sequence[tuple[Entry | None, SeenTensor]], stored: Mapping[Entry, Any]

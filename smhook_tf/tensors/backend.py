@@ -77,9 +77,20 @@ def array_of(value: Any) -> Array:
 
 def norm_of(gradients: Sequence[Any]) -> Any:
     """Their global l2 norm, as a tensor."""
+    if ON_TENSORFLOW:
+        halves = [tf.nn.l2_loss(tf.cast(_without_repeats(x), tf.float32)) for x in gradients]
+        return tf.sqrt(2 * tf.add_n(halves))
     ops = keras.ops
     squares = [ops.sum(ops.square(ops.cast(each, "float32"))) for each in gradients]
     return ops.sqrt(ops.sum(ops.stack(squares)))
+
+
+def _without_repeats(gradient: Any) -> Any:
+    """An embedding's gradient has a slice for each use of a row."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return dense(gradient)
+    places = tf.unique(gradient.indices).idx
+    return tf.math.unsorted_segment_sum(gradient.values, places, tf.size(places))
 
 
 class TensorFlowBackend(Backend):

@@ -17,6 +17,7 @@ import numpy as np
 from smhook.adapter import Function, Recorder
 from smhook_tf import _private
 from smhook_tf.framework import ON_TENSORFLOW, tf
+from smhook_tf.graphs.rounding import detour
 from smhook_tf.steps.optimizers import batches_per_update
 from smhook_tf.tensors.backend import KerasVariable, is_tensor, norm_of, tensors_in
 from smhook_tf.watching.autograph import new_patches
@@ -69,7 +70,7 @@ class Watch:
         self.before_update: Callable[[Any, list[Any]], object] | None = None
         self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self._follows_gradients = follows_gradients
-        self._takes_norm = recorder.settings.health and not ON_TENSORFLOW
+        self._takes_norm = recorder.settings.health
         self._thread_id = threading.get_ident()
         self._thread = _Thread()
         self._unscaled: list[tuple[Any, Any]] = []
@@ -256,6 +257,7 @@ class Watch:
         # Else it is the norm of a sum that is not complete here.
         is_whole = replica_index() is None and batches_per_update(optimizer) == 1
         if is_whole and self._takes_norm and (given := [x for x in gradients if x is not None]):
+            given = given if self.graph is None else detour(given, may_grow=True)
             self.add(Role.GRADIENT_NORM, optimizer, None, [norm_of(given)])
 
     def _all_reduce(

@@ -205,20 +205,21 @@ class Stamp(layers.Layer):
         return shape
 
 
-@pytest.mark.parametrize("selection", [("gradients", "layers"), ("health",)])
-def test_steps_that_save_no_tensor_run_the_users_own_graph(out_dir, selection):
+@pytest.mark.parametrize("health", [False, True])
+def test_steps_that_save_no_tensor_run_the_users_own_graph_or_one_for_the_norm(out_dir, health):
     model = compiled(sequential(Stamp))
     stamp, ran = model.layers[1], []
     fit(model)
     own, function = float(stamp.last), model.train_function
-    hook = hook_for(out_dir, *selection, every=3)
+    hook = hook_for(out_dir, "gradients", "layers", every=3, health=health)
     hook.get_collection("health").save_config = smhook_tf.SaveConfig(save_interval=3)
     spy = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda _, logs: ran.append(float(stamp.last))
     )
     fit(model, hook, spy, batches=4)
     fit(model, hook, spy, batches=3)
-    assert ran == [own + 1, own, own, own + 1, own, own, own + 1]
+    full, quiet = own + 1, own + 2 * health
+    assert ran == [full, quiet, quiet, full, quiet, quiet, full]
     assert model.train_function is function
 
 
@@ -429,3 +430,27 @@ def test_a_step_function_of_the_users_own_gets_what_a_callback_sees(out_dir):
     assert trial.tensor_names(collection="weights")
     (notice,) = notices(trial)
     assert "train_function is not the one that Keras made" in notice
+
+
+@pytest.mark.parametrize("kind", ["plain", "scaled", "accumulated"])
+def test_every_step_has_the_norm_of_its_gradients(out_dir, kind):
+    def run(folder, *selection):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Embedding(3, 4), layers.Flatten(), layers.Dense(3)]
+        batches = 2 if kind == "accumulated" else 1
+        optimizer = keras.optimizers.SGD(
+            gradient_accumulation_steps=batches if batches > 1 else None
+        )
+        if kind == "scaled":
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        model = compiled(keras.Sequential([keras.Input((5,), dtype="int32"), *stack]), optimizer)
+        x, y = data(13 * batches)
+        with KerasHook(folder, include_collections=selection, strict=True) as hook:
+            hook.get_collection("gradients").save_config = smhook_tf.SaveConfig(save_interval=1)
+            model.fit(x > 0, y, BATCH, shuffle=False, verbose=0, callbacks=[hook])
+        return smhook_tf.create_trial(folder)
+
+    whole = run(f"{out_dir}-whole", "gradients")
+    gradients = [values(whole, name) for name in whole.tensor_names(collection="gradients")]
+    norms = np.sqrt(sum((each.reshape(13, -1) ** 2).sum(axis=1) for each in gradients))
+    np.testing.assert_allclose(values(run(out_dir), "gradient_norm"), norms, rtol=1e-5)

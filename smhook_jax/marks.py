@@ -53,7 +53,7 @@ class Mark:
 
 
 def is_numeric(value: object) -> bool:
-    """Not a random key, nor the stand-in for an integer's gradient."""
+    """A JAX array, but not a random key."""
     if not isinstance(value, jax.Array):
         return False
     return bool(jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool)

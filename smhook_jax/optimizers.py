@@ -1,6 +1,7 @@
 """Marking what goes into an Optax optimizer, and what comes out."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.extend.core import get_opaque_trace_state
 
@@ -15,6 +17,7 @@ from smhook.adapter import Function, Kind, Recorder, Signals, names, naming
 from smhook_jax import _private
 from smhook_jax.marks import COUNT, IS_UPDATE, Label, Mark, Role, is_numeric
 
+_ARGUMENTS = ("updates", "state", "params")
 Shapes = frozenset[tuple[int, ...]]
 
 
@@ -48,13 +51,14 @@ def follow(update: Function, stake: Callable[[Claim], None], owner: Any = None) 
     """`update`, recorded if it is outermost and `stake`, or that of one inside it, claims it."""
     takes_mean = getattr(owner or getattr(update, "__self__", None), _private.TAKES_MEAN, True)
 
-    def followed(updates: Any, state: Any, params: Any = None, *more: Any, **extra: Any) -> Any:
+    def followed(*args: Any, **extra: Any) -> Any:
         with outermost() as (claim, is_outermost):
-            result = update(updates, state, params, *more, **extra)
+            result = update(*args, **extra)
             stake(claim)
         if is_outermost and claim.optimizers is not None:
+            given = dict(zip(_ARGUMENTS, args, strict=False)) | extra
             mark = claim.optimizers.recorder.guard("marking an update", claim.optimizers.mark)
-            mark(claim.key or update, updates, state, params, *result, takes_mean)
+            mark(claim.key or update, *map(given.get, _ARGUMENTS), *result, takes_mean)
         return result
 
     return followed
@@ -95,9 +99,12 @@ class Optimizers:
         def stake(claim: Claim) -> None:
             claim.optimizers, claim.key = self, key
 
-        is_plain = type(transformation) is optax.GradientTransformation
-        kind = optax.GradientTransformation if is_plain else optax.GradientTransformationExtraArgs
-        return kind(init, follow(transformation.update, stake))
+        update = follow(transformation.update, stake)
+        if isinstance(transformation, optax.GradientTransformation):
+            return transformation._replace(init=init, update=update)
+        wrapped = copy.copy(transformation)  # a MultiSteps has more methods
+        wrapped.init, wrapped.update = init, update
+        return wrapped
 
     def initialised(self, key: object, params: Any) -> None:
         self._note(key, shapes_of(params))
@@ -181,7 +188,8 @@ def _labelled(
     """Each array in a pytree, by its path. Its layer's type is that of the node that holds it."""
     children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda each: each is not node)
     if len(children) == 1 and not children[0][0]:
-        if not is_numeric(value := jnp.asarray(node) if hasattr(node, "dtype") else node):
+        is_on_host = isinstance(node, np.ndarray) and node.dtype != jax.dtypes.float0
+        if not is_numeric(value := jnp.asarray(node) if is_on_host else node):
             return []
         *layer, own = path or ("parameters",)
         kind = Kind.BIAS if own == "b" else naming.kind_of_parameter(own)

@@ -179,18 +179,18 @@ class Reader:
             )
             found.append(Seen(facts, {"whole": value, "number": _number(label.kind, value)}))
             if facts.activation and self._columns:
-                found[-1].values["sample"] = sample_units(value, -1)
+                found[-1].values["sample"] = _sample(value)
         measured = [x for x in found if x.facts.label.kind not in (Kind.SIGNAL, Kind.LOSS)]
         if self._columns and measured and mark.role is not Role.GIVEN:
             for each in measured:
-                each.values["row"] = self._row(each.values["whole"], due)
+                each.values["row"] = self._row(each.values["whole"], each.values["number"], due)
         return [self._across_devices(each) for each in found] if self._manual_axes else found
 
-    def _row(self, value: Any, due: Any) -> Any:
+    def _row(self, value: Any, number: Any, due: Any) -> Any:
         if due is None:
             return measure(value, self._columns)
         columns = self._columns
-        blank = jnp.zeros_like(value, float, shape=len(reductions.to_measure(columns)))
+        blank = jnp.tile(jnp.zeros_like(number, float), len(reductions.to_measure(columns)))
         return jax.lax.cond(due[0], lambda: measure(value, columns).astype(float), lambda: blank)
 
     def _across_devices(self, seen: Seen) -> Seen:
@@ -210,6 +210,13 @@ def _number(kind: Kind, value: Any) -> Any:
     if kind in (Kind.LOSS, Kind.SIGNAL):
         return jnp.mean(wide)
     return jnp.sum(wide * wide if kind is Kind.GRADIENT else wide)
+
+
+def _sample(output: Any) -> Any:
+    sharding, sample = jax.typeof(output).sharding, functools.partial(sample_units, unit_axis=-1)
+    if any(sharding.spec):  # on explicit axes, among which a few rows may not divide
+        sample = jax.sharding.auto_axes(sample, out_sharding=sharding.update(spec=jax.P()))
+    return sample(output)
 
 
 def _unrolled(seen: list[Seen], length: int) -> list[Seen]:

@@ -35,7 +35,7 @@ class Layout:
     checked: list[Entry] = field(default_factory=list)
     measured: list[Named] = field(default_factory=list)
     columns: tuple[str, ...] = ()
-    #: In `tensors`.
+    #: In `whole`, `samples` and `given`.
     whole: list[Entry] = field(default_factory=list)
     sampled: list[Named] = field(default_factory=list)
     given: list[Label] = field(default_factory=list)
@@ -47,13 +47,17 @@ class Layout:
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, meta_fields=["layout"], data_fields=["numbers", "tensors"]
+    jax.tree_util.register_dataclass,
+    meta_fields=["layout"],
+    data_fields=["numbers", "whole", "samples", "given"],
 )
 @dataclass
 class Stage:
     layout: Layout
     numbers: Any
-    tensors: list[Any]
+    whole: list[Any]
+    samples: list[Any]
+    given: list[Any]
 
 
 def in_order(parts: Sequence[Any], at: tuple[int, ...] = ()) -> Iterator[tuple[Stage, Any]]:
@@ -180,7 +184,7 @@ class Packer:
                 samples.append(each.values["sample"])
         layout.places = {name: place for place, name in enumerate(numbers)}
         packed = jnp.hstack([jnp.zeros(0), *numbers.values(), *sums, *rows])
-        return Stage(layout, packed, [*whole, *samples, *given])
+        return Stage(layout, packed, whole, samples, given)
 
     def _named(self, found: list[Seen], layout: Layout) -> list[tuple[Entry, Seen]]:
         calls: Counter[object] = Counter()

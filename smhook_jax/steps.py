@@ -148,9 +148,7 @@ class Steps:
             (optimizer, has_updated), self._unsure = self._unsure, None
             if not has_updated.read():
                 self._applied.discard(optimizer)
-        is_repeat = layout.optimizer in self._applied or (
-            self._applied and layout.optimizer is None
-        )
+        is_repeat = self._applied and layout.optimizer in (None, *self._applied)
         is_over = is_repeat or self._mode is not mode or self._is_done
         if step is None or (is_over and not recorder.manual):
             recorder.end_step()
@@ -174,8 +172,7 @@ class Steps:
             step = self._step_for(layout, mode) if self._is_a_step(program) else None
             if step is not None and step.plan.kinds and recorder.scope is Scope.ALL:
                 self._store(step, stage, at, due[min(done, len(due) - 1)])
-            given = zip(layout.given[::-1], stage.tensors[::-1], strict=False)
-            for label, array in reversed(list(given)):
+            for label, array in zip(layout.given, stage.given, strict=True):
                 self._give(label, Result(array, at))
             if RECORDED_LOSS in layout.places:
                 self._give(_LOSS, Result(stage.numbers, (*at, layout.places[RECORDED_LOSS])))
@@ -202,9 +199,7 @@ class Steps:
         layout = stage.layout
         # A rule may have asked for a look since the call began. It did not take one.
         has_looked = step.plan.collections <= due
-        tensors = [Result(array, at) for array in stage.tensors]
-        whole, others = tensors[: len(layout.whole)], tensors[len(layout.whole) :]
-        if has_looked:
-            step.capture(layout.whole, whole)
+        if has_looked and layout.whole:
+            step.capture(layout.whole, [Result(array, at) for array in stage.whole])
         store = functools.partial(self._arrivals.store, self._tally, layout, has_looked)
-        step.on_host([Result(stage.numbers, at), *others[: len(layout.sampled)]], store)
+        step.on_host([Result(array, at) for array in (stage.numbers, *stage.samples)], store)

@@ -1,4 +1,7 @@
-"""An Optax script. Given a port, a rank and a folder, it is one of two processes with a hook."""
+"""An Optax script. Given a port, a rank and a folder, it is one of two processes with a hook.
+
+Any further arguments are the ranks that do not use theirs.
+"""
 
 import sys
 
@@ -30,12 +33,14 @@ if __name__ == "__main__" and len(sys.argv) == 1:
 elif __name__ == "__main__":
     import smhook_jax
 
-    port, rank, out_dir = sys.argv[1:]
+    port, rank, out_dir, *lacking = sys.argv[1:]
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))
+    if lacking:
+        smhook_jax.steps._PATIENCE_MS = 500
     with smhook_jax.Hook(out_dir, strict=True) as hook:
         train(
-            hook.wrap(optax.sgd(0.1)),
+            optax.sgd(0.1) if rank in lacking else hook.wrap(optax.sgd(0.1)),
             lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__),
         )

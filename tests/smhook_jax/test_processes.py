@@ -29,12 +29,12 @@ def test_smhook_run_needs_no_change_to_the_script(out_dir):
     assert_is_the_scripts_run(out_dir)
 
 
-def test_of_two_processes_one_writes_the_statistics_of_the_whole(out_dir):
+def run_two(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = str(spare.getsockname()[1])
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "0"}
     ranks = [
-        subprocess.Popen([sys.executable, script.__file__, port, rank, out_dir], env=environment)
+        subprocess.Popen([sys.executable, script.__file__, port, rank, *arguments], env=environment)
         for rank in "01"
     ]
     try:
@@ -42,7 +42,18 @@ def test_of_two_processes_one_writes_the_statistics_of_the_whole(out_dir):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_of_two_processes_one_writes_the_statistics_of_the_whole(out_dir):
+    run_two(out_dir)
     assert_is_the_scripts_run(out_dir)
+
+
+def test_a_hook_on_one_process_alone_leaves_the_step_as_it_is(out_dir):
+    run_two(out_dir, "1")
+    trial = smhook.create_trial(out_dir)
+    assert trial.steps() == []
+    assert "every process needs a hook" in notices(trial)[0]
 
 
 def test_the_example_finds_its_planted_fault(tmp_path):

@@ -152,8 +152,14 @@ def test_statistics_of_sharded_arrays_are_of_the_whole(out_dir, axis_type):
         params = spread(FIRST, jax.P())
         if axis_type is AxisType.Auto:
             params["fc"] = spread(FIRST["fc"], jax.P("data"))
+
+        def twice(step):
+            return donating(
+                lambda x, batch: (jax.lax.scan(lambda x, _: step(x, batch), x, length=2)[0], 0)
+            )
+
         state, _ = train(
-            *(Net(), hook.wrap(optax.sgd(0.1)), 1, donating, params),
+            *(Net(), hook.wrap(optax.sgd(0.1)), 1, twice, params),
             batch_of=lambda number: spread(batch_of(number), jax.P("data")),
         )
     assert len(state[0]["fc"]["kernel"].sharding.device_set) == 8

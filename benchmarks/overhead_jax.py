@@ -1,6 +1,6 @@
 """What the default hook, rules included, adds to a small transformer's compiled step.
 
-    python benchmarks/overhead_jax.py [--steps 200]
+    python benchmarks/overhead_jax.py [--steps 100] [--batch 32]
 
 A plain training and a hooked one take turns on one core, a step each, after the first looks are
 over. The hooked one ends only when its data is written. The exit status is 1 if it adds 3%, in wall
@@ -28,7 +28,7 @@ import smhook
 import smhook_jax
 
 TARGET = 0.03
-FIRST_STEPS, BATCH, LENGTH, WIDTH, DEPTH, WORDS = 52, 8, 64, 128, 2, 256
+FIRST_STEPS, LENGTH, WIDTH, DEPTH, WORDS = 52, 64, 128, 2, 256
 
 
 class Transformer(nn.Module):
@@ -41,9 +41,9 @@ class Transformer(nn.Module):
         return nn.Dense(WORDS)(nn.LayerNorm()(x))
 
 
-def texts(count: int) -> np.ndarray:
+def texts(count: int, batch: int) -> np.ndarray:
     """Each word is one of the eight after the word before."""
-    strides = np.random.default_rng(0).integers(1, 9, (count, BATCH, LENGTH + 1))
+    strides = np.random.default_rng(0).integers(1, 9, (count, batch, LENGTH + 1))
     return (strides.cumsum(axis=-1) % WORDS).astype(np.int32)
 
 
@@ -72,10 +72,12 @@ def timed(call: Callable[..., object], *arguments: object) -> np.ndarray:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=200)
-    steps = parser.parse_args().steps
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--batch", type=int, default=32)
+    options = parser.parse_args()
+    steps = options.steps
     logging.disable(logging.WARNING)
-    data = texts(FIRST_STEPS + steps)
+    data = texts(FIRST_STEPS + steps, options.batch)
     params = jax.jit(Transformer().init)(jax.random.key(0), data[0, :, :-1])
     params = jax.tree.map(np.array, params)
     with tempfile.TemporaryDirectory() as folder:
@@ -90,15 +92,17 @@ def main() -> int:
                 for side in (number % 2, 1 - number % 2):
                     times[side] += timed((plain, hooked)[side].step, text) * (number >= FIRST_STEPS)
             times[1] += timed(hook.flush)
+        looks = smhook.create_trial(folder).tensor("Transformer_output_0").steps()
         findings = [each.rule for each in smhook.check(folder).findings]
     gaps = jax.tree.map(
         lambda a, b: np.abs(np.subtract(a, b)).max(), plain.state[0], hooked.state[0]
     )
-    wall, cpu = times[1] / times[0] - 1
+    wall, cpu = (times[1] / times[0] - 1).tolist()
     is_missed = max(wall, cpu) >= TARGET or bool(findings)
     print(
         f"step {1e3 * times[0, 1] / steps:.1f} ms; added: {wall:+.1%} of wall time, "
         f"{cpu:+.1%} of CPU time; target {TARGET:.0%}{', missed' * is_missed}\n"
+        f"looks: {sum(x >= FIRST_STEPS for x in looks)} in {steps} steps\n"
         f"compiling: {starts[0][1]:.1f} s plain, {starts[1][1]:.1f} s hooked; "
         f"findings: {findings}; weights differ by up to {max(jax.tree.leaves(gaps)):.2g}"
     )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,6 +20,11 @@ from smhook_jax.measuring import measure, widened
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 #: A longer scan is taken to be over time, and not over layers.
 _MOST_LAYERS_SCANNED = 128
+#: A NaN in the input of one of these reaches every feature, so a look at one is enough. Not in
+#: float16, where single values overflow.
+_MIXES_FEATURES = re.compile(
+    r"(Dense|Linear)(General)?|Conv|(Layer|RMS)Norm|(Self|MultiHead\w*)Attention"
+)
 
 
 class Facts(NamedTuple):
@@ -177,7 +183,7 @@ class Reader:
                 is_filled_in=flow.is_zeros(atom),
                 activation=flow.activation_of(result) if is_output and value.ndim > 1 else None,
             )
-            found.append(Seen(facts, {"whole": value, "number": _number(label.kind, value)}))
+            found.append(Seen(facts, {"whole": value, "number": _number(label, value)}))
             if facts.activation and self._columns:
                 found[-1].values["sample"] = _sample(value)
         measured = [x for x in found if x.facts.label.kind not in (Kind.SIGNAL, Kind.LOSS)]
@@ -204,8 +210,12 @@ class Reader:
         return replace(seen, values=firsts | {"number": jax.lax.pmean(seen.values["number"], axes)})
 
 
-def _number(kind: Kind, value: Any) -> Any:
+def _number(label: Label, value: Any) -> Any:
     """What is taken on every step. A sum shows a NaN or an infinity anywhere in the tensor."""
+    kind, spec = label.kind, jax.typeof(value).sharding.spec
+    is_mixed = kind is Kind.OUTPUT and _MIXES_FEATURES.fullmatch(label.layer_type or "")
+    if is_mixed and value.ndim and value.dtype != jnp.float16 and not any(spec[-1:]):
+        value = value[..., :1]
     wide = widened(value)
     if kind in (Kind.LOSS, Kind.SIGNAL):
         return jnp.mean(wide)

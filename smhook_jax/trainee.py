@@ -11,7 +11,7 @@ from smhook_jax.backend import Result, on_own_devices
 from smhook_jax.marks import COUNT
 from smhook_jax.stages import Layout
 
-_sample = jax.jit(Trainee().sample, static_argnums=1)
+_samples = jax.jit(Trainee().samples, static_argnums=1)
 
 
 class JaxTrainee(Trainee):
@@ -49,10 +49,10 @@ class JaxTrainee(Trainee):
     def weights(self) -> Mapping[str, Any]:
         return {name: x for name, x in self._alive().items() if name != COUNT}
 
-    def sample(self, tensor: Any, count: int) -> Result:
+    def samples(self, tensors: Sequence[Any], count: int) -> list[Result]:
         """Of one device's part, since no other process takes part in this."""
         with on_own_devices():
-            return Result(_sample(tensor.addressable_data(0), count))
+            return [*map(Result, _samples([x.addressable_data(0) for x in tensors], count))]
 
     def updates(self) -> Any | None:
         count = self._alive().get(COUNT)

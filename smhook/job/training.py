@@ -34,10 +34,9 @@ class Trainee:
         """One of those as a vector that can be sliced."""
         return tensor.reshape(-1)
 
-    def sample(self, tensor: Any, count: int) -> Any:
-        """Up to so many of its values, evenly spread."""
-        flat = self.flat(tensor)
-        return flat[:: max(flat.shape[0] // count, 1)][:count]
+    def samples(self, tensors: Sequence[Any], count: int) -> Sequence[Any]:
+        """Up to so many values of each, evenly spread."""
+        return [x[:: max(x.shape[0] // count, 1)][:count] for x in map(self.flat, tensors)]
 
     def updates(self) -> Any | None:
         """The optimizer's count of updates, as a number or a tensor. None if it keeps none."""
@@ -158,7 +157,8 @@ def _spread(names: list[str]) -> list[str]:
 
 def _pick(trainee: Trainee, names: Sequence[str]) -> dict[str, Any]:
     weights = trainee.weights() if names else {}
-    return {x: trainee.sample(weights[x], trail.VALUES_EACH) for x in names if x in weights}
+    present = {name: weights[name] for name in names if name in weights}
+    return dict(zip(present, trainee.samples([*present.values()], trail.VALUES_EACH), strict=True))
 
 
 def _as_row(names: Sequence[str], arrays: Mapping[str, Array]) -> Floats:

@@ -1,6 +1,9 @@
 """Every private name of PyTorch's, and of the libraries on top of it, that the adapter uses."""
 
+import sys
 from typing import Any
+
+import torch
 
 from smhook.adapter import PrivateNames
 
@@ -16,6 +19,8 @@ WRAPPERS = {
     "DeepSpeedEngine": "module",
 }
 TOTAL_NORM = "_get_total_norm"
+#: A loader's iterator counts the batches that it has given, and that workers were asked for.
+GIVEN, ASKED = "_num_yielded", "_send_idx"
 DEEPSPEED_UPDATE = "DeepSpeedEngine._take_model_step"
 LIGHTNING_STEP, LIGHTNING_LOG = "_call_strategy_hook", "_LoggerConnector.log_metrics"
 
@@ -57,12 +62,17 @@ NAMES = PrivateNames(
         },
         "Measuring some tensors": {
             "foreach_norm": "torch:_foreach_norm",
-            "foreach_neg": "torch:_foreach_neg",
-            "foreach_add": "torch:_foreach_add_",
-            "joined": "torch._utils:_flatten_dense_tensors",
             "total_norm": (f"torch.nn.utils.clip_grad:{TOTAL_NORM}", None),
             "sparse_values": "._values()",
             "local_place": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+        },
+        "Measuring many tensors in one call": {
+            "joined": (
+                "torch._utils:_flatten_dense_tensors",
+                lambda tensors: torch.cat([each.flatten() for each in tensors]),
+            ),
+            "foreach_neg": ("torch:_foreach_neg", lambda tensors: [-each for each in tensors]),
+            "foreach_add": ("torch:_foreach_add_", lambda *both: [*map(torch.Tensor.add_, *both)]),
         },
         "Reading the loss from its graph": {
             "node_number": "._sequence_nr()",
@@ -85,8 +95,7 @@ NAMES = PrivateNames(
         },
         "Naming a batch's examples": {
             "next_index": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
-            "batches_given": "._num_yielded",
-            "batches_asked": "._send_idx",
+            "batches_asked": f".{ASKED}",
             "is_in_order": "._in_order",
         },
         "Messages between ranks": {
@@ -110,7 +119,7 @@ def __getattr__(name: str) -> Any:
     return NAMES.find(name)
 
 
-def saved(node: Any, name: str, detached: bool = True) -> Any:
+def saved(node: Any, name: str) -> Any:
     """What an autograd node keeps for the backward pass, if reading it is free of side effects.
 
     A tensor that is packed, by a checkpoint or by offloading, would be recomputed or fetched.
@@ -122,8 +131,28 @@ def saved(node: Any, name: str, detached: bool = True) -> Any:
         value = getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # freed, or changed in place: the backward pass will say so itself
         return None
-    return value if raw is None or value is None or not detached else value.detach()
+    return value if raw is None or value is None else value.detach()
+
+
+def compared(node: Any) -> tuple[Any, Any]:
+    """A loss's `saved` input and target, with their graph. It runs on every step."""
+    try:
+        if node._raw_saved_self.unpack_hook is None:
+            return node._saved_self, node._saved_target
+    except (AttributeError, RuntimeError):
+        pass
+    return None, None
 
 
 def is_compiled(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def group_timeout(group: Any, device: Any) -> Any:
+    return group._get_backend(device).options._timeout
+
+
+def flight_recorders() -> tuple[Any, Any]:
+    """What dumps the host's backends' and NCCL's, as JSON. Many builds lack one, or both."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    return getattr(c10d, "_dump_fr_trace_json", None), getattr(c10d, "_dump_nccl_trace_json", None)

@@ -17,6 +17,7 @@ from smhook.adapter import (
     Mode,
     OpenStep,
     Resume,
+    Vitals,
     Worker,
     hook_getter,
     naming,
@@ -45,6 +46,7 @@ from smhook_torch.tensors.norms import norm_of_norms
 from smhook_torch.trainers.batches import Trainers
 from smhook_torch.trainers.deepspeed import DeepSpeed
 from smhook_torch.trainers.interception import Interceptions
+from smhook_torch.vitals import TorchVitals
 
 
 class Hook(BaseHook):
@@ -209,6 +211,9 @@ class Hook(BaseHook):
 
     def _framework_channel(self) -> Channel | None:
         return GroupChannel("stop") if GroupChannel.is_possible() else None
+
+    def _framework_vitals(self) -> Vitals:
+        return TorchVitals(self._job.models)
 
     def _locate_failure(self, error: BaseException) -> Mapping[str, Any]:
         return self._diagnosis.last_step.write(error)

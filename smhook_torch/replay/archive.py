@@ -77,10 +77,10 @@ def store(
             content["state"] = state
         else:
             message = f"An incident is stored without weights: they exceed queue_bytes={bound}."
-            _say(recorder, message)
+            say(recorder, message)
         recorder.attach(name, pack(content))
     except UnsupportedTensor as error:
-        _say(recorder, f"An incident is stored without its batch and weights: {error}.")
+        say(recorder, f"An incident is stored without its batch and weights: {error}.")
         return None
     return name
 
@@ -144,7 +144,7 @@ def _reproduce_spike(call: TapedCall, term: Any, step: int) -> Reproduction:
     elif not replay(call).matches:
         origin, message = "unknown", "The replay gave other outputs than training did."
     set_random_state(call)
-    targets = term and term["saved"][0]
+    targets = term and term["fields"]["target"]
     return Reproduction(origin, None, None, message, step, *call.inputs, targets, losses)
 
 
@@ -197,5 +197,5 @@ def _size_of(value: Any) -> int:
     return sum(each.numel() * each.element_size() for each in tensors_in(value).values())
 
 
-def _say(recorder: Recorder, message: str) -> None:
+def say(recorder: Recorder, message: str) -> None:
     recorder.notice(f"failed:incident:{message}", message)  # that prefix is heard on every rank

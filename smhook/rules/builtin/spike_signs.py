@@ -10,7 +10,7 @@ Place = TypeVar("Place")
 
 #: A gradient norm surges if it is so many times the most that it has lately been.
 SURGE = 10.0
-_STRETCH = 16
+STRETCH = 16
 
 
 def is_steady(level: float, jitter: float) -> bool:
@@ -18,13 +18,19 @@ def is_steady(level: float, jitter: float) -> bool:
     return jitter < 0.15 * abs(level)
 
 
-def stands_out(loss: Jump, untrained: float, threshold: float = 3.0) -> bool:
-    """Whether a loss has left its noise, by an amount that matters beside what was learnt."""
+def stands_out(
+    loss: Jump, untrained: float, threshold: float = 3.0, is_lenient: bool = True
+) -> bool:
+    """Whether a loss has left its noise, by an amount that matters beside what was learnt.
+
+    It `is_lenient` where a few rows stand apart, or may yet be found to.
+    """
     size, learnt = loss.size, abs(untrained - loss.level)
     if size <= 0.2 * abs(loss.level):
         return False
     if is_steady(loss.level, loss.jitter):
-        return size > max(threshold * max(loss.rise / 1.5, 2 * loss.jitter), 0.1 * learnt)
+        noise = max(loss.rise, (2 if is_lenient else 3) * loss.jitter)
+        return size > max(threshold / 1.5 * noise, 0.1 * learnt)
     return size > max(threshold * loss.rise, 0.3 * min(learnt, abs(untrained)))
 
 
@@ -58,7 +64,7 @@ class Climb(Generic[Place]):
             self._place = place
         self._losses.append(loss)
         self._norms.append(norm)
-        return len(self._losses) == _STRETCH
+        return len(self._losses) == STRETCH
 
     def has_climbed(self, untrained: float, jitter: float, rate: float = math.nan) -> bool:
         """Ends the stretch. True if it and the one before have lost some of what was learnt."""
@@ -73,5 +79,5 @@ class Climb(Generic[Place]):
             return False
         self.began = self._place if self.began is None else self.began
         share = 0.15 if is_steady(best.loss, best.jitter) else 0.5
-        least = max(share * (untrained - best.loss), 0.15 * abs(best.loss), 3 * best.jitter)
+        least = max(share * (untrained - best.loss), 0.15 * abs(best.loss), 2 * best.jitter)
         return min(before.loss, self.now.loss) - best.loss > least

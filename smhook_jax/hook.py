@@ -110,7 +110,7 @@ class Hook(BaseHook):
         return JaxBackend()
 
     def _framework_version(self) -> str:
-        return jax.__version__
+        return str(jax.__version__)
 
     def _framework_worker(self) -> Worker | None:
         if not jax.distributed.is_initialized():

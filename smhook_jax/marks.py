@@ -5,7 +5,7 @@ A mark is an operation that returns its operands and compiles to nothing. It goe
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -60,7 +60,7 @@ def is_numeric(value: object) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _as_a_program(mark: Mark) -> Callable[..., None]:
+def _as_a_program(mark: Mark) -> Any:
     def only_mark(*values: Any) -> None:
         mark.on(values)
 

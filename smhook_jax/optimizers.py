@@ -58,7 +58,8 @@ def follow(update: Function, stake: Callable[[Claim], None], owner: Any = None) 
         if is_outermost and claim.optimizers is not None:
             given = dict(zip(_ARGUMENTS, args, strict=False)) | extra
             mark = claim.optimizers.recorder.guard("marking an update", claim.optimizers.mark)
-            mark(claim.key or update, *map(given.get, _ARGUMENTS), *result, takes_mean)
+            gradients, state, params = map(given.get, _ARGUMENTS)
+            mark(claim.key or update, gradients, state, params, result[0], result[1], takes_mean)
         return result
 
     return followed

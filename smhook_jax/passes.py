@@ -147,7 +147,7 @@ def _inside(module: Any) -> Iterator[tuple[Path, Any]]:
         yield tuple(map(str, path)), each
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

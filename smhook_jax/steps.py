@@ -201,5 +201,6 @@ class Steps:
         has_looked = step.plan.collections <= due
         if has_looked and layout.whole:
             step.capture(layout.whole, [Result(array, at) for array in stage.whole])
-        store = functools.partial(self._arrivals.store, self._tally, layout, has_looked)
+        tally = self._tally or Tally(step)
+        store = functools.partial(self._arrivals.store, tally, layout, has_looked)
         step.on_host([Result(array, at) for array in (stage.numbers, *stage.samples)], store)

@@ -91,6 +91,7 @@ class Training(Listener):
     def conclude(self) -> None:
         """Called while the model is still at hand: its final weights may well be trained on."""
         self.describe()
+        self._recorder.commits.commit_all()  # samples may still be on their device
         if self.trail.samples and self._recorder.scope is Scope.ALL:
             step = self._recorder.position.trained
             values = self.values(self.trail.names)

@@ -34,8 +34,8 @@ from smhook_tf.framework import tf
 from smhook_tf.loops.loop import Loop
 from smhook_tf.loops.step_function import StepFunction
 from smhook_tf.loops.taps import Taps
+from smhook_tf.optimizers import batches_per_update
 from smhook_tf.steps.names import path_of
-from smhook_tf.steps.optimizers import batches_per_update
 from smhook_tf.steps.recording import Recording
 from smhook_tf.tensors.backend import KerasVariable, keras_backend
 from smhook_tf.trainee import KerasTrainee

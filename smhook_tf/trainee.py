@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from smhook.adapter import Trainee
-from smhook_tf.steps import optimizers
+from smhook_tf import optimizers
 from smhook_tf.tensors.backend import dense, is_on_host, to_numpy
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from smhook.adapter import Mode, Phase
 from smhook_tf import _private
-from smhook_tf.backends.inside import InsideView, why_not_inside
+from smhook_tf.fit.inside import InsideView, why_not_inside
 from smhook_tf.fit.outside import OutsideView
 from smhook_tf.fit.runner import VERBS, Runner, is_made_by_keras
 from smhook_tf.framework import ON_TENSORFLOW

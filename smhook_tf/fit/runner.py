@@ -8,12 +8,11 @@ import keras
 import numpy as np
 
 from smhook.adapter import Kind, Mode, Phase
-from smhook_tf import _private
+from smhook_tf import _private, optimizers
 from smhook_tf.fit.running_loss import EmptiedMean, loss_tracker
 from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import INNER_KINDS, Graphs, without_tape_gradients
 from smhook_tf.graphs.twin import StepCode, TwinGraph, code_of
-from smhook_tf.steps import optimizers
 from smhook_tf.steps.capture import StepCapture
 from smhook_tf.steps.eager import watch_eagerly
 from smhook_tf.steps.ending import end_step, runs_as_one

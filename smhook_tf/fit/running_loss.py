@@ -11,7 +11,7 @@ import numpy as np
 
 from smhook.adapter import Patches
 from smhook_tf.framework import tf
-from smhook_tf.steps.optimizers import number
+from smhook_tf.optimizers import number
 from smhook_tf.tensors.backend import to_numpy
 from smhook_tf.watching.autograph import as_written
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from smhook_tf import _private
 from smhook_tf.framework import tf
-from smhook_tf.graphs.rounding import detour
+from smhook_tf.tensors.rounding import detour
 from smhook_tf.watching.seen import SeenTensor
 from smhook_tf.watching.watch import Watch
 

@@ -12,10 +12,10 @@ from smhook.adapter import Mode
 from smhook_tf import _private
 from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import roots_in
-from smhook_tf.graphs.rounding import detour
 from smhook_tf.loops.loop import Loop
 from smhook_tf.steps.ending import runs_as_one
 from smhook_tf.steps.recording import Recording
+from smhook_tf.tensors.rounding import detour
 from smhook_tf.watching.autograph import as_written
 from smhook_tf.watching.cluster import local_replicas
 from smhook_tf.watching.seen import NUMBERS, Role, SeenTensor, with_role

@@ -7,8 +7,8 @@ import keras
 
 from smhook.adapter import Kind, Listener, Mode, OpenStep
 from smhook.exceptions import StopTraining
+from smhook_tf import optimizers
 from smhook_tf.graphs.choice import INNER_KINDS
-from smhook_tf.steps import optimizers
 from smhook_tf.steps.capture import StepCapture
 from smhook_tf.steps.ending import end_step
 from smhook_tf.steps.recording import Recording

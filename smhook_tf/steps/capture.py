@@ -11,8 +11,8 @@ import numpy as np
 
 from smhook.adapter import Entry, Kind, Mode, Signals, Spec, naming
 from smhook.probes import Probes
+from smhook_tf import optimizers
 from smhook_tf.framework import tf
-from smhook_tf.steps import optimizers
 from smhook_tf.steps.first_nan import Evidence
 from smhook_tf.steps.names import path_of
 from smhook_tf.steps.recording import Recording

@@ -6,10 +6,10 @@ import keras
 
 from smhook.adapter import Profiler, Recorder, Scope, Signals
 from smhook.probes import Probes
+from smhook_tf.optimizers import LearningRates
 from smhook_tf.steps.first_nan import Search
 from smhook_tf.steps.health import Health
 from smhook_tf.steps.names import Names
-from smhook_tf.steps.optimizers import LearningRates
 from smhook_tf.tensors.backend import keras_backend
 from smhook_tf.watching.watch import Watch
 

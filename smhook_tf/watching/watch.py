@@ -17,9 +17,9 @@ import numpy as np
 from smhook.adapter import Function, Recorder
 from smhook_tf import _private
 from smhook_tf.framework import ON_TENSORFLOW, tf
-from smhook_tf.graphs.rounding import detour
-from smhook_tf.steps.optimizers import batches_per_update
+from smhook_tf.optimizers import batches_per_update
 from smhook_tf.tensors.backend import KerasVariable, is_tensor, norm_of, tensors_in
+from smhook_tf.tensors.rounding import detour
 from smhook_tf.watching.autograph import new_patches
 from smhook_tf.watching.cluster import has_other_workers, replica_index
 from smhook_tf.watching.seen import IN_INNER_GRAPH, IN_RECURRENCE, Role, SeenTensor

@@ -1,4 +1,4 @@
-"""One batch of `fit`, `evaluate` or `predict`, recorded as it is on TensorFlow."""
+"""One batch of Keras on JAX or on PyTorch, recorded as it is on TensorFlow."""
 
 import functools
 from collections.abc import Mapping
@@ -7,11 +7,10 @@ from typing import Any
 import keras
 
 from smhook.adapter import Function, Kind, Mode
-from smhook_tf import _private
+from smhook_tf import _private, optimizers
 from smhook_tf.fit.runner import VERBS
 from smhook_tf.framework import BACKEND
 from smhook_tf.graphs.choice import INNER_KINDS
-from smhook_tf.steps import optimizers
 from smhook_tf.steps.capture import StepCapture
 from smhook_tf.steps.ending import end_step, runs_as_one
 from smhook_tf.steps.recording import Recording
@@ -41,7 +40,7 @@ class InsideView:
         self.batches: int | None = None
         self._run: Function = self._watch_eagerly
         if BACKEND == "jax":
-            from smhook_tf.backends.on_jax import TracedStep
+            from smhook_tf.fit.on_jax import TracedStep
 
             self._run = TracedStep(recording.recorder, model, mode).run
         self._patches = new_patches()

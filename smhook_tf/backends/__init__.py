@@ -1,1 +1,0 @@
-"""Seeing inside a step of Keras on JAX or on PyTorch."""

@@ -34,7 +34,7 @@ from smhook.profiler.listener import Profiler
 from smhook.profiler.phases import COMPUTING, Phase
 from smhook.reader.stalls import Frame
 from smhook.values import names, statistics
-from smhook.values.info import Kind, Shard, Spec, TensorInfo
+from smhook.values.info import NUMBER_KINDS, Kind, Shard, Spec, TensorInfo
 from smhook.values.statistics import Array, Floats
 from smhook.values.step import Note, Step
 
@@ -44,6 +44,7 @@ __all__ = [
     "ESTABLISHED",
     "HEALTH",
     "NETWORK_COLLECTIONS",
+    "NUMBER_KINDS",
     "NUMPY",
     "Adapter",
     "Allocate",

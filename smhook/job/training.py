@@ -34,6 +34,10 @@ class Trainee:
         """One of those as a vector that can be sliced."""
         return tensor.reshape(-1)
 
+    def samples(self, tensors: Sequence[Any], count: int) -> Sequence[Any]:
+        """Up to so many values of each, evenly spread."""
+        return [x[:: max(x.shape[0] // count, 1)][:count] for x in map(self.flat, tensors)]
+
     def updates(self) -> Any | None:
         """The optimizer's count of updates, as a number or a tensor. None if it keeps none."""
         return None
@@ -91,6 +95,7 @@ class Training(Listener):
     def conclude(self) -> None:
         """Called while the model is still at hand: its final weights may well be trained on."""
         self.describe()
+        self._recorder.commits.commit_all()  # samples may still be on their device
         if self.trail.samples and self._recorder.scope is Scope.ALL:
             step = self._recorder.position.trained
             values = self.values(self.trail.names)
@@ -163,9 +168,8 @@ def _spread(names: list[str]) -> list[str]:
 
 def _pick(trainee: Trainee, names: Sequence[str]) -> dict[str, Any]:
     weights = trainee.weights() if names else {}
-    flat = {name: trainee.flat(weights[name]) for name in names if name in weights}
-    count = trail.VALUES_EACH
-    return {name: x[:: max(x.shape[0] // count, 1)][:count] for name, x in flat.items()}
+    present = {name: weights[name] for name in names if name in weights}
+    return dict(zip(present, trainee.samples([*present.values()], trail.VALUES_EACH), strict=True))
 
 
 def _as_row(names: Sequence[str], arrays: Mapping[str, Array]) -> Floats:

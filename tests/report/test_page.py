@@ -120,6 +120,8 @@ def test_5000_tensors_fit_in_15_megabytes(out_dir):
 def test_a_growing_run_gives_the_page_that_a_fresh_look_gives(out_dir, monkeypatch):
     monkeypatch.setattr("smhook.report.plots._MOST_BUCKETS", 8)
     with smhook.BaseHook(out_dir, rules=False) as hook:
+        every_25 = smhook.SaveConfig(save_interval=25, save_steps=range(10))
+        hook.get_collection("health").save_config = every_25
         entries, run = declare(hook, ["a", "b"]), None
         for number, loss in enumerate(falling(226)):
             step(hook, loss, entries, scale=1 + number % 7)

@@ -1,19 +1,14 @@
 """The report and the live page in headless Chromium, with no network but loopback."""
 
-import os
-import shutil
-import threading
-
 import numpy as np
 import pytest
 import xgboost
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from sklearn.datasets import load_breast_cancer
 
 import smhook
 import smhook_xgb
 from smhook.probes import Probes
-from smhook.report.live import app
 from smhook.report.page import render
 from smhook.storage import open_store
 from tests.report.runs import (
@@ -30,9 +25,8 @@ from tests.report.runs import (
 from tests.report.stalled import leaking, stand_still
 from tests.rules.helpers import Run
 from tests.rules.test_transformers import attending, routing, runaway
+from tests.with_browser.pages import drawn, labels, layout, traces
 
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-QUIET += ["--disable-background-networking", "--disable-component-update"]
 REPLACE_PAGE = """html => {
     const id = "plotly.js-style-global", { cssRules } = document.getElementById(id).sheet;
     const style = [...cssRules].map((rule) => rule.cssText).join("");
@@ -41,32 +35,6 @@ REPLACE_PAGE = """html => {
     document.close();
     scrollTo(0, 0);
 }"""
-
-
-@pytest.fixture(scope="module")
-def tab():
-    """One for all tests: a new one costs seconds."""
-    with sync_playwright() as playwright:
-        path = os.environ.get("SMHOOK_TEST_CHROMIUM") or shutil.which("chromium")
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
-        page, complaints = browser.new_page(color_scheme="dark"), []
-        page.set_default_timeout(60_000)
-        own = ("file:", "data:", "http://127.0.0.1:")
-        page.on("console", lambda entry: entry.type == "error" and complaints.append(entry.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda x: x.url.startswith(own) or complaints.append(x.url))
-        yield page, complaints
-
-
-@pytest.fixture
-def page(tab):
-    """Afterwards, no error may have occurred, and no request but to the page's own server."""
-    page, complaints = tab
-    page.set_viewport_size({"width": 1300, "height": 500})
-    page.context.set_offline(False)
-    complaints.clear()
-    yield page
-    assert [x for x in complaints if "ERR_CONNECTION" not in str(x)] == []
 
 
 @pytest.fixture
@@ -86,35 +54,6 @@ def report(page, tmp_path, monkeypatch):
         return page
 
     return open_report
-
-
-@pytest.fixture
-def server(tmp_path):
-    server = app.make(open_store(tmp_path), 0)
-    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-    yield server
-    server.shutdown()
-
-
-def drawn(page, selector):
-    """A plot is drawn once it is near the screen."""
-    card = page.locator(selector).first
-    card.evaluate("card => card.scrollIntoView()")
-    plot = card.locator(".plot").first
-    page.wait_for_function("plot => plot.dataset.drawn == 'true'", arg=plot.element_handle())
-    return plot
-
-
-def traces(page, selector):
-    return drawn(page, selector).evaluate("plot => plot.data")
-
-
-def layout(page, selector):
-    return drawn(page, selector).evaluate("plot => plot.layout")
-
-
-def labels(page, selector):
-    return page.locator(f"{selector} .labels button").all_text_contents()
 
 
 def test_a_faulty_run(report, out_dir):

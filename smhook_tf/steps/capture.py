@@ -196,7 +196,8 @@ class StepCapture:
         recording, step = self._recording, self.step
         self.store_loss()
         if self._norms:
-            recording.signals.gradient_norm(step, math.hypot(*self._norms.values()))
+            self._evidence.gradient_norm = math.hypot(*self._norms.values())
+            recording.signals.gradient_norm(step, self._evidence.gradient_norm)
         if step.plan.health or recording.traces_incidents:
             variables = next((each.variables for each in self.updates.values()), ())
             loss = step.recorded_loss if self.loss is None else self.loss

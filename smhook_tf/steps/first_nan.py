@@ -25,6 +25,7 @@ class Evidence:
     gradients: dict[Entry, Any] = field(default_factory=dict)
     flows: list[SeenTensor] = field(default_factory=list)
     update_skipped: bool = False
+    gradient_norm: float = 0.0
     #: Fills `batch`, on a step that has not read it.
     add_batch: Callable[[], None] | None = None
 
@@ -43,7 +44,7 @@ class Evidence:
 
 
 class Search:
-    """The triggers are the loss and one small variable near the model's input.
+    """The triggers are the loss, the gradient norm and one small variable near the model's input.
 
     A bad gradient flows back into that variable, so it is caught on its own step, before the next
     loss shows it.
@@ -65,6 +66,7 @@ class Search:
         if not is_bad and updated and not seen.update_skipped:
             sentinel = next((x for x in updated if math.prod(x.shape) <= first_nan.SMALL), None)
             suspects = [*seen.gradients.values()] if incidents == "full" else []
+            suspects += updated if math.isnan(seen.gradient_norm) else ()
             is_bad = _is_spoilt(sentinel) or any(map(self._is_bad, suspects))
         if self._first_nan.is_news(is_bad):
             if seen.add_batch is not None:

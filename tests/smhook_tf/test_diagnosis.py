@@ -158,13 +158,12 @@ def test_a_layers_nan_that_an_activation_swallows_is_still_that_layers(out_dir):
     assert incident_of(hook) == (UNSAVED, "forward", "fault", "fault_output_0")
 
 
-def test_a_swallowed_nan_in_a_large_kernel_is_found_by_the_next_statistics(out_dir):
+def test_a_swallowed_nan_in_a_large_kernel_is_found_by_the_gradient_norm(out_dir):
     x, y = np.ones((30 * BATCH, 600), np.float32), data(30)[1]
     x[UNSAVED * BATCH, 0] = np.nan
     hook = KerasHook(out_dir, strict=True)
     swallowing(600).fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=[hook])
-    (finding,) = [x for x in smhook.check(read(hook)).findings if x.rule == "exploding_tensor"]
-    assert (finding.step, finding.layer) == (25, "fc1")
+    assert incident_of(hook)[:2] == (UNSAVED, "batch")
 
 
 def test_missing_values_that_the_model_fills_in_are_not_blamed_for_a_backward_nan(out_dir):

@@ -210,6 +210,11 @@ class OpenStep:
         return self._data is None and not self.sent
 
     @property
+    def has_news(self) -> bool:
+        """Whether anything was added since it was last drained."""
+        return self._data is not None
+
+    @property
     def has_arrived(self) -> bool:
         """Whether `drain` would not have to wait for a device."""
         return not self._pending or all(

@@ -167,9 +167,10 @@ class Recorder(Reporter):
                 usual, step.plan, step.viewer = step.plan, plan, None
                 try:
                     show(step)
-                    step.probe(names.EXTRA_LOOK, 1)
-                    step.probe(names.LAST_LOOK, 1)
-                    self.commits.add(step)
+                    if step.has_news:
+                        step.probe(names.EXTRA_LOOK, 1)
+                        step.probe(names.LAST_LOOK, 1)
+                        self.commits.add(step)
                 finally:
                     step.plan = usual
 

@@ -1,4 +1,4 @@
-"""How an adapter shows the rules what a step's tensors do not. docs/health.md is the guide."""
+"""How an adapter shows the rules what a step's tensors do not. See docs/adding-a-framework.md."""
 
 import math
 import zlib

@@ -168,7 +168,11 @@ class Hook(BaseHook):
 
     def _start_over_if_reset(self) -> None:
         """A new optimizer and other weights make the same model the next fold's."""
-        if self._training.steps and not self.recorder.manual and self._training.was_reset():
+        if not self._training.steps or self.recorder.manual:
+            return
+        if not self._training.was_reset():
+            self.recorder.look_closely(1)  # other layers may be about to learn
+        else:
             self._start_over(self._job.models)
             self._is_known_new = True
 

@@ -20,6 +20,7 @@ def group(out_dir, ranks, size=2, env=None, **job):
     return [start_job(out_dir, env=x, save_all_workers=True, **job) for x in variables]
 
 
+@pytest.mark.long
 def test_ranks_that_start_together_agree_at_every_launch(any_run):
     for launch in range(2):
         said = finish(*group(any_run, range(3), size=3, steps=4, tag=launch))

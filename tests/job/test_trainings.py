@@ -217,6 +217,7 @@ def test_a_trail_knows_its_own_weights_and_no_fresh_ones(size):
         assert trail.was_left(path[0], 60) and not trail.was_left(path[59], 60)
 
 
+@pytest.mark.long
 def test_a_restart_of_512_ranks_asks_as_much_of_each_as_one_of_32(tmp_path, monkeypatch):
     from smhook.storage.local import LocalStore
 
@@ -244,6 +245,7 @@ def test_a_restart_of_512_ranks_asks_as_much_of_each_as_one_of_32(tmp_path, monk
     assert requests_of_a_rank(512) == requests_of_a_rank(32) <= 12
 
 
+@pytest.mark.long
 def test_the_ranks_of_a_large_job_join_after_an_outage_at_their_first_step(s3_run, s3_proxy):
     group = {"world_size": 17, "save_all_workers": True, "resume": True, "flush_secs": 0.4}
     for rank in range(17):

@@ -44,6 +44,7 @@ def test_another_fsspec_scheme_works_the_same_way(tmp_path, spool_dir):
     assert_holds(url, 40)
 
 
+@pytest.mark.long
 def test_a_script_that_exits_without_closing_loses_nothing_through_a_host_name(s3_run, s3_server):
     by_name = s3_server.environment(f"http://localhost:{s3_server.port}")
     with Proxy(s3_server.port) as proxy:
@@ -208,6 +209,7 @@ def test_what_is_unsent_at_exit_waits_for_sync(s3_run, s3_proxy, quick_stall, sp
     assert (assert_holds(s3_run, 7).status, list(spool_dir.iterdir())) == ("finished", [])
 
 
+@pytest.mark.long
 def test_a_rank_alone_with_its_hook_finishes_although_the_store_hangs(s3_run, s3_proxy):
     job = start_job(s3_run, steps=2, in_group=[0, 2], flush_secs=1, end="more")
     job.stdout.readline()
@@ -301,6 +303,7 @@ def test_sync_finds_a_killed_jobs_spool_by_the_runs_url(s3_run, s3_proxy, spool_
     assert assert_holds(s3_run, 5).status == "unknown" and not files.exists()
 
 
+@pytest.mark.long
 def test_sigterm_in_an_outage_still_kills_and_names_the_spool(s3_run, s3_proxy):
     job = start_job(s3_run, steps=2, flush_secs=600, end="wait")
     job.stdout.readline()

@@ -12,6 +12,7 @@ def test_this_version_has_every_name_that_can_be_looked_up():
 
 
 @pytest.mark.parametrize("name", _private.NAMES.spellings)
+@pytest.mark.long
 def test_training_goes_on_without_any_one_name(name, out_dir, monkeypatch):
     train_without(
         _private,

@@ -79,6 +79,7 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", ["all", "chief only", "embedded"])
+@pytest.mark.long
 def test_two_workers_store_the_gradient_that_they_share(cluster, case):
     folder, results = cluster
     trial = smhook.create_trial(folder / case)
@@ -113,6 +114,7 @@ def test_ranks_of_roles(role, index, rank):
     assert worker_of(Strategy()) == Worker(rank, 3, "tf.distribute")
 
 
+@pytest.mark.long
 def test_another_backend_beside_tensorflow(out_dir):
     wait_for(start("other_backend", out_dir, KERAS_BACKEND="torch"))
     trial = smhook.create_trial(out_dir)
@@ -124,6 +126,7 @@ def test_another_backend_beside_tensorflow(out_dir):
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
+@pytest.mark.long
 def test_a_small_loss_after_large_ones_is_the_batchs_own(tmp_path, backend):
     if importlib.util.find_spec(backend) is None:
         pytest.skip(f"{backend} is not installed")
@@ -140,6 +143,7 @@ def test_without_tensorflow_the_error_names_the_extra():
     assert "[tensorflow]" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_the_example_finds_its_planted_fault(tmp_path):
     command = [sys.executable, ROOT / "examples/keras_digits.py", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)

@@ -104,6 +104,7 @@ ON_BATCH = """
 
 
 @pytest.mark.parametrize("step", [TAPE, ON_BATCH], ids=["tape", "train_on_batch"])
+@pytest.mark.long
 def test_the_folds_of_an_unchanged_loop(tmp_path, step):
     (tmp_path / "train.py").write_text(textwrap.dedent(FOLDS + step))
     done = run_cli("run", "--out-dir", "run", "train.py", cwd=tmp_path)

@@ -9,5 +9,6 @@ NAMES = ("conv saturated_tanh",)
 
 
 @pytest.mark.parametrize("name", " ".join(NAMES).split())
+@pytest.mark.long
 def test_the_default_rules_are_right(out_dir, name):
     assert_verdict(CASES, name, out_dir)

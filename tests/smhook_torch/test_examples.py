@@ -2,6 +2,7 @@ import hashlib
 import pathlib
 import runpy
 
+import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import smhook
@@ -26,6 +27,7 @@ def digest(model):
     return [hashlib.sha1(each.detach().numpy()).digest() for each in model.parameters()]
 
 
+@pytest.mark.long
 def test_distilgpt2_is_recorded_rightly_and_left_unchanged(out_dir):
     example = runpy.run_path(str(EXAMPLES / "pytorch_distilgpt2.py"))
     rows, model = example["load_text"](16), example["load_model"]()

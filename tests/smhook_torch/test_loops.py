@@ -95,7 +95,8 @@ def test_layers_that_are_trained_one_after_another(out_dir, has_hook):
     trial = create_trial(out_dir)
     assert modes_of(trial) == "T" * len(losses)
     assert series(trial, "loss") == losses
-    assert trial.tensor("2_output_0").steps() == trial.tensor("gradient/ModuleList_2.bias").steps()
+    seen = trial.tensor("2_output_0").steps()
+    assert [*seen, len(losses) - 1] == trial.tensor("gradient/ModuleList_2.bias").steps()
 
 
 @both_ways

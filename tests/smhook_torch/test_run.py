@@ -76,6 +76,7 @@ def test_a_compiled_model(tmp_path):
     assert smhook.create_trial(tmp_path / "run").tensor("loss").steps() == list(range(25))
 
 
+@pytest.mark.long
 def test_a_process_that_the_script_spawns(tmp_path):
     ending = """
         if __name__ == "__main__":
@@ -88,6 +89,7 @@ def test_a_process_that_the_script_spawns(tmp_path):
 
 
 @pytest.mark.parametrize("is_outside", [True, False])
+@pytest.mark.long
 def test_under_torchrun(tmp_path, is_outside):
     (tmp_path / "train.py").write_text(
         f"{LOOP}\ntorch.distributed.init_process_group('gloo')\n"

@@ -264,6 +264,7 @@ TRAINER = """
 
 
 @pytest.mark.parametrize("script", [LIGHTNING, TRAINER], ids=["Lightning", "Trainer"])
+@pytest.mark.long
 def test_a_trainers_script_broken_resumed_and_run_afresh_in_one_folder(tmp_path, script):
     broken = run(tmp_path, script, "broken")
     assert "error: job_failed in net.0 at TRAIN step 20\n" in broken.stderr

@@ -215,6 +215,7 @@ def test_compared_runs_share_colours_and_scales_and_nothing_vanishes(report, tmp
     assert [(each["zmin"], each["zmax"]) for each in maps] == [(0, 3)] * 2
 
 
+@pytest.mark.long
 def test_a_hang_comes_to_the_open_page_with_its_stacks_and_goes_again(
     page, server, out_dir, monkeypatch
 ):
@@ -304,6 +305,7 @@ def test_attentions_series_are_its_evidence(report, out_dir):
     assert axis["type"] == "log" and 10 ** axis["range"][1] > logits["y"][-1]
 
 
+@pytest.mark.long
 def test_experts_shares_reach_the_open_page(page, server, out_dir):
     shares = [0, 0, 0.1, 0, 0, 0.1, 0.1, 0.1, 0.1, 0.1, 0.4]
     run = routing(Run(out_dir), 200, lambda step: shares if step > 9 else [1 / 11] * 11)

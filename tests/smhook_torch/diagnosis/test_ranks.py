@@ -85,6 +85,7 @@ def test_models_that_need_all_ranks_are_not_replayed(runs, scenario):
     assert UNREPLAYABLE[scenario] in finding.message
 
 
+@pytest.mark.long
 def test_the_reason_is_stored_although_the_launcher_kills_the_slower_rank(tmp_path):
     status, errors = launch(tmp_path, "uncaught_stop")
     assert status != 0

@@ -23,6 +23,7 @@ WITH_PROCESS = (
 )
 
 
+@pytest.mark.long
 def test_one_slow_rank_is_named_wherever_it_is_slow(tmp_path):
     ranks = [
         subprocess.Popen(

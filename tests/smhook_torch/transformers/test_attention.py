@@ -31,7 +31,8 @@ from tests.smhook_torch.transformers.models import (
 
 def wrapped_functions():
     owners = {torch: ("softmax", "topk", "max", "argmax"), F: ("scaled_dot_product_attention",)}
-    return [vars(x)[name] for x in owners for name in owners[x]], set(vars(torch.Tensor)), imported
+    methods = vars(torch.Tensor).keys() & owners[torch]
+    return [vars(x)[name] for x in owners for name in owners[x]], methods, imported
 
 
 ORIGINALS = wrapped_functions()

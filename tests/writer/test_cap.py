@@ -34,14 +34,16 @@ def test_the_oldest_whole_tensors_go_and_the_numbers_stay(any_run):
     assert verify(open_store(any_run)).damage == []
 
 
-def test_the_cap_covers_all_workers_and_earlier_attempts(out_dir):
-    most = 400_000  # each worker's notes list the libraries that this process has imported
-    for size, cap in ((3, None), (2, most)):
+def test_the_cap_covers_all_workers_and_earlier_attempts(out_dir, monkeypatch):
+    # It lists what this process has imported, so its size would depend on the other tests.
+    monkeypatch.setattr("smhook.job.environment._checksums", lambda *_: ())
+    monkeypatch.setattr("smhook.job.environment._versions", lambda *_: ())
+    for size, cap in ((3, None), (2, CAP)):
         for rank in range(size):
             place = {"rank": rank, "world_size": size, "save_all_workers": True}
             with saving_all(out_dir, max_bytes=cap, resume=True, **place) as hook:
                 train(hook, 20, size=SIZE)
-    assert size_of(out_dir) <= most
+    assert size_of(out_dir) <= CAP
     trial = smhook.create_trial(out_dir)
     assert trial.tensor("w").steps()[0] > 20 and trial.tensor("loss").steps() == list(range(40))
     assert all(39 in trial.tensor("w").values(worker=f"worker_{rank}") for rank in range(2))

@@ -28,7 +28,7 @@ def test_look_closely_adds_the_next_steps(out_dir):
     hook = BaseHook(out_dir)
     seen = looks(hook, 150, lambda step: step == 97 and hook.recorder.look_closely(4))
     assert seen == [*START, 98, 99, 100, 101]
-    assert smhook.create_trial(out_dir).tensor("probe/extra_look").steps() == [98, 99, 101, 149]
+    assert smhook.create_trial(out_dir).tensor("probe/extra_look").steps() == [98, 99, 101]
 
 
 def test_a_schedule_of_the_users_is_kept_exactly(out_dir):

@@ -25,8 +25,8 @@ class ShortBatches(Observer):
         return self._rows / self._usual if 0 < 2 * self._rows <= self._usual else 1.0
 
     def step_ending(self, step: OpenStep) -> None:
-        rows, self._rows = self._rows, 0
-        if rows != self._usual and rows and step.mode is Mode.TRAIN:
-            if 2 * rows <= self._usual:
-                self._probes.short_batch(step, rows / self._usual)
-            self._usual = rows
+        if self._rows != self._usual and self._rows and step.mode is Mode.TRAIN:
+            if (share := self.share) < 1:
+                self._probes.short_batch(step, share)
+            self._usual = self._rows
+        self._rows = 0

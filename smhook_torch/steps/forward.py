@@ -265,7 +265,7 @@ class Forward:
                 getattr(each.dynamo_ctx, "fullgraph", True) for each in wrappers
             )
         step = self._steps.forward_begins(layer, may_be_light=not self._passing)
-        call.compiled = model.has_compiled_parts or model in self._compiled
+        call.compiled = self._is_compiled(model)
         if self._steps.progress.is_light and not self._passing:
             self._job.observers.tell("forward_began", call)
             return False

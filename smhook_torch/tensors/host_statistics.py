@@ -59,7 +59,7 @@ def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
             rows[small], is_right = _from_sums(sums, sizes[small], columns)
             hard += small[~is_right].tolist()
     for index in hard:
-        rows[index] = _measure_exactly(tensors[index], columns)
+        rows[index] = measure_exactly(tensors[index], columns)
     return rows
 
 
@@ -119,13 +119,13 @@ def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float]
         largest = max(-low, high)
         if not (_SAFE_LOW < largest < _SAFE_HIGH or largest == 0):
             return None
-        spread = _sum_of_squares(piece) - size * mean * mean
+        spread = sum_of_squares(piece) - size * mean * mean
         if spread < size * mean * mean:
             # The subtraction lost digits, so measure again around the mean.
             centre = np.float32(low if low == high else mean)
             centred = np.subtract(piece, centre, out=_scratch.work[:size])
             rest = _sum(centred) / size
-            mean, spread = float(centre) + rest, _sum_of_squares(centred) - size * rest * rest
+            mean, spread = float(centre) + rest, sum_of_squares(centred) - size * rest * rest
         if "abs_mean" in columns:
             has_both_signs = low < 0 < high
             work = _scratch.work[:size]
@@ -157,14 +157,14 @@ def _sum(values: Array) -> float:
     return total if whole == values.size else total + float(values[whole:].sum(dtype=np.float64))
 
 
-def _sum_of_squares(values: Array) -> float:
+def sum_of_squares(values: Array) -> float:
     whole = values.size - values.size % _ROW
     rows = values[:whole].reshape(-1, 1, _ROW)
     total = float(np.add.reduce(rows @ rows.swapaxes(1, 2), None, np.float64))
     return total if whole == values.size else total + float(values[whole:] @ values[whole:])
 
 
-def _measure_exactly(tensor: Tensor, columns: tuple[str, ...]) -> list[float]:
+def measure_exactly(tensor: Tensor, columns: tuple[str, ...]) -> list[float]:
     flat = flat_view(tensor).resolve_conj()
     if flat.is_floating_point() and flat.element_size() < 4:
         flat = flat.float()

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from smhook.adapter import Array, Floats, statistics
+from smhook.adapter import Array, Floats
 from smhook_torch import _private
 from smhook_torch.tensors import devices
+from smhook_torch.tensors import host_statistics as host
 from smhook_torch.tensors.plain import borrow, flat_view, plain
 
 _SMALL, _JOINED, _PIECE = 1 << 14, 1 << 17, 1 << 20
-#: float32 sums are exact enough over this many values; float64 adds up the rows.
-_ROW = 1 << 11
 _SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 #: Below this sum, squares may have vanished in float32.
 _LEAST_SQUARES = 1e-24
@@ -98,7 +97,7 @@ class Norms:
         if not _LEAST_SQUARES < squares.sum() < math.inf:
             is_doubtful = (squares <= _LEAST_SQUARES) | (squares == math.inf)
             for index in np.flatnonzero(is_doubtful).tolist():
-                norms[index] = _exactly(tensors[index])
+                (norms[index],) = host.measure_exactly(tensors[index], ("l2",))
         return norms, remote
 
 
@@ -126,14 +125,6 @@ def _queue(tensors: list[Tensor]) -> Tensor:
 
 
 def _sum_of_squares(tensor: Tensor) -> float:
-    flat, total = flat_view(tensor.detach()), 0.0
-    for piece in [flat] if flat.dtype is torch.float32 else flat.split(_PIECE):
-        values = borrow(_real(piece))
-        whole = values.size - values.size % _ROW
-        rows, rest = values[:whole].reshape(-1, 1, _ROW), values[whole:]
-        total += np.add.reduce(rows @ rows.swapaxes(1, 2), None, np.float64) + rest @ rest
-    return total
-
-
-def _exactly(tensor: Tensor) -> float:
-    return statistics.measure(borrow(_real(flat_view(tensor.detach()))), ("l2",))[0]
+    flat = flat_view(tensor.detach())
+    pieces = [flat] if flat.dtype is torch.float32 else flat.split(_PIECE)
+    return sum(host.sum_of_squares(borrow(_real(piece))) for piece in pieces)

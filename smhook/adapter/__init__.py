@@ -26,6 +26,7 @@ from smhook.hook import BaseHook
 from smhook.job.choices import Choices
 from smhook.job.history import Resume
 from smhook.job.lifecycle import open_hooks
+from smhook.job.stacks import users_line
 from smhook.job.stopping import Channel, Stopping
 from smhook.job.training import ESTABLISHED, Trainee
 from smhook.job.vitals import Vitals, Whereabouts
@@ -100,4 +101,5 @@ __all__ = [
     "require",
     "running_in",
     "statistics",
+    "users_line",
 ]

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import gc
 import itertools
+import os
 import sys
 import threading
 import time
@@ -29,6 +30,12 @@ def stack_of(frame: FrameType | None) -> Stack:
         Frame(redacted(file), line, redacted(function), not is_of_a_library(file))
         for file, line, function in places
     )
+
+
+def users_line() -> str | None:
+    """The innermost line of the user's own code that led here, as `train.py:31`."""
+    own = (x for x in stack_of(sys._getframe()) if x.is_own)
+    return next((f"{os.path.basename(x.file)}:{x.line}" for x in own), None)
 
 
 class TrainingThread:

@@ -14,7 +14,7 @@ from xgboost import Booster
 
 from smhook.adapter import Array
 from smhook.adapter.boosting import BoostedModel, Data, Tree
-from smhook_xgb.trees import Dump
+from smhook_xgb.trees import trees_of
 
 #: In older versions a slice restarts its thread's random numbers, which training samples from.
 _SLICING_RESEEDS = Version(xgboost.__version__) < Version("3.2")
@@ -35,7 +35,7 @@ class Ensemble(BoostedModel):
         self._last_slice: tuple[int, int, list[Booster]] = (0, 0, [])
         self._rounds_counted = 0
         #: The trees that were read last, and their round.
-        self._dump: tuple[int, Dump] | None = None
+        self._trees: tuple[int, list[Tree]] = (-1, [])
 
     def inspect(self) -> None:
         settings, first = self.parameters(), self._boosters[0]
@@ -80,8 +80,6 @@ class Ensemble(BoostedModel):
         if self._is_linear:
             each = [booster.get_score(importance_type="weight") for booster in self._boosters]
             return {"weight": {x: float(np.abs([s[x] for s in each]).sum()) for x in each[0]}}
-        if self._add_latest_splits():
-            return self._totals
         added: list[tuple[dict[str, float], Any]] = [
             (totals, booster.get_score(importance_type=kind))
             for booster in self._since(self._rounds_counted)
@@ -95,9 +93,9 @@ class Ensemble(BoostedModel):
 
     def latest_trees(self) -> list[Tree]:
         latest = self.rounds() - 1
-        if self._dump is None or self._dump[0] != latest:
-            self._dump = (latest, Dump(self._since(latest)[0]))
-        return self._dump[1].trees
+        if self._trees[0] != latest:
+            self._trees = (latest, trees_of(self._since(latest)[0]))
+        return self._trees[1]
 
     def predictions(self, data: Data) -> Array:
         # A booster keeps its margins for each DMatrix, and runs only the trees added since.
@@ -107,26 +105,12 @@ class Ensemble(BoostedModel):
         return _predict(self._boosters, data, output_margin=self._objective.startswith("multi:"))
 
     def shap(self, data: Data, first_round: int) -> Array:
-        boosters = self._since(first_round) if first_round else self._boosters
-        return _predict(boosters, data, pred_contribs=True)
-
-    def _add_latest_splits(self) -> bool:
-        """If the only new trees have been read anyway, which is quicker than asking XGBoost."""
-        if self._dump is None or len(self._boosters) > 1 or "total_gain" not in self._totals:
-            return False
-        if not self._dump[0] == self._rounds_counted == self.rounds() - 1:
-            return False
-        counts, gains, covers = self._totals.values()
-        for place, gain, cover in self._dump[1].splits():
-            feature = self.feature_names[place]
-            counts[feature] += 1
-            gains[feature] += gain
-            covers[feature] += cover
-        self._rounds_counted += 1
-        return True
+        return _predict(self._since(first_round), data, pred_contribs=True)
 
     def _since(self, first_round: int) -> list[Booster]:
         """Each booster's trees from that round on, at a cost that the earlier ones don't add to."""
+        if not first_round:
+            return self._boosters
         span = (first_round, self.rounds())
         if self._last_slice[:2] != span:
             self._last_slice = (*span, [_slice(booster, *span) for booster in self._boosters])

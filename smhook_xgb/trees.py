@@ -1,7 +1,6 @@
 """Reading trees from XGBoost's JSON model, which has a list for each field, indexed by node."""
 
 import functools
-import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -16,20 +15,10 @@ from smhook.adapter.boosting import Node, Tree
 _NO_CHILD = -1
 
 
-class Dump:
-    def __init__(self, booster: Booster) -> None:
-        dumped = _decode(booster.save_raw("json"))["learner"]["gradient_booster"]
-        self._dumped = dumped.get("gbtree", dumped)["model"]["trees"]
-        self.trees = [Tree(list(_levels(x)), functools.partial(_node, x)) for x in self._dumped]
-
-    def splits(self) -> Iterator[tuple[int, float, float]]:
-        """The feature, gain and cover of each."""
-        for fields, tree in zip(self._dumped, self.trees, strict=True):
-            left, features = fields["left_children"], fields["split_indices"]
-            gains, covers = fields["loss_changes"], fields["sum_hessian"]
-            for node in itertools.chain(*tree.levels):
-                if left[node] != _NO_CHILD:
-                    yield features[node], gains[node], covers[node]
+def trees_of(booster: Booster) -> list[Tree]:
+    dumped = _decode(booster.save_raw("json"))["learner"]["gradient_booster"]
+    trees = dumped.get("gbtree", dumped)["model"]["trees"]
+    return [Tree(list(_levels(each)), functools.partial(_node, each)) for each in trees]
 
 
 def _decode(text: bytearray) -> Any:

@@ -170,9 +170,13 @@ class Selection:
         """A rule wants to make sure. Any look up to that step will do."""
         self._ask(mode, range(now, max(latest, now) + 1), now, self.looks.for_rules[mode])
 
+    @property
+    def has_last_look(self) -> bool:
+        return self._may_ask() and self._scope is Scope.ALL and not self.catalog.has_shards
+
     def last_look(self) -> Plan | None:
         """A plan of `health` alone, to add to a step that turns out to be the last."""
-        if not self._may_ask() or self._scope is not Scope.ALL or self.catalog.has_shards:
+        if not self.has_last_look:
             return None
         due, is_added = {HEALTH: self._reductions(HEALTH)}, HEALTH not in self.asked()
         return Plan(self.catalog, due, Mode.TRAIN, Scope.ALL, True, is_added, is_extra_look=True)

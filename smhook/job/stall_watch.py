@@ -7,16 +7,18 @@ import statistics
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from pathlib import PurePath
 
 import msgspec
 
 from smhook._messages import log
+from smhook._redaction import redacted
 from smhook.capture.recorder import Recorder
 from smhook.format import paths
 from smhook.job.alerting import Alerting
-from smhook.job.stacks import Effort, TrainingThread, stack_of
+from smhook.job.stacks import Effort, TrainingThread
 from smhook.job.vitals import Vitals
 from smhook.reader.stalls import Activity, Stack, Stall, read_stalls
 from smhook.rules.builtin.stalls import StalledTrainingRule
@@ -56,7 +58,7 @@ class StallWatch:
         self._path = paths.stall(attempt, recorder.worker.rank or 0)
         self._thread = TrainingThread()
         #: The functions around the loop, whatever they are called, are no checkpoint.
-        self._around = {(x.file, x.function) for x in stack_of(sys._getframe())}
+        self._around = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
         self._first_step = recorder.position.global_step
         self._beat: tuple[int, str] = (self._first_step, "")
         self._ticked_at = self._stepped_at = time.monotonic()
@@ -179,7 +181,8 @@ class StallWatch:
         has_prompt = hasattr(sys, "ps1")  # a notebook sets it too
         if is_debugged or (phase is None and (has_prompt or not stack)):
             return "paused"
-        called = (x.function for x in stack if (x.file, x.function) not in self._around)
+        around = {(redacted(x.co_filename), redacted(x.co_name)) for x in self._around}
+        called = (x.function for x in stack if (x.file, x.function) not in around)
         if phase in (None, "loader") and any(map(_ASIDE.search, called)):
             return "aside"
         return "busy" if is_busy else "idle"

@@ -214,6 +214,8 @@ class Context:
             self.chance = math.log(classes)
         self.batch_rows = step.scalars.get(names.BATCH_ROWS) or self.batch_rows
         self._batches_in_epoch = step.scalars.get(names.BATCHES, self._batches_in_epoch)
+        if not (step.blocks or step.tensors):
+            return
         table = self.table(step)
         layout = table.layout
         if len(layout.of(Kind.WEIGHT, Kind.BIAS)):

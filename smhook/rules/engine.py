@@ -88,12 +88,13 @@ class Engine:
                     self._context.look_closer(step)
             except Exception:  # the rules that read the same data report it as their own failure
                 log.debug("smhook: a step could not be read", exc_info=True)
+        rules = self._rules if is_looking else self._on_every_step
+        if self._context.saw_trees:
+            self._on_every_step = _for_trees(self._on_every_step)
+            rules = rules if step.blocks or step.tensors else _for_trees(rules)
         if self._trial is None and names.LAST_LOOK in step.scalars:
             # The job has shown the rest of this step already, and a user's rule expects it once.
-            return self._show(step, [rule for rule in self._rules if type(rule) in RULES])
-        rules = self._rules if is_looking else self._on_every_step
-        if self._context.saw_trees and not (step.blocks or step.tensors):
-            rules = [x for x in rules if not x.of_networks or getattr(x, "is_narrowed", False)]
+            rules = [rule for rule in rules if type(rule) in RULES]
         return self._show(step, rules)
 
     def observe_other(self, step: Step) -> list[Finding]:
@@ -212,6 +213,10 @@ class Engine:
         self._failures[name] = f"it raised {type(error).__name__}: {error}"
         if self._on_failure is not None:
             self._on_failure(name, error)
+
+
+def _for_trees(rules: Sequence[Rule]) -> list[Rule]:
+    return [x for x in rules if not x.of_networks or getattr(x, "is_narrowed", False)]
 
 
 def _findings_in(verdict: Any) -> list[Finding]:

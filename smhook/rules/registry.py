@@ -97,7 +97,8 @@ def _configure(rule: type[Rule] | Rule, setting: Any) -> Choice:
             fields = {x.name: getattr(rule, x.name) for x in dataclasses.fields(rule)}  # type: ignore[arg-type]
             return _configure(type(rule), fields)
         return Choice(rule)
-    if rule in RULES and not given:  # every hook comes this way, and signatures are slow
+    # Every hook comes this way, and signatures are slow.
+    if not given and (rule in RULES or rule in _OUTSIDE_THE_JOB.values()):
         return Choice(rule)
     arguments = inspect.signature(rule).parameters
     for name, argument in arguments.items():

@@ -36,14 +36,15 @@ def test_health_is_metrics_on_every_round_and_importance_and_depth_on_the_schedu
     trial = smhook.create_trial(out_dir)
     for name, scores in history.items():
         assert curve(trial, f"{name}-logloss") == dict(enumerate(scores["logloss"]))
-    schedule = [*range(10), 25, 50, 100, 200, 300, 400, 500, 700]
-    assert trial.tensor(trial.tensor_names(step=0, regex="/gain/")[0]).steps() == schedule
-    for step, kind in itertools.product((0, 9, 700), ("weight", "total_gain", "cover")):
+    schedule = [9, 25, 50, 100, 200, 300, 400, 500, 700]
+    assert trial.tensor(trial.tensor_names(step=9, regex="/gain/")[0]).steps() == schedule
+    for step, kind in itertools.product((9, 50, 700), ("weight", "total_gain", "cover")):
         scores = booster[: step + 1].get_score(importance_type=kind)
         shares = {name: score / sum(scores.values()) for name, score in scores.items()}
         assert stored(trial, step, f"feature_importance/{kind}/") == pytest.approx(shares, rel=1e-4)
-    schedule = [*range(10), 700]
     depths = [max(line.count("\t") for line in tree.split("\n")) for tree in booster.get_dump()]
+    assert depths[0] == BINARY["max_depth"]
+    schedule = [0, 700]
     assert curve(trial, probe_names.TREE_DEPTH) == {step: depths[step] for step in schedule}
     leaves = [tree.count("leaf") for tree in booster.get_dump()]
     assert curve(trial, probe_names.TREE_LEAVES) == {step: leaves[step] for step in schedule}

@@ -26,7 +26,9 @@ class XGBoostDriver(Driver):
 
     def train(self, steps, hook=None):
         options = {"xgb_model": self.booster, "evals_result": self.history, **self.options}
-        self.booster = train(BINARY | RANDOM, self.data, steps, *filter(None, [hook]), **options)
+        # Trees that never reach their limit are read on each of the first looks.
+        params = BINARY | RANDOM | {"max_depth": 12}
+        self.booster = train(params, self.data, steps, *filter(None, [hook]), **options)
 
     def reference(self, steps):
         self.train(steps)

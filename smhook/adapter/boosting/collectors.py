@@ -10,6 +10,7 @@ from smhook.adapter.boosting.model import BoostedModel, Data, Node
 from smhook.capture.looks import FIRST_LOOKS
 from smhook.capture.open_step import OpenStep
 from smhook.probes import Probes
+from smhook.rules.builtin.trees import settles_depth
 from smhook.values.info import Kind
 from smhook.values.statistics import Array
 
@@ -113,8 +114,8 @@ class FeatureImportance(Collector):
                 yield f"feature_importance/{kind}/{feature}"
 
     def can_wait(self) -> bool:
-        """A few more trees change the sums of many but little."""
-        return FIRST_LOOKS <= self.model.rounds() - 1 < _GROWTH * self._read_at
+        """The first few trees are not judged, and a few more change the sums of many little."""
+        return self.model.rounds() - 1 < max(FIRST_LOOKS - 1, _GROWTH * self._read_at)
 
     def values(self) -> Mapping[str, Any]:
         totals = self._totals = self.model.importance()
@@ -139,19 +140,21 @@ class TreeSize(Collector):
     collections = ("health",)
     reads = "trees"
     _times_read = 0
+    _is_settled = False
 
     def can_wait(self) -> bool:
         """Only the first trees are judged, and reading one takes as long as a short round."""
-        return self._times_read >= FIRST_LOOKS
+        return self._is_settled or self._times_read >= FIRST_LOOKS
 
     def feed(self, probes: Probes, step: OpenStep) -> None:
         self._times_read += 1
         trees = [tree.levels for tree in self.model.latest_trees()] or [[[0]]]
         nodes = sum(len(level) for levels in trees for level in levels) / len(trees)
-        data = self.inputs.train_data
+        data, depth = self.inputs.train_data, max(map(len, trees)) - 1
+        self._is_settled |= settles_depth(depth, self.model.depth_limit)
         probes.trees(
             step,
-            depth=max(map(len, trees)) - 1,
+            depth=depth,
             depth_limit=self.model.depth_limit,
             leaves=(nodes + 1) / 2,
             rows=self.model.training_rows or (0 if data is None else data.rows),

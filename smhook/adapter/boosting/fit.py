@@ -96,7 +96,7 @@ class Fit(Trainee):
         """A look that nobody chose leaves out what can wait, at the latest for the last look."""
         plan, due = step.plan, self._collectors_due(step.plan)
         is_unchosen = plan.collections <= _UNCHOSEN and not plan.is_extra_look
-        if not (due and is_unchosen and self._recorder.selection.last_look()):
+        if not (due and is_unchosen and self._recorder.selection.has_last_look):
             return due
         self._put_off = (self._rounds_held, [each for each in due if each.can_wait()])
         return [each for each in due if each not in self._put_off[1]]

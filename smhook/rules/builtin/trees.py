@@ -20,6 +20,11 @@ _DEEP = 12
 _ROWS_IN_A_LEAF = 20
 
 
+def settles_depth(depth: float, depth_limit: float) -> bool:
+    """Whether a tree is as deep as a modest limit allows, so that later ones tell no more."""
+    return 0 < depth == depth_limit <= _DEEP
+
+
 class TreesProbe(FedProbe):
     """A round's deepest tree, the depth allowed, its mean count of leaves, and the training rows.
 
@@ -121,7 +126,8 @@ class TreeDepth(Rule):
         self.has_data = True
         self._depths.append(depth)
         is_deep = len(self._depths) == 3 and min(self._depths) > _DEEP
-        return self.conclude() if is_deep or len(self._depths) == _ROUNDS else None
+        is_settled = settles_depth(depth, step.scalars.get(names.TREE_DEPTH_LIMIT, 0))
+        return self.conclude() if is_deep or is_settled or len(self._depths) == _ROUNDS else None
 
     def conclude(self) -> Finding | None:
         if self._first is None:

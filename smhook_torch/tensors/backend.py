@@ -22,6 +22,9 @@ from smhook_torch.tensors.sampling import Sample
 
 #: On the host, tensors of one shape up to this size are copied in one call.
 _STACKED_BYTES = 64 << 10
+#: So many are quicker to copy one by one, if NumPy has their dtype.
+_FEW = 3
+_IN_NUMPY = (torch.float32, torch.int64, torch.float64, torch.int32, torch.float16, torch.bool)
 #: On an accelerator, tensors up to this size wait there for the step's one transfer.
 _BUNDLED_BYTES = 4 << 10
 _TRANSFERS_KEPT = 64
@@ -30,7 +33,7 @@ _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
 
 @dataclass(slots=True, eq=False)
 class _Later:
-    """A result that an accelerator is still working on."""
+    """A result that an accelerator is still working on, or that is yet to be worked out."""
 
     #: Small tensors on the device, and what makes the result from their values.
     bundled: list[Tensor]
@@ -73,17 +76,22 @@ class TorchBackend(Backend):
     def snapshot(self, tensors: Sequence[Tensor], allocate: Allocate) -> list[Any]:
         copies: list[Any] = [None] * len(tensors)
         alike: dict[tuple[torch.dtype, torch.Size], dict[int, Tensor]] = {}
+        are_few = len(tensors) <= _FEW
         for index, tensor in enumerate(map(plain, tensors)):
-            if devices.is_on_host(tensor):
-                alike.setdefault((tensor.dtype, tensor.shape), {})[index] = tensor
-            else:
+            if not devices.is_on_host(tensor):
                 copies[index] = _snapshot_on_device(tensor)
+            elif are_few and tensor.nbytes <= _STACKED_BYTES and tensor.dtype in _IN_NUMPY:
+                copies[index] = tensor.clone(memory_format=torch.contiguous_format).numpy()
+            else:
+                alike.setdefault((tensor.dtype, tensor.shape), {})[index] = tensor
         for (dtype, shape), group in alike.items():
             members = list(group.values())
             buffer, stacked = allocate(members[0].nbytes * len(members)), (len(members), *shape)
-            if buffer.size:
-                _stack(members, torch.from_numpy(buffer).view(dtype).view(stacked))
             arrays = buffer.view(DTYPES[DTYPE_NAMES[dtype]]).reshape(stacked)
+            if dtype in _IN_NUMPY:
+                _stack(members, torch.from_numpy(arrays))
+            elif buffer.size:
+                _stack(members, torch.from_numpy(buffer).view(dtype).view(stacked))
             # Iterating is quicker, but would turn 0-d arrays into numbers.
             parts = arrays if shape else [arrays[place, ...] for place in range(len(members))]
             for index, part in zip(group, parts, strict=True):
@@ -116,14 +124,14 @@ class TorchBackend(Backend):
             return _with_zeros(rows[:count], zeros, measured, columns)
 
         is_local = list(map(devices.is_on_host, values))
+        local = on_host.queue(list(compress(values, is_local)), measured)
         if all(is_local):
-            return of_the_tensors(on_host.measure(values, measured))
+            return _Later([], lambda _: of_the_tensors(local()), transfers=[])
         rows, is_remote = np.empty((len(values), len(measured))), np.logical_not(is_local)
-        rows[~is_remote] = on_host.measure(list(compress(values, is_local)), measured)
         results, merge = on_device.queue(list(compress(values, is_remote)), measured)
 
         def finish(arrays: list[Array]) -> Array:
-            rows[is_remote] = merge(arrays)
+            rows[~is_remote], rows[is_remote] = local(), merge(arrays)
             return of_the_tensors(rows)
 
         return _Later(
@@ -144,6 +152,8 @@ class TorchBackend(Backend):
 
     def send(self, pending: Sequence[Any]) -> None:
         unsent = {x: None for x in pending if isinstance(x, _Later) and x.transfers is None}
+        if not unsent:
+            return
         bundles: dict[torch.device, list[Tensor]] = {}
         ends: dict[torch.device, int] = {}
         for later in unsent:

@@ -5,10 +5,11 @@ in pieces that stay in cache. What those short cuts cannot get right, such as no
 or a spread far below the mean, goes to the float64 reference.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from smhook_torch.tensors.plain import borrow, flat_view
 
 _SMALL = 1 << 14
 _BATCH = 1 << 17
+_BATCHES_HELD = 3
 _PIECE = 1 << 20
 #: float32 sums are exact enough over this many values; float64 adds up the rows.
 _ROW = 1 << 11
@@ -40,65 +42,83 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def measure(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Floats:
-    """A row for each plain tensor. Call this under `no_grad`."""
-    rows = np.empty((len(tensors), len(columns)))
-    is_fast = _FAST_COLUMNS.issuperset(columns)
-    sizes = np.array([x.numel() * (x.dtype in _FAST_DTYPES) for x in tensors], int) * is_fast
-    small = ((sizes > 0) & (sizes <= _SMALL)).nonzero()[0]
-    hard: list[int] = (sizes == 0).nonzero()[0].tolist()
-    with np.errstate(all="ignore"):
-        for index in (sizes > _SMALL).nonzero()[0].tolist():
-            if (known := _measure_large(tensors[index], columns)) is None:
-                hard.append(index)
-            else:
-                rows[index] = [known[column] for column in columns]
-        if len(small):
-            batches = _joined([tensors[index] for index in small.tolist()], sizes[small])
-            sums = np.concatenate([_sums(*batch, columns) for batch in batches], axis=1)
-            rows[small], is_right = _from_sums(sums, sizes[small], columns)
-            hard += small[~is_right].tolist()
-    for index in hard:
-        rows[index] = measure_exactly(tensors[index], columns)
-    return rows
+class _Batch(NamedTuple):
+    """Small tensors, by their indices, and where each starts when they lie end to end."""
+
+    indices: list[int]
+    starts: Array
+    sizes: Floats
 
 
-def _joined(tensors: list[Tensor], sizes: Array) -> Iterator[tuple[Array, Array]]:
-    """Batches of their values end to end, as float32, with the place where each tensor starts."""
-    starts, first = sizes.cumsum() - sizes, 0
-    while first < len(tensors):
-        last = starts.searchsorted(starts[first] + _BATCH)
-        values = _private.joined(tensors[first:last]).float()
-        yield borrow(values), starts[first:last] - starts[first]
-        first = last
+def queue(tensors: Sequence[Tensor], columns: tuple[str, ...]) -> Callable[[], Floats]:
+    """What gives a row for each plain tensor, as it is now. Call this under `no_grad`.
+
+    The last few small ones are only copied. Training empties the processor's caches, so a step's
+    batches are quicker to reduce one after another than each at its own moment.
+    """
+    rows, is_fast = np.empty((len(tensors), len(columns))), _FAST_COLUMNS.issuperset(columns)
+    sizes = [x.numel() if is_fast and x.dtype in _FAST_DTYPES else 0 for x in tensors]
+    batches, others = _sort(tuple(sizes))
+    for index in others:
+        with np.errstate(all="ignore"):
+            known = _measure_large(tensors[index], columns) if sizes[index] else None
+        rows[index] = (
+            [known[x] for x in columns] if known else measure_exactly(tensors[index], columns)
+        )
+    held: list[tuple[_Batch, Array]] = []
+
+    def finish() -> Floats:
+        while held:
+            batch, values = held.pop()
+            with np.errstate(all="ignore"):
+                rows[batch.indices] = _measure_small(batch, values, columns)
+        return rows
+
+    for batch in batches:
+        if len(held) == _BATCHES_HELD:
+            finish()
+        joined = _private.joined([tensors[index] for index in batch.indices])
+        if len(batch.indices) == 1 or joined.dtype is not torch.float32:
+            joined = joined.to(torch.float32, copy=True)
+        held.append((batch, joined.numpy()))
+    return finish
 
 
-def _sums(values: Array, starts: Array, columns: tuple[str, ...]) -> Floats:
-    """A column for each tensor, which `_from_sums` reads."""
-    wide, sums = _scratch.wide[: values.size], np.zeros((6, len(starts)))
-    sums[0], sums[1] = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-    if "zeros" in columns and (is_zero := values == 0).any():
-        sums[2] = np.add.reduceat(is_zero.view(np.uint8), starts, dtype=np.uint16)
-    np.copyto(wide, values)
-    sums[3] = np.add.reduceat(wide, starts)
+@functools.lru_cache(maxsize=256)
+def _sort(sizes: tuple[int, ...]) -> tuple[list[_Batch], list[int]]:
+    """Batches of the small tensors, and the indices of the others."""
+    small = [index for index, size in enumerate(sizes) if 0 < size <= _SMALL]
+    counts = np.array([sizes[index] for index in small], int)
+    starts, first, batches = counts.cumsum() - counts, 0, []
+    while first < len(small):
+        part = slice(first, starts.searchsorted(starts[first] + _BATCH))
+        batches.append(_Batch(small[part], starts[part] - starts[first], 1.0 * counts[part]))
+        first = part.stop
+    return batches, sorted(set(range(len(sizes))).difference(small))
+
+
+def _measure_small(batch: _Batch, values: Array, columns: tuple[str, ...]) -> Floats:
+    _, starts, sizes = batch
+    wide, table = _scratch.wide[: values.size], np.zeros((len(statistics.HEALTH), len(starts)))
+    low, high, mean, std, l2, abs_mean, zeros, _, _ = table
+    low[:], high[:] = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    if "zeros" in columns:
+        zeros[:] = np.add.reduceat((values == 0).view(np.uint8), starts, dtype=np.uint16)
+    wide[:] = values
+    mean[:] = np.add.reduceat(wide, starts) / sizes
     if "abs_mean" in columns:
-        sums[4] = np.add.reduceat(np.abs(wide, out=wide), starts)
-    sums[5] = np.add.reduceat(np.square(wide, out=wide), starts)
-    return sums
-
-
-def _from_sums(sums: Floats, sizes: Array, columns: tuple[str, ...]) -> tuple[Floats, Array]:
-    """The rows, and which of them can be trusted."""
-    low, high, zeros, total, magnitude, squares = sums
-    mean = total / sizes
-    variance = np.where(low == high, 0.0, squares / sizes - mean * mean)
-    known: dict[str, Any] = {"min": low, "max": high, "mean": mean, "nans": 0.0, "infs": 0.0}
-    known |= {"abs_mean": magnitude / sizes, "zeros": zeros}
-    known |= {"l2": np.sqrt(squares), "std": np.sqrt(variance)}
-    table = np.empty((len(sizes), len(columns)))
-    for index, column in enumerate(columns):
-        table[:, index] = known[column]
-    return table, np.isfinite(squares) & ((low == high) | (variance > 1e-8 * mean * mean))
+        abs_mean[:] = np.add.reduceat(np.abs(wide, out=wide), starts) / sizes
+    squares, level = np.add.reduceat(np.multiply(wide, wide, out=wide), starts), mean * mean
+    varies = low != high
+    variance = (squares / sizes - level) * varies
+    l2[:], std[:] = np.sqrt(squares), np.sqrt(np.abs(variance))
+    rows = table.take([statistics.HEALTH.index(column) for column in columns], 0).T
+    # A NaN or an infinity makes the variance a NaN, which fails this too.
+    for row, is_right in enumerate((variance >= 1e-8 * level * varies).tolist()):
+        if not is_right:
+            own = values[starts[row] : starts[row] + int(sizes[row])]
+            rows[row] = statistics.measure(own, columns)
+    return rows
 
 
 def _pieces(flat: Tensor) -> Iterator[Tensor]:

@@ -164,7 +164,7 @@ def test_on_an_accelerator_nothing_is_read_before_the_step_ends(accelerator, out
 
 def test_more_small_tensors_than_one_batch_holds():
     tensors = [torch.randn(shape) + 1 for shape in [(100, 150), (7,), (9000,)] * 20]
-    rows = BACKEND.reduce(tensors, ("mean", "l2"))
+    (rows,) = BACKEND.fetch([BACKEND.reduce(tensors, ("mean", "l2"))])
     expected = [[each.double().mean(), each.double().norm()] for each in tensors]
     np.testing.assert_allclose(rows, expected, rtol=1e-12)
     np.testing.assert_allclose(norms(tensors), rows[:, 1], rtol=1e-6)

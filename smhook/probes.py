@@ -13,8 +13,11 @@ from smhook.model.mode import Mode
 from smhook.rules.builtin import activations, classes, experts, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.attention import show_attention
 from smhook.rules.builtin.loop import LayerMode
+from smhook.rules.builtin.outputs import OutputProbe
+from smhook.rules.builtin.shapes import AxisFault, ShapesProbe
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
+from smhook.rules.builtin.tokens import TokensProbe
 from smhook.rules.confusion import MOST_CLASSES
 from smhook.rules.probe import on_host
 from smhook.values import names
@@ -26,6 +29,7 @@ from smhook.values.statistics import Array
 
 __all__ = [
     "ACTIVATIONS",
+    "AxisFault",
     "Jump",
     "LayerMode",
     "Motion",
@@ -60,6 +64,9 @@ class Probes(Listener):
         self.parameters = loop.ParametersProbe()
         self.layer_modes = loop.LayerModesProbe()
         self.logits = loop.LogitsProbe()
+        self.shapes = ShapesProbe()
+        self.tokens = TokensProbe()
+        self.output = OutputProbe()
         self.moving_loss = losses.MovingLossProbe()
         self.replicas = runs.ReplicasProbe()
         self.routing = experts.RoutingProbe()
@@ -88,6 +95,15 @@ class Probes(Listener):
         if step.mode is Mode.TRAIN and shape and 0 not in shape:
             is_narrow = math.prod(shape[1:]) <= MOST_CLASSES
             on_host(step, [(sample_rows if is_narrow else sample_batch)(labels)], note)
+
+    def first_images(self, step: OpenStep, extremes: Any) -> None:
+        """The least and the largest value of the images that the first layer with weights got."""
+
+        def note(values: Array) -> None:
+            for name, value in zip(("min", "max"), values, strict=True):
+                step.probe(names.FIRST_IMAGES + name, value)
+
+        on_host(step, [extremes], note)
 
     def stale_gradients(self, step: OpenStep, are_stale: bool) -> None:
         """Whether the step's backward pass added to gradients that an update had already used."""

@@ -1,5 +1,6 @@
 """Every private name of TensorFlow's and of Keras's that the adapter uses."""
 
+import sys
 from typing import Any
 
 from smhook.adapter import PrivateNames
@@ -69,3 +70,9 @@ NAMES = PrivateNames(
 
 def __getattr__(name: str) -> Any:
     return NAMES.find(name)
+
+
+def keras_mask(tensor: Any) -> Any:
+    """The mask that a loss will find on it. Early Keras 3 keeps that only as an attribute."""
+    read = getattr(sys.modules.get("keras.src.losses.loss"), "get_keras_mask", None)
+    return read(tensor) if read else getattr(tensor, "_keras_mask", None)

@@ -3,6 +3,7 @@
 from smhook.adapter import FirstNaN, Listener, Mode, OpenStep, Step
 from smhook.probes import Probes
 from smhook_torch.probes.activations import Activations
+from smhook_torch.probes.ends import Ends
 from smhook_torch.probes.feedback import Feedback
 from smhook_torch.probes.loop import Loop
 from smhook_torch.probes.losses import Losses
@@ -48,11 +49,12 @@ class Diagnosis(Listener):
         self._spikes = Spikes(job, self._incidents.tape, self.last_step, short)
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
-        losses = Losses(job, probes, activations), Feedback(job, probes, survey)
+        losses = Losses(job, probes, activations, survey), Feedback(job, probes, survey)
+        ends = Ends(job, probes, activations, survey)
         loop = Loop(job, probes, survey)
         self._groups: tuple[list[Observer], ...] = (
             [self._spikes, self._incidents, self.last_step, survey, short],
-            [Transformers(job, probes), activations, *losses, loop, self._replicas],
+            [Transformers(job, probes), activations, *losses, ends, loop, self._replicas],
         )
         self._connected = (False, False)
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from smhook.rules.finding import SEVERITIES, Finding
 
 _MOST_OF_A_RULE = 20
+#: Whatever keeps a model from learning can also leave its output constant.
+_EXPLAINED_WITH = {"constant_output": "loss_not_decreasing"}
 
 
 class Causes:
@@ -42,7 +44,9 @@ class Causes:
 
     def _accounts_for(self, cause: str, effect: str) -> bool:
         explained = self._explains.get(cause, ())
-        return cause == effect or effect in explained or "*" in explained
+        return cause == effect or any(
+            x in explained for x in (effect, _EXPLAINED_WITH.get(effect), "*")
+        )
 
     def _caused(self, cause: Finding, effect: Finding) -> bool:
         if SEVERITIES.index(effect.severity) < SEVERITIES.index(cause.severity):

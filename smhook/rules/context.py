@@ -48,6 +48,11 @@ def noted(step: Step, kind: str) -> list[Mapping[str, Any]]:
     return [note.data for note in step.notes if note.kind == kind]
 
 
+def at_line(state: Mapping[str, Any]) -> str:
+    """Words for the script's own line, if a note has it."""
+    return f" at {state['line']}" if state.get("line") else ""
+
+
 def _has_facts(step: Step) -> bool:
     """A reader also shows the hook's own notes with their step, which the job does not."""
     return bool(step.notes) and any(note.kind in names.FACTS for note in step.notes)
@@ -91,6 +96,8 @@ class Context:
         #: The first training loss, the one before this step's, and a moving average.
         self.first_loss = self.previous_loss = self.level = math.nan
         self.peak_loss = -math.inf
+        #: A booster's first and latest metric, if no round has lowered it. Else None.
+        self.steady_rise: tuple[float, float] | None = None
         #: Whether training began before this attempt, so that its first loss says little.
         self.resumed = False
         self.learning_rate = self.peak_rate = math.nan
@@ -163,6 +170,8 @@ class Context:
             self.level += 0.2 * (value - self.level)
             if value > self.peak_loss:
                 self.peak_loss = value
+        if self.curves.are_metrics and (self.steady_rise or self._trained == 1):
+            self._follow_rise(self.validation_loss if own is None else self.training_loss)
         rate = step.scalars.get(names.LEARNING_RATE)
         if rate is not None:
             self.is_warming_up = rate > self.peak_rate
@@ -172,6 +181,13 @@ class Context:
             self.learning_rate = rate
             if not rate <= self.peak_rate:
                 self.peak_rate = rate
+
+    def _follow_rise(self, value: float | None) -> None:
+        if value is not None:
+            first, latest = self.steady_rise or (value, value)
+            # A wrong sign adds a share of the error. A rate that overshoots multiplies it at once.
+            is_steady = first < value < 3 * first if self._trained == 2 else value >= latest > 0
+            self.steady_rise = (first, value) if is_steady else None
 
     def advance_to_other(self, step: Step) -> None:
         """Another worker's step is looked at if the chief's was."""

@@ -28,6 +28,8 @@ BATCHES = "probe/batch/batches"
 STALE_GRADIENTS = "probe/stale_gradients"
 RIVALS = "probe/rivals"
 CLASS_COUNT = "probe/classes"
+CONSTANT_OUTPUT = "probe/constant_output"
+FIRST_IMAGES = "probe/first_images/"  # then min or max
 TREE_DEPTH = "probe/trees/depth"
 TREE_DEPTH_LIMIT = "probe/trees/depth_limit"
 TREE_LEAVES = "probe/trees/leaves"
@@ -38,6 +40,10 @@ CLASSES = "classes"
 PARAMETERS = "parameters"
 LAYER_MODES = "layer_modes"
 SQUASHED_LOGITS = "squashed_logits"
+BROADCAST = "broadcast"
+CLASS_AXIS = "class_axis"
+TOKENS = "tokens"
+OUTPUT = "output"
 REPLICAS = "replicas"
 IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
@@ -45,6 +51,7 @@ MOVING_LOSS = "moving_loss"
 SPIKE = "spike"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
+    | {BROADCAST, CLASS_AXIS, TOKENS, OUTPUT}
     | {SPIKE, MOVING_LOSS}
 )
 FINDING = "finding"

@@ -6,11 +6,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from smhook.adapter import Entry, Kind, OpenStep
+from smhook.adapter import Entry, Kind, Mode, OpenStep
 from smhook.probes import ACTIVATIONS, LayerMode, Probes
 from smhook_tf import _private
 from smhook_tf.framework import tf
 from smhook_tf.steps.names import Names
+from smhook_tf.steps.objective import Objective
 from smhook_tf.tensors.backend import is_on_host, to_numpy
 from smhook_tf.watching.seen import Role, SeenTensor
 
@@ -22,6 +23,7 @@ class Health:
     def __init__(self, probes: Probes, names: Names) -> None:
         self._probes = probes
         self._names = names
+        self._objective = Objective(probes)
         #: The losses that gradients were taken of, and the global step that took them.
         self._losses: tuple[int, list[bytes]] = (-1, [])
 
@@ -35,6 +37,7 @@ class Health:
         arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and len(x.shape)]
         if arrays:
             self._probes.batch(step, arrays, arrays[0].shape[0], batches)
+            self._objective.batch(step, arrays)
 
     def look_at(
         self, step: OpenStep, named: Sequence[tuple[Entry | None, SeenTensor]], with_batch: bool
@@ -56,6 +59,8 @@ class Health:
             self._probes.labels(step, _sliceable(each.value))
         for each in scores:
             self._logits(step, each)
+        if step.mode is Mode.TRAIN:
+            self._judge_objective(step, [each for _, each in outputs], labels, scores)
         compared = [pair for pair in zip(labels, scores, strict=True) if _classifies(pair[0].owner)]
         counts = {_count_classes(scores) for _, scores in compared if _is_numeric(scores.value)}
         if len(counts) == 1:
@@ -78,6 +83,34 @@ class Health:
             frozen=[name for name, variable in parameters if not variable.trainable],
             optimized=[self._names.variable(variable).name for variable in given],
             with_gradient=[entry.info.source for entry in got if entry.info.source],
+        )
+
+    def _judge_objective(
+        self,
+        step: OpenStep,
+        outputs: Sequence[SeenTensor],
+        labels: Sequence[SeenTensor],
+        scores: Sequence[SeenTensor],
+    ) -> None:
+        pairs = [
+            x for x in zip(labels, scores, strict=True) if all(_is_numeric(y.value) for y in x)
+        ]
+        if compared := [each for _, each in pairs if len(each.value.shape)]:
+            values = [_sliceable(each.value) for each in compared]
+            self._objective.output(step, values, *self._maker_of(compared[0]))
+        if self._objective.is_early():
+            for given, made in pairs:
+                self._objective.loss(step, given, made, self._maker_of(made)[0])
+            if len(pairs) == 1:
+                self._objective.tokens(step, pairs[0][0], outputs)
+
+    def _maker_of(self, scores: SeenTensor) -> tuple[str | None, str | None]:
+        """The path and the activation of the layer that made them."""
+        layer = scores.context
+        return (
+            (None, None)
+            if layer is None
+            else (self._names.place(layer).layer, _activation_of(layer))
         )
 
     def _activations(self, step: OpenStep, outputs: Sequence[tuple[Entry, SeenTensor]]) -> None:

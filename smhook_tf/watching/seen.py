@@ -48,6 +48,10 @@ class SeenTensor:
     training: bool | None = None
     #: Whether this output is also that of the outermost layer.
     is_final: bool = False
+    #: Whether an attention layer was called with a causal mask.
+    is_causal: bool = False
+    #: Whether a loss was given a mask or weights for these labels.
+    is_weighted: bool = False
 
     def holding(self, value: Any) -> "SeenTensor":
         return replace(self, value=value)

@@ -136,7 +136,7 @@ class Watch:
             outputs = call(layer, *args, **kwargs)
         finally:
             callers.pop()
-        self._safely(self._note_outputs, layer, root, hidden, outputs, kwargs.get("training"))
+        self._safely(self._note_outputs, layer, root, hidden, outputs, kwargs)
         return outputs
 
     def _note_inputs(
@@ -148,15 +148,18 @@ class Watch:
         self.add(Role.INPUT, layer, root, tensors_in(inputs), hidden=hidden)
 
     def _note_outputs(
-        self, layer: Any, root: Any, hidden: str | None, made: Any, flag: Any
+        self, layer: Any, root: Any, hidden: str | None, made: Any, kwargs: Any
     ) -> None:
         if isinstance(layer.call, tf.types.experimental.PolymorphicFunction):
             is_inlined = tf.config.functions_run_eagerly()
             for inner in () if is_inlined else _private.flatten_layers(layer)(include_self=False):
                 self.add(Role.OUTPUT, inner, root, [None], hidden=IN_INNER_GRAPH)
         outputs = tensors_in(made)
+        flag, is_causal = kwargs.get("training"), kwargs.get("use_causal_mask") is True
         training = bool(flag) if isinstance(flag, bool | None) else None
-        self.add(Role.OUTPUT, layer, root, outputs, hidden=hidden, training=training)
+        self.add(
+            Role.OUTPUT, layer, root, outputs, hidden=hidden, training=training, is_causal=is_causal
+        )
         if layer is root and isinstance(root, keras.Model):
             finals = {id(output) for output in outputs}
             for index, each in enumerate(self.seen_tensors):
@@ -166,16 +169,19 @@ class Watch:
     # Losses
 
     def _call_loss(self, call: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("y_true", "y_pred"), args, strict=False)) | kwargs
+        given = dict(zip(("y_true", "y_pred", "sample_weight"), args, strict=False)) | kwargs
         value = call(loss, *args, **kwargs)
         if _is_dense(given.get("y_pred")) and self._sees_caller():
-            self._safely(self._note_loss, loss, given.get("y_true"), given["y_pred"], value)
+            self._safely(self._note_loss, loss, given, value)
         return value
 
-    def _note_loss(self, loss: Any, labels: Any, scores: Any, value: Any) -> None:
+    def _note_loss(self, loss: Any, given: dict[str, Any], value: Any) -> None:
+        scores = given["y_pred"]
+        weights = given.get("sample_weight"), _private.keras_mask(scores)
         self.add(Role.COMPUTED_LOSS, loss, None, [value])
         makers = (x.owner for x in self.seen_tensors if x.role is Role.OUTPUT and x.value is scores)
-        self.add(Role.LABELS, loss, None, [labels])
+        is_weighted = any(each is not None for each in weights)
+        self.add(Role.LABELS, loss, None, [given.get("y_true")], is_weighted=is_weighted)
         self.add(Role.SCORES, loss, next(makers, None), [scores])
 
     def _update_mean(self, update: Function, metric: Any, /, *args: Any, **kwargs: Any) -> Any:

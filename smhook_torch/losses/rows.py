@@ -27,7 +27,7 @@ class _Form(NamedTuple):
     lone: str | None = None
 
 
-_OF_LABELS = _Form(lambda x, y, c: _aten.nll_loss_nd(x, y, None, 0, _signed(c)), "ignore_index")
+_OF_LABELS = _Form(lambda x, y, c: _aten.nll_loss_nd(x, y, None, 0, signed(c)), "ignore_index")
 _FORMS = {
     "NllLoss": _OF_LABELS,
     "NllLoss2D": _OF_LABELS,
@@ -114,7 +114,7 @@ class LossTerm:
         values = values.reshape(rows, -1)
         counts = torch.ones_like(values) if weights is None else weights.reshape(rows, -1)
         if self.is_of_labels and self.target is not None:
-            counts = counts * (self.target.reshape(rows, -1) != _signed(self.constant))
+            counts = counts * (self.target.reshape(rows, -1) != signed(self.constant))
         parts = values if weights is None else values * counts, counts
         return torch.stack([each.sum(1, dtype=torch.float32) for each in parts])
 
@@ -178,5 +178,5 @@ def losses_of(outputs: Iterable[Tensor], described: Mapping[str, Any]) -> list[f
     return None
 
 
-def _signed(number: int) -> int:
+def signed(number: int) -> int:
     return number - 2**64 if number >= 2**63 else number

@@ -7,14 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from smhook_torch import _private
+from smhook_torch.losses.rows import signed
 from smhook_torch.tensors.graph import operation
 from smhook_torch.tensors.shards import PLAIN
 
-#: Operations that only move values about.
-REARRANGES = frozenset(
-    {"View", "UnsafeView", "ReshapeAlias", "Transpose", "T", "Permute", "Squeeze", "Unsqueeze"}
-    | {"Clone", "ToCopy", "Select", "Slice", "Alias", "Index", "_DDPSink"}
+#: Operations that keep all values in their order; and those that only move values about.
+RESHAPES = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias"}
 )
+REARRANGES = RESHAPES | {"Transpose", "T", "Permute", "Select", "Slice", "Index", "_DDPSink"}
 _ADDS = REARRANGES | {"Add", "Sub", "Rsub", "Neg"}
 _PIECEWISE_LINEAR = _ADDS | {
     *("Sum", "Mean", "Mul", "Div", "Cat", "Stack", "Unbind", "Expand", "Gather", "CopySlices"),
@@ -55,7 +56,7 @@ class Objective:
         count = 0
         for node in _walk(self._roots, _ADDS):
             is_sum = operation(node) == "Sum" or _private.saved(node, "reduction") == _SUM
-            count += math.prod(_shape_of_input(node)) if is_sum else operation(node) not in _ADDS
+            count += math.prod(shape_of_input(node)) if is_sum else operation(node) not in _ADDS
         return count
 
     def weights_of_likelihoods(self) -> list[Tensor]:
@@ -91,14 +92,30 @@ def _walk(roots: Iterable[Any], through: frozenset[str]) -> Iterator[Any]:
 def _classes_of(node: Any) -> int | None:
     name = operation(node)
     if name in _OF_LABELS:
-        return math.prod(_shape_of_input(node)[:2][-1:])
+        return math.prod(shape_of_input(node)[:2][-1:])
     if name == "LogSoftmax":
-        shape, axis = _shape_of_input(node), _private.saved(node, "dim")
-        return shape[axis - 2**64 if axis >= 2**63 else axis] if shape else None  # it is unsigned
+        shape = shape_of_input(node)
+        return shape[axis_of(node, "dim")] if shape else None
     return 2 if name in _BINARY else None
 
 
-def _shape_of_input(node: Any) -> Sequence[int]:
-    source, output = node.next_functions[0]
-    metadata = None if source is None else _private.input_metadata(source)[output]
+def source_of(node: Any) -> Any:
+    """The node that computed this one's first input, past those that only move values about."""
+    source = node.next_functions[0][0]
+    while source is not None and operation(source) in REARRANGES:
+        source = source.next_functions[0][0]
+    return source
+
+
+def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
+    metadata = None if node is None else _private.input_metadata(node)[output]
     return () if metadata is None or metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def shape_of_input(node: Any) -> tuple[int, ...]:
+    return shape_of(*node.next_functions[0])
+
+
+def axis_of(node: Any, argument: str) -> int:
+    """An argument that names an axis, counted from the first."""
+    return signed(_private.saved(node, argument)) % (len(shape_of(node)) or 1)

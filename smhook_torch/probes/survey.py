@@ -1,7 +1,7 @@
 """Follows all modules through a training's first steps, for what no single pass shows."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -38,6 +38,8 @@ class Survey(Observer):
         self.spare: set[int] = set()
         #: Whether random numbers were always drawn between the last layer and the backward pass.
         self.draws_from_outputs = False
+        #: Each is told of every call of a layer with weights: its first input and output.
+        self.listeners: list[Callable[[nn.Module, Tensor, Tensor], None]] = []
         # A global forward hook would do, but it makes each compiled model warn the user.
         self._patch = Patch(nn.Module, _private.PLAIN_CALL, self._wrap_call)
         self._watcher = untraced(job.recorder.guard("following a module's call", self._saw))
@@ -133,6 +135,8 @@ class Survey(Observer):
             self._generators = (device, _random_state(device)) if nodes else None
             for given in list(tensors_in(arguments).values())[:1]:
                 self.passes.add(module, matrix, given, results[0])
+                for listener in self.listeners:
+                    listener(module, given, results[0])
 
 
 def _has_gradients(module: nn.Module) -> bool:

@@ -75,6 +75,9 @@ class Criteria:
         if self._learns_from(result):
             size = 1.0 if mean is result else result.detach().float().sum() / mean
             formula.mark(result, _FUNCTION, function.name, size)
+            given = kwargs | dict(zip(("input", "target"), args, strict=False))
+            compared = given.get("input"), given.get("target")
+            self._job.observers.tell("loss_computed", function.original.__name__, *compared, result)
         # `__torch_function__` makes a second call, inside the first.
         latest, self._latest = self._latest() if self._latest else None, weakref.ref(result)
         if latest is None or latest.data_ptr() != result.data_ptr():

@@ -49,6 +49,9 @@ class Observer:
     def forward_ended(self, call: Call, output: Any) -> None:
         """Not called if the forward pass raised."""
 
+    def loss_computed(self, function: str, scores: Any, target: Any, result: Tensor) -> None:
+        """A loss of torch.nn.functional returned a result with a graph, when `health` is due."""
+
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         """`roots` still have their graph."""
 

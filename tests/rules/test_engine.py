@@ -22,7 +22,8 @@ poor_weight_initialization all_zero unchanged_tensor tensor_variance loss_not_de
 overtraining class_imbalance confusion check_input_images nlp_sequence_ratio similar_across_runs
 stalled_training_rule feature_importance_overweight tree_depth parameter_not_updated
 missing_zero_grad double_softmax wrong_mode repeated_batch loss_spike half_precision_range
-replica_divergence attention_collapse activation_growth router_collapse"""
+replica_divergence attention_collapse activation_growth router_collapse
+loss_broadcast wrong_axis label_alignment padding_in_loss constant_output"""
 OPT_IN = {"tensor_variance", "nlp_sequence_ratio", "similar_across_runs"}
 
 

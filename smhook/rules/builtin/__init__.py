@@ -12,11 +12,14 @@ from smhook.rules.builtin.inputs import CheckInputImages, NlpSequenceRatio, Repe
 from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterNotUpdated, WrongMode
 from smhook.rules.builtin.losses import LossNotDecreasing
 from smhook.rules.builtin.non_finite import ExplodingTensor
+from smhook.rules.builtin.outputs import ConstantOutput
 from smhook.rules.builtin.precision import HalfPrecisionRange
 from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns
+from smhook.rules.builtin.shapes import LossBroadcast, WrongAxis
 from smhook.rules.builtin.spikes import LossSpike
 from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTensor
+from smhook.rules.builtin.tokens import LabelAlignment, PaddingInLoss
 from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
 from smhook.rules.builtin.updates import WeightUpdateRatio
 from smhook.rules.rule import Rule
@@ -25,8 +28,10 @@ from smhook.rules.rule import Rule
 RULES: tuple[type[Rule], ...] = (
     *(ExplodingTensor, ReplicaDivergence, ParameterNotUpdated, MissingZeroGrad, DoubleSoftmax),
     *(WrongMode, RepeatedBatch, CheckInputImages, HalfPrecisionRange, SaturatedActivation),
+    *(LossBroadcast, WrongAxis, LabelAlignment, PaddingInLoss),
     *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
     *(AttentionCollapse, ActivationGrowth, RouterCollapse),
+    ConstantOutput,
     *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
     *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),
     *(TensorVariance, NlpSequenceRatio, SimilarAcrossRuns),

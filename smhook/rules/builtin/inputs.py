@@ -76,7 +76,7 @@ class BatchProbe(FedProbe):
 
 @dataclass(kw_only=True, eq=False)
 class CheckInputImages(NetworkRule):
-    """Images reach the model's first layer without having been normalised."""
+    """Images reach the model's first layer without having been normalised, or rescaled twice."""
 
     threshold_mean: Amount | None = None
     threshold_samples: Count = 64
@@ -92,10 +92,14 @@ class CheckInputImages(NetworkRule):
     def start(self) -> None:
         self._sums: dict[str, np.ndarray] = {}
         self._judged: set[str] = set()
+        self._first_layers = (math.nan, math.nan)
 
     def observe(self, step: Step) -> Iterator[Finding]:
         table = self.context.table(step)
         layout = table.layout
+        if f"{names.FIRST_IMAGES}max" in step.scalars:
+            low, high = (step.scalars[names.FIRST_IMAGES + x] for x in ("min", "max"))
+            self._first_layers = low, high
         rows = layout.chosen((), self.regex) if self.regex else layout.of(Kind.BATCH)
         for row in rows if is_training(step) else ():
             name, shape = table.names[row], layout.spec(row).shape
@@ -124,6 +128,9 @@ class CheckInputImages(NetworkRule):
         self, step: Step, table: Table, row: int, mean: float, std: float
     ) -> Iterator[Finding]:
         if self.threshold_mean is None:
+            if finding := self._find_second_rescaling(step, table, row):
+                yield finding
+                return
             size = math.hypot(mean, std)
             outputs = table.rms[table.layout.of(Kind.OUTPUT)[:2]]
             is_rescaled_inside = (outputs < 0.05 * size).any() and not outputs[0] > 0.1 * size
@@ -139,6 +146,49 @@ class CheckInputImages(NetworkRule):
             "Divide pixels by 255, then subtract the data's mean and divide by its deviation.",
             tensor=table.names[row],
         )
+
+    def _find_second_rescaling(self, step: Step, table: Table, row: int) -> Finding | None:
+        """It may come before the model, as one of its first layers, or inside `forward`."""
+        chain, layer = [row, *table.layout.main_outputs[:8]], None
+        place = next((x for x in range(len(chain) - 1) if _divides(table, *chain[x : x + 2])), None)
+        if place is not None:
+            row, made, *chain = chain[place:]
+            layer = table.layout.infos[made].layer
+            fault = f"{layer} scales them down as if they went up to 255"
+        elif _is_faint(table.min[row], table.max[row]):
+            fault, chain = "that is 1/255 of the usual range", chain[1:]
+        elif _is_faint(*self._first_layers):
+            fault = "the first layer with weights gets {:.3g} to {:.3g}".format(*self._first_layers)
+            chain = []
+        else:
+            return None
+        if chain and _are_alike(table, row, chain[0]) and table.std[chain[0]] > 0.7:
+            return None  # a norm that is fitted to the data undoes it
+        return self.finding(
+            step,
+            f"{table.names[row]} has values from {table.min[row]:.3g} to {table.max[row]:.3g}, and "
+            f"{fault}. The images are rescaled twice, so they all look nearly the same.",
+            "Divide the pixels by 255 only once. ToTensor does it, as do many pretrained models.",
+            tensor=table.names[row],
+            layer=layer,
+        )
+
+
+def _divides(table: Table, given: int, made: int) -> bool:
+    """Whether values that are small already are scaled as raw pixels would be."""
+    factor = table.std[given] / table.std[made]
+    is_division = any(abs(factor / each - 1) < 0.01 for each in (255, 127.5))
+    return is_division and _are_alike(table, given, made) and table.abs_max[given] < 3
+
+
+def _are_alike(table: Table, row: int, other: int) -> bool:
+    return table.layout.spec(row).shape == table.layout.spec(other).shape
+
+
+def _is_faint(low: float, high: float) -> bool:
+    """Pixels of up to 1/255, as they are or standardised. Each colour has its own black then."""
+    is_black = -2.6 < low < high < (0.82 if low < -1.7 else 0.96) * low < -0.3
+    return is_black or (low >= 0 and 0.8 < 255 * high < 1.001)
 
 
 def _is_images(table: Table, row: int) -> bool:

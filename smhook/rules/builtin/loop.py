@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
-from smhook.rules.context import is_training, noted, place_of
+from smhook.rules.context import at_line, is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count
 from smhook.rules.persistent import PersistentRule, Streak
@@ -86,10 +86,31 @@ class LogitsProbe(FedProbe):
     """A loss that takes logits, and "softmax" or "sigmoid" if that function made its input."""
 
     def __call__(
-        self, step: OpenStep, loss: str, squashed_by: str | None, layer: str | None = None
+        self,
+        step: OpenStep,
+        loss: str,
+        squashed_by: str | None,
+        layer: str | None = None,
+        line: str | None = None,
     ) -> None:
+        state = {"loss": loss, "function": squashed_by, "layer": layer}
         self.note_change(
-            step, names.SQUASHED_LOGITS, loss, loss=loss, function=squashed_by, layer=layer
+            step, names.SQUASHED_LOGITS, loss, **state, **{"line": line} if line else {}
+        )
+
+    def missing(
+        self,
+        step: OpenStep,
+        loss: str,
+        takes: Literal["probabilities", "log-probabilities"],
+        is_missing: bool,
+        layer: str | None = None,
+        line: str | None = None,
+    ) -> None:
+        """A loss that applies no softmax of its own, and whether its input is out of range."""
+        state = {"lacks": takes, "layer": layer, "line": line} if is_missing else {}
+        self.note_change(
+            step, names.SQUASHED_LOGITS, (loss, takes), loss=loss, function=None, **state
         )
 
 
@@ -194,16 +215,19 @@ class MissingZeroGrad(PersistentRule):
 
 @dataclass(kw_only=True, eq=False)
 class DoubleSoftmax(NetworkRule):
-    """A loss that takes logits is given probabilities."""
+    """A loss that takes logits is given probabilities, or the reverse."""
 
-    needs = "`health` and a loss that takes logits, or that loss's whole input"
-    explains = ("vanishing_gradient", "saturated_activation", *_SLOW_LEARNING)
+    needs = "`health` and a cross-entropy, or that loss's whole input"
+    explains = ("vanishing_gradient", "saturated_activation", "loss_spike", *_SLOW_LEARNING)
 
     def observe(self, step: Step) -> Iterator[Finding]:
         for state in noted(step, names.SQUASHED_LOGITS):
             self.has_data = True
             if state["function"]:
-                yield self._describe(step, state["loss"], state["function"], state["layer"])
+                loss = state["loss"] + at_line(state)
+                yield self._describe(step, loss, state["function"], state["layer"])
+            elif "lacks" in state:
+                yield self._describe_reverse(step, state)
         for name in step.tensors if names.FINGERPRINT not in step.infos else ():
             if name.startswith("CrossEntropyLoss") and name.endswith("_input_0"):
                 self.has_data = True
@@ -222,6 +246,20 @@ class DoubleSoftmax(NetworkRule):
             ),
             layer=layer,
         )
+
+    def _describe_reverse(self, step: Step, state: Mapping[str, Any]) -> Finding:
+        values, advice = {
+            "probabilities": (
+                "outside 0 to 1. It clips them, and those get no gradient",
+                "Set from_logits=True, or end the model in a softmax or a sigmoid.",
+            ),
+            "log-probabilities": (
+                "above 0: logits or probabilities. So it does not measure how well the model fits",
+                "Give it the log_softmax of the logits.",
+            ),
+        }[state["lacks"]]
+        message = f"{state['loss']}{at_line(state)} takes {state['lacks']}, but gets values"
+        return self.finding(step, f"{message} {values}.", advice, layer=state["layer"])
 
 
 @dataclass(kw_only=True, eq=False)

@@ -21,6 +21,7 @@ _CRAWLING, _BARELY_MOVED = 3e-5, 0.15  # of the weights' size: in a step, and in
 _COULD_HIDE = 0.2  # with noise that could hide so large a fall, there is no verdict
 #: How many times its first size a loss that began below 0, or any loss, falls if it has no bound.
 _RUNAWAY, _ANY_RUNAWAY = 20, 1000
+_FEWEST_ROUNDS, _FAR = 5, 10  # times its first value, for a metric that only rises
 _MOST_PARTS = 8.5
 _LIKELY = 1.5  # standard errors
 _TRAINED = "the model is trained already, so its loss need not fall"
@@ -52,12 +53,18 @@ class LossNotDecreasing(SelectingRule):
         self._name: str | None = None
         self._last: Step | None = None
         self._due = 0
+        #: The latest of a booster's rounds while none has lowered its metric, and their count.
+        self._rising: tuple[Step | None, int] = (None, 0)
         self._latest = math.nan
         self._is_plain = self.use_losses_collection and not (
             self.is_narrowed or self.mode in (Mode.EVAL, Mode.PREDICT)
         )
 
     def observe(self, step: Step) -> Finding | None:
+        if self._is_plain and self.context.steady_rise:
+            self._rising = (place_of(step), self._rising[1] + 1)
+            if finding := self._judge_rise(_FAR):
+                return finding
         value = self.context.training_loss if self._is_plain else self._chosen_value(step)
         if value is None:
             return None
@@ -74,7 +81,25 @@ class LossNotDecreasing(SelectingRule):
 
     def conclude(self) -> Finding | None:
         first, last = self._first, self._last
-        return None if first is None or last is None else self._judge(last, first)
+        return self._judge_rise(2) if first is None or last is None else self._judge(last, first)
+
+    def _judge_rise(self, least: float) -> Finding | None:
+        """Weights on classes or a quantile can raise a metric too, but not far."""
+        context, (step, rounds) = self.context, self._rising
+        name = context.training_name or context.validation_name or ""
+        if step is None or context.steady_rise is None or rounds < _FEWEST_ROUNDS:
+            return None
+        first, latest = context.steady_rise
+        if latest <= least * first or (least == _FAR and "logloss" in name and latest < 1):
+            return None
+        return self.finding(
+            step,
+            f"{name} has risen from {first:.3g} to {latest:.3g}, and none of {rounds} rounds "
+            "lowered it. The trees add error, as if the objective's gradient had the wrong sign.",
+            "A custom objective returns the loss's derivative, such as prediction - label, and a "
+            "positive hessian. Otherwise check that the metric suits the objective, and the rate.",
+            tensor=name,
+        )
 
     def _chosen_value(self, step: Step) -> float | None:
         if step.mode is not (self.mode or Mode.TRAIN) and Mode.GLOBAL not in (self.mode, step.mode):
@@ -106,6 +131,8 @@ class LossNotDecreasing(SelectingRule):
             self.has_data, fault = True, self._fault(course)
         if fault is None:
             return None
+        if finding := self._judge_rise(1.05):
+            return finding
         name = self._name or context.training_name
         advice = context.worded(
             "Check the sign of each term of the loss, and the order and range of its arguments."

@@ -50,7 +50,7 @@ class LossSpike(Rule):
 
     def observe(self, step: Step) -> Finding | None:
         context = self.context
-        if context.loss_moves:
+        if context.loss_moves or context.steady_rise:
             return None
         if not context.is_chiefs:
             return self._observe_other(step) if step.notes else None

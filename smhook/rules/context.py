@@ -131,6 +131,7 @@ class Context:
         self.saw_trees = False
         self._outcomes = np.zeros(3)
         self._trained = 0
+        self._last_rise = 0.0
         self._latest_loss = math.nan
         self._output_variance = math.nan
         self._accuracy_is_high = False
@@ -171,7 +172,7 @@ class Context:
             if value > self.peak_loss:
                 self.peak_loss = value
         if self.curves.are_metrics and (self.steady_rise or self._trained == 1):
-            self._follow_rise(self.validation_loss if own is None else self.training_loss)
+            self._follow_rise(self.validation_loss if own is None else self.training_loss, not own)
         rate = step.scalars.get(names.LEARNING_RATE)
         if rate is not None:
             self.is_warming_up = rate > self.peak_rate
@@ -182,12 +183,16 @@ class Context:
             if not rate <= self.peak_rate:
                 self.peak_rate = rate
 
-    def _follow_rise(self, value: float | None) -> None:
-        if value is not None:
-            first, latest = self.steady_rise or (value, value)
-            # A wrong sign adds a share of the error. A rate that overshoots multiplies it at once.
-            is_steady = first < value < 3 * first if self._trained == 2 else value >= latest > 0
-            self.steady_rise = (first, value) if is_steady else None
+    def _follow_rise(self, value: float | None, is_validation: bool) -> None:
+        """A wrong sign adds a share of the error in each round, so that it rises ever faster."""
+        if value is None:
+            return
+        first, latest = self.steady_rise or (value, value)
+        # A rate that overshoots multiplies the error at once, and overfitting slows down.
+        is_steady = first < value < 3 * first if self._trained == 2 else value >= latest > 0
+        slows = is_validation and value < 2 * first and value - latest < self._last_rise
+        self._last_rise = value - latest
+        self.steady_rise = (first, value) if is_steady and not slows else None
 
     def advance_to_other(self, step: Step) -> None:
         """Another worker's step is looked at if the chief's was."""

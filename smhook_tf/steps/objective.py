@@ -83,7 +83,6 @@ class Objective:
             "may_be_masked": not is_plain or labels.owner.reduction in (None, "none"),
             "is_causal": _is_causal(outputs),
             "may_shift": len(lengths) > 1,
-            "line": None,
         }
 
         def show(inputs: Sequence[Any]) -> None:

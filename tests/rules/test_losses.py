@@ -237,3 +237,13 @@ def test_a_negated_cross_entropy_is_found_before_it_has_got_far(out_dir):
             run.probes.classes(step, np.arange(16) % 4, run.normal(0.1, (16, 4)))
     (finding,) = run.finish().findings
     assert "sign" in finding.message
+
+
+@pytest.mark.parametrize("peak", [8, 80])
+def test_a_classifier_that_diverges_is_not_trained_already(out_dir, peak):
+    run, labels = Run(out_dir), np.arange(64) % 4
+    for loss in (1.4, *(8 + (peak - 8) * np.exp(-np.arange(99) / 20)) * noise(99)):
+        if run.probes.due(step := run.begin(loss)):
+            run.probes.classes(step, labels, 50 * np.eye(4)[labels * (np.arange(64) > 15)])
+    (finding,) = run.finish().findings
+    assert finding.rule == "loss_not_decreasing" and "far above guessing" in finding.message

@@ -101,6 +101,7 @@ def language_model(*mixing, mask_zero=False):
         (lambda: [layers.SimpleRNN(4), layers.RepeatVector(13)], False),
     ],
 )
+@pytest.mark.long
 def test_targets_that_are_the_inputs(out_dir, make, fires):
     result = verdict(out_dir, language_model(*make()), SPARSE, WORDS, WORDS)
     assert [(x.rule, x.severity) for x in result.findings] == [

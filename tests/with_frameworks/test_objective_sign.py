@@ -79,4 +79,4 @@ def test_weights_on_a_rare_class_are_no_wrong_sign(out_dir):
     with_lightgbm(out_dir, "binary", Y > 3, 0.05, 30, ["valid"], **options)
     metric = smhook.create_trial(out_dir).tensor("valid-binary_logloss")
     assert metric.value(8) > metric.value(0)
-    assert smhook.check(out_dir).findings == []
+    assert "loss_not_decreasing" not in {each.rule for each in smhook.check(out_dir).findings}

@@ -157,7 +157,7 @@ class Overtraining(_ValidationRule):
         margin = max(0.15 * scale, 0.1 * abs(self.best)) if self.delta is None else self.delta
         # If the training loss rose too, training has gone wrong in some other way.
         is_worse = validation > self.best + margin and not training > self._training_at_best
-        self._worse = self._worse + 1 if is_worse else 0
+        self._worse = self._worse + 1 if is_worse and not self.context.steady_rise else 0
         if self._worse == self.patience_validation:
             message = (
                 f"The validation loss was best at training step {self.best_step}, with "

@@ -21,7 +21,8 @@ _CRAWLING, _BARELY_MOVED = 3e-5, 0.15  # of the weights' size: in a step, and in
 _COULD_HIDE = 0.2  # with noise that could hide so large a fall, there is no verdict
 #: How many times its first size a loss that began below 0, or any loss, falls if it has no bound.
 _RUNAWAY, _ANY_RUNAWAY = 20, 1000
-_FEWEST_ROUNDS, _FAR = 5, 10  # times its first value, for a metric that only rises
+_FEWEST_ROUNDS = 5
+_FAR = 10  # times its first value: a metric that has only risen so far is judged at once
 _MOST_PARTS = 8.5
 _LIKELY = 1.5  # standard errors
 _TRAINED = "the model is trained already, so its loss need not fall"
@@ -81,10 +82,10 @@ class LossNotDecreasing(SelectingRule):
 
     def conclude(self) -> Finding | None:
         first, last = self._first, self._last
-        return self._judge_rise(2) if first is None or last is None else self._judge(last, first)
+        return self._judge_rise(1.15) if first is None or last is None else self._judge(last, first)
 
     def _judge_rise(self, least: float) -> Finding | None:
-        """Weights on classes or a quantile can raise a metric too, but not far."""
+        """If it is over `least` times its first value. Weights on classes raise it only a little."""
         context, (step, rounds) = self.context, self._rising
         name = context.training_name or context.validation_name or ""
         if step is None or context.steady_rise is None or rounds < _FEWEST_ROUNDS:
@@ -131,7 +132,7 @@ class LossNotDecreasing(SelectingRule):
             self.has_data, fault = True, self._fault(course)
         if fault is None:
             return None
-        if finding := self._judge_rise(1.05):
+        if self._is_plain and (finding := self._judge_rise(1.05)):
             return finding
         name = self._name or context.training_name
         advice = context.worded(
@@ -166,6 +167,11 @@ class LossNotDecreasing(SelectingRule):
         # A booster's metric covers all the data, so no noise and no accuracy excuses such a rise.
         if self._is_plain and context.curves.are_metrics and late > 2 * context.first_loss > 0:
             return f"has risen from {context.first_loss:.3g} to {late:.3g}"
+        # At a huge rate a classifier may still beat guessing, and its loss fall from its peak.
+        usual = max(context.chance, context.first_loss)
+        is_far_above = late > 3 * usual and late - usual > 3 * course.error(first)
+        if self._is_plain and is_far_above and usual < _MOST_PARTS * context.chance:
+            return f"has risen from {context.first_loss:.3g} to {late:.3g}, far above guessing"
         least = self.diff_percent / 100
         is_trained = self._is_plain and (context.looks_trained or context.beats_guessing)
         has_travelled = not context.pace * series.count < 2 * _BARELY_MOVED

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from smhook.capture.open_step import OpenStep
 from smhook.rules.builtin.shapes import MISLED
 from smhook.rules.context import noted
@@ -48,17 +50,22 @@ class OutputProbe(FedProbe):
             return
 
         def judge(*samples: Array) -> None:
-            differ = [bool((each != each[0]).any()) for each in samples]
-            if not any(differ[: len(inputs)]):
+            if not any((each != each[0]).any() for each in samples[: len(inputs)]):
                 return
-            self._is_constant = not any(differ[len(inputs) :])
+            made = [each.astype(np.float64) for each in samples[len(inputs) :]]
+            self._is_constant = all(_all_equal(each, each[0]) for each in made)
             step.probe(names.CONSTANT_OUTPUT, self._is_constant)
             if self._is_constant:
-                first = samples[len(inputs)]
-                value = float(first.flat[0]) if first.min() == first.max() else None
+                first = made[0].flat[0]
+                value = float(f"{first:.4g}") if _all_equal(made[0], first) else None
                 self.note_change(step, names.OUTPUT, layer=layer, function=function, value=value)
 
         on_host(step, [sample_batch(each) for each in (*inputs, *outputs[:4])], judge)
+
+
+def _all_equal(values: Array, to: Any) -> bool:
+    """TensorFlow's softmax of one value is 1 only to the last bit or so."""
+    return bool(np.allclose(values, to, rtol=3e-7, atol=0))
 
 
 @dataclass(kw_only=True, eq=False)

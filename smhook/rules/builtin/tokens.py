@@ -49,7 +49,7 @@ class TokensProbe(FedProbe):
         may_be_masked: bool,
         is_causal: bool,
         may_shift: bool,
-        line: str | None,
+        line: str | None = None,
     ) -> None:
         pairs = [rows for tokens in inputs for rows in _as_rows(tokens, targets, ignored)]
         if not pairs:

@@ -26,6 +26,7 @@ from smhook.values.statistics import Array
 
 __all__ = [
     "ACTIVATIONS",
+    "MOST_CLASSES",
     "Jump",
     "LayerMode",
     "Motion",

@@ -2,24 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from smhook.adapter import Array, Blame, Entry, FirstNaN, Kind, OpenStep, Recorder, Signals, names
-from smhook.probes import Probes
 from smhook_jax.marks import IS_UPDATE
 from smhook_jax.measuring import merge
-from smhook_jax.stages import PARAMETERS, RECORDED_LOSS, Layout
+from smhook_jax.probing import Prober
+from smhook_jax.stages import HAS_RUN, PARAMETERS, RECORDED_LOSS, Layout, Runs
 
-_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "relu6": lambda x: np.clip(x, 0, 6),
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
-}
 _NO_LAYERS = "The weights were finite. The hook sees no layer's output in this model."
 
 
@@ -29,6 +22,8 @@ class Tally:
 
     step: OpenStep
     loss: float | None = None
+    gradient_norm: float = 0.0
+    is_skipped: bool = False
     sums: list[tuple[list[Entry], Array]] = field(default_factory=list)
 
 
@@ -36,31 +31,45 @@ class Arrivals:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._signals = Signals(recorder, "float32")
-        self._probes, self._first_nan = Probes(recorder), FirstNaN(recorder)
+        self._prober, self._first_nan = Prober(recorder), FirstNaN(recorder)
 
     def store(
         self, tally: Tally, layout: Layout, has_looked: bool, numbers: Array, *samples: Array
     ) -> None:
         step, first = tally.step, len(layout.places)
         named = dict(zip(layout.places, numbers[:first].tolist(), strict=True))
+        if not named.pop(HAS_RUN):
+            if layout.runs is Runs.UNLESS_SKIPPED:
+                self._store_signals(tally, {names.UPDATE_SKIPPED: 1})
+                self._look_for_a_nan(tally)
+            return
+        if layout.runs is Runs.UNLESS_SKIPPED:
+            named.setdefault(names.UPDATE_SKIPPED, 0)
         named.pop(RECORDED_LOSS, None)
         if names.LOSS in named:
-            tally.loss = (tally.loss or 0.0) + named.pop(names.LOSS) / named.get(
-                names.LOSS_SCALE, 1
-            )
+            loss = named.pop(names.LOSS) / named.get(names.LOSS_SCALE, 1)
+            tally.loss = (tally.loss or 0.0) + loss
             self._signals.loss(step, tally.loss)
-        sums, rows = np.split(numbers[first:], [len(layout.checked)])
-        tally.sums.append((layout.checked, sums))
+        last = first + len(layout.checked)
+        tally.sums.append((layout.checked, numbers[first:last]))
         if not named.pop(IS_UPDATE, True):  # the optimizer only accumulated the gradients
             return
-        for name, value in named.items():
-            self._signals.store(step, name, value)
+        self._store_signals(tally, named)
         if has_looked and layout.measured:
-            self._statistics(step, layout, rows, bool(named.get(names.UPDATE_SKIPPED)))
-        if has_looked and Probes.due(step):
-            self._activations(step, layout, samples)
+            self._statistics(step, layout, numbers[last:], tally.is_skipped)
+        if has_looked and Kind.PROBE in step.plan.kinds:
+            self._prober.show(step, layout, samples)
         if layout.optimizer is not None and layout.checked:
-            self._look_for_a_nan(tally, named)
+            self._look_for_a_nan(tally)
+
+    def _store_signals(self, tally: Tally, named: dict[str, float]) -> None:
+        """Of several optimizers, the norm is of all their gradients, and any skip counts."""
+        for name, value in named.items():
+            if name == names.GRADIENT_NORM:
+                value = tally.gradient_norm = math.hypot(tally.gradient_norm, value)
+            elif name == names.UPDATE_SKIPPED:
+                value = tally.is_skipped = tally.is_skipped or bool(value)
+            self._signals.store(tally.step, name, value)
 
     def _statistics(self, step: OpenStep, layout: Layout, rows: Array, is_skipped: bool) -> None:
         """The script throws away the updates of a step that its loss scaler skips."""
@@ -72,36 +81,15 @@ class Arrivals:
         if layout.columns:
             values = merge(rows.reshape(len(measured), -1)[kept], specs, layout.columns)
         step.statistics(entries, specs, layout.columns, values)
-        if layout.optimizer == 0 and Probes.due(step):
+        if layout.optimizer == 0 and Kind.PROBE in step.plan.kinds:
             sizes = zip(entries, values[:, layout.columns.index("l2")], strict=True)
             moved = [str(x.info.source) for x, l2 in sizes if x.info.kind is Kind.UPDATE and l2]
-            self._parameters(step, layout, moved)
+            self._prober.parameters(step, layout, moved)
 
-    def _parameters(self, step: OpenStep, layout: Layout, moved: list[str]) -> None:
-        """Optax freezes a parameter by giving it updates of exactly 0."""
-        if moved and layout.parameters:
-            self._probes.parameters(
-                step,
-                trainable=[entry.name for entry in layout.parameters],
-                frozen=(),
-                optimized=[*moved, *layout.unused],
-                with_gradient=set(moved).difference(layout.unused),
-            )
-
-    def _activations(self, step: OpenStep, layout: Layout, samples: Sequence[Array]) -> None:
-        for (entry, facts), sample in zip(layout.sampled, samples, strict=True):
-            function, info = str(facts.activation), entry.info
-            place: dict[str, Any] = {"layer": info.layer, "order": info.order, "model": info.model}
-            values = _FUNCTIONS[function](sample.astype(np.float32))
-            self._probes.activation(step, entry.name, function, values, -1, **place)
-
-    def _look_for_a_nan(self, tally: Tally, named: dict[str, float]) -> None:
+    def _look_for_a_nan(self, tally: Tally) -> None:
         loss = tally.loss if tally.loss is not None else tally.step.recorded_loss
         loss_is_bad = loss is not None and not math.isfinite(loss)
-        is_applied = not named.get(names.UPDATE_SKIPPED)
-        is_bad = loss_is_bad or (
-            is_applied and not math.isfinite(named.get(names.GRADIENT_NORM, 0))
-        )
+        is_bad = loss_is_bad or not (tally.is_skipped or math.isfinite(tally.gradient_norm))
         if self._first_nan.is_news(is_bad):
             sums = [pair for each in tally.sums for pair in zip(*each, strict=True)]
             self._blame(sums, loss_is_bad).record(tally.step)

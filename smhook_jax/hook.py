@@ -91,6 +91,7 @@ class Hook(BaseHook):
         if self._patches is None and self.recorder.active:
             self._patches = Patches()
             self.recorder.guard("attaching", self._patch)(self._patches)
+            self.recorder.guard("shortening calls", self._steps.dispatch.patch)(self._patches)
 
     def _patch(self, patches: Patches) -> None:
         if _private.run_compiled:

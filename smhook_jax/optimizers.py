@@ -47,6 +47,10 @@ def outermost() -> Iterator[tuple[Claim, bool]]:
         _thread.claim = outer
 
 
+def is_in_update() -> bool:
+    return _thread.claim is not None
+
+
 def follow(update: Function, stake: Callable[[Claim], None], owner: Any = None) -> Function:
     """`update`, recorded if it is outermost and `stake`, or that of one inside it, claims it."""
     takes_mean = getattr(owner or getattr(update, "__self__", None), _private.TAKES_MEAN, True)
@@ -126,8 +130,8 @@ class Optimizers:
         if self.recorder.active:
             self.recorder.notice(
                 f"missed:{what}",
-                f"{what} is not recorded: it is in a lax.cond or a lax.while_loop, or in a "
-                "function that is compiled ahead of time.",
+                f"{what} is not recorded: it is in a function that is compiled ahead of time, "
+                "or in a lax.while_loop under vmap.",
             )
 
     def mark(

@@ -4,6 +4,7 @@ Layers are watched only meanwhile, so evaluation and inference are traced as the
 """
 
 import contextlib
+import itertools
 import sys
 import threading
 from collections import Counter
@@ -12,13 +13,20 @@ from traceback import walk_stack
 from typing import Any
 
 import jax
+import optax
 from jax.extend.core import get_opaque_trace_state
 
 from smhook.adapter import Function, Kind, Patches, Recorder, names, naming
 from smhook_jax.marks import Label, Mark, Role, is_numeric
-from smhook_jax.optimizers import Optimizers
+from smhook_jax.optimizers import Optimizers, is_in_update
 
 Path = tuple[str, ...]
+
+_CROSS_ENTROPIES = (
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
+    "sigmoid_binary_cross_entropy",
+)
 
 
 class _Thread(threading.local):
@@ -35,7 +43,8 @@ def is_in_pass() -> bool:
 def around_vjp(
     recorder: Recorder, optimizers: Optimizers, vjp: Function, /, *args: Any, **options: Any
 ) -> Any:
-    if _thread.is_in_pass or not recorder.active or not optimizers.may_train(args[1:]):
+    is_inner = _thread.is_in_pass or is_in_update()  # as a line search is
+    if is_inner or not recorder.active or not optimizers.may_train(args[1:]):
         return vjp(*args, **options)
     with contextlib.ExitStack() as undo:
         _thread.is_in_pass = True
@@ -73,13 +82,23 @@ class _Layers:
         self._copies: Counter[object] = Counter()
 
     def watch(self, undo: contextlib.ExitStack) -> None:
+        patches = undo.enter_context(Patches())
+        for owner, name in itertools.product((optax, optax.losses), _CROSS_ENTROPIES):
+            patches.wrap(owner, name, self._call_loss)
         if linen := sys.modules.get("flax.linen"):
             undo.enter_context(linen.intercept_methods(self._call_linen))
         if nnx := sys.modules.get("flax.nnx"):  # which has no hooks
-            patches = undo.enter_context(Patches())
             for kind in set(_subclasses(nnx.Module)):
                 if "__call__" in vars(kind):
                     patches.wrap(kind, "__call__", self._call_nnx)
+
+    def _call_loss(self, loss: Function, /, *args: Any, **options: Any) -> Any:
+        result = loss(*args, **options)
+        given = dict(zip(("logits", "labels", "axis"), args, strict=False)) | options
+        if not _thread.is_in_pass or len(given) != 2:  # with another axis, or a mask
+            return result
+        values = [result, *(jax.numpy.asarray(given[key]) for key in ("logits", "labels"))]
+        return (self._mark(Label(Kind.LABEL, loss.__name__), values) or values)[0]
 
     def _call_linen(self, call: Function, args: Any, kwargs: Any, context: Any) -> Any:
         module = top = context.module

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, Sharding
 from smhook.adapter import HEALTH, NUMBER_KINDS, Kind, Mode, Recorder
 from smhook_jax.marks import IS_UPDATE, Role
 from smhook_jax.reading import Reader, count_updates, marks_in
-from smhook_jax.stages import Entries, Layout, Packer, in_order
+from smhook_jax.stages import Entries, Layout, Loop, Packer, Runs, layouts_of
 
 
 class Program:
@@ -25,8 +25,8 @@ class Program:
         self, recorder: Recorder, entries: Entries, options: dict[str, Any], args: Sequence[Any]
     ) -> None:
         self._recorder, self._entries, self._options = recorder, entries, options
-        marks = list(marks_in(options["jaxpr"].jaxpr))
-        self.updates = count_updates(iter(marks))
+        marks = marks_in(options["jaxpr"])
+        self.updates = count_updates(marks)
         self.trains = any(mark.role in (Role.UPDATE, Role.LOSS) for mark, _ in marks)
         spread = (x.sharding for x in args if not getattr(x, "is_fully_addressable", True))
         shardings = [*spread, *options["in_shardings"], *options["out_shardings"]]
@@ -40,12 +40,14 @@ class Program:
         twin = self._twin(first)
         _, parts = twin.eval_shape(self._due(first, [False] * max(self.updates, 1)), *args)
         self._shared = (first, twin) if self.mesh else None
-        #: Its stages, as they run.
-        self.outline: list[Layout] = [stage.layout for stage, _ in in_order(parts)]
+        #: Its stages, each once.
+        self.outline: list[Layout] = layouts_of(parts)
         ends = [each for each in self.outline if each.optimizer is not None]
-        self.has_a_step_for_each_update = all(
-            each.optimizer == ends[0].optimizer and IS_UPDATE not in each.places for each in ends
-        )
+        is_sure = all(x.runs is not Runs.SOMETIMES and IS_UPDATE not in x.places for x in ends)
+        # What follows an iteration of a `while_loop` has no fixed place.
+        is_counted = not _has_a_while(getattr(parts[0], "parts", []) if len(parts) == 1 else parts)
+        is_one = len({each.optimizer for each in ends}) < 2
+        self.has_a_step_for_each_update = is_sure and is_counted and is_one
 
     def prepare(self, due: Sequence[frozenset[str]], args: Sequence[Any]) -> tuple[Any, Any]:
         """The twin to run and its first argument, given the collections due at each update."""
@@ -96,10 +98,8 @@ class Program:
 
         def twin(due: Any, *args: Any) -> Any:
             due = due if due is None or due.ndim == 1 else due.any(axis=0)
-            outputs, found = Reader(packer.columns, packer.fold, args).run(
-                options["jaxpr"], args, due
-            )
-            return tuple(outputs), packer.fold(found)
+            outputs, parts = Reader(packer).twin(options["jaxpr"], args, due)
+            return tuple(outputs), parts
 
         def formats(side: str) -> tuple[Any, ...]:
             given = (x if isinstance(x, Sharding) else None for x in options[f"{side}_shardings"])
@@ -115,3 +115,10 @@ class Program:
             keep_unused=options["keep_unused"],
             compiler_options=dict(options["compiler_options_kvs"]) or None,
         )
+
+
+def _has_a_while(parts: Sequence[Any]) -> bool:
+    """One with updates."""
+    loops = [each for each in parts if isinstance(each, Loop)]
+    loops = [x for x in loops if any(each.optimizer is not None for each in layouts_of([x]))]
+    return any(each.trips is not None or _has_a_while(each.parts) for each in loops)

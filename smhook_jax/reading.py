@@ -3,129 +3,145 @@
 import contextlib
 import functools
 import operator
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core, source_info_util
+from jax.interpreters import ad
 
-from smhook.adapter import Kind, Spec, reductions
-from smhook.probes import ACTIVATIONS, sample_units
-from smhook_jax.marks import PRIMITIVE, Label, Mark, Role
-from smhook_jax.measuring import measure, widened
+from smhook.adapter import Function
+from smhook_jax.flow import CALLS, Flow
+from smhook_jax.looking import Origin, Seen, look
+from smhook_jax.marks import PRIMITIVE, Mark, Role
+from smhook_jax.stages import Loop, Packer, Runs, layouts_of
 
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 #: A longer scan is taken to be over time, and not over layers.
 _MOST_LAYERS_SCANNED = 128
-#: A NaN in the input of one of these reaches every feature, so a look at one is enough. Not in
-#: float16, where single values overflow.
-_MIXES_FEATURES = re.compile(
-    r"(Dense|Linear)(General)?|Conv|(Layer|RMS)Norm|(Self|MultiHead\w*)Attention"
-)
+#: For how many iterations a `while_loop` has room: alone, and inside another loop.
+_ROOM = {False: 1024, True: 32}
+
+Read = tuple[list[Any], list[Any]]
 
 
-class Facts(NamedTuple):
-    """What is known of a marked value before the program runs."""
-
-    mark: Mark
-    label: Label
-    spec: Spec
-    #: The program's argument that it is, if any; and the first operation that uses it.
-    argument: int | None
-    first_use: int
-    #: JAX fills in zeros for a gradient that the loss does not give, Optax for a frozen update.
-    is_filled_in: bool
-    activation: str | None
+def marks_in(jaxpr: Any, is_looped: bool = False) -> list[tuple[Mark, int]]:
+    """Those that can be read, each with how often it may run."""
+    return [found for equation in jaxpr.eqns for found in _marks_of(equation, is_looped)]
 
 
-@functools.partial(jax.tree_util.register_dataclass, meta_fields=["facts"], data_fields=["values"])
-@dataclass
-class Seen:
-    """`values` has `whole`, and may have `number`, `row` and `sample`. Unused ones cost nothing."""
-
-    facts: Facts
-    values: dict[str, Any]
-
-
-@functools.partial(jax.tree_util.register_dataclass, meta_fields=["length"], data_fields=["parts"])
-@dataclass
-class Loop:
-    """A scan over updates. Its parts have a leading axis for the iteration."""
-
-    length: int
-    parts: list[Any]
-
-
-def marks_in(jaxpr: Any) -> Iterator[tuple[Mark, int]]:
-    """Those that can be read, each with how often it runs."""
-    for equation in jaxpr.eqns:
-        yield from _marks_of(equation)
-
-
-def _marks_of(equation: Any) -> Iterator[tuple[Mark, int]]:
+def _marks_of(equation: Any, is_looped: bool) -> list[tuple[Mark, int]]:
     name, params = equation.primitive.name, equation.params
     if equation.primitive is PRIMITIVE:
-        yield params["mark"], 1
+        return [(params["mark"], 1)]
     # The backward pass of `remat` repeats the forward pass's marks.
-    elif name in (*_CALLS, "scan", "shard_map") and not params.get("differentiated"):
-        for inner in core.jaxprs_in_params(params):
-            yield from ((mark, n * params.get("length", 1)) for mark, n in marks_in(inner))
+    if name not in (*CALLS, "scan", "shard_map", "cond", "while") or params.get("differentiated"):
+        return []
+    if name == "while" and params["cond_jaxpr"].out_avals[0].shape:  # under `vmap`
+        return []
+    inner = [params["body_jaxpr"]] if name == "while" else core.jaxprs_in_params(params)
+    times = _ROOM[is_looped] if name == "while" else params.get("length", 1)
+    is_looped |= name in ("scan", "while")
+    marks = [(mark, n * times) for each in inner for mark, n in marks_in(each, is_looped)]
+    is_in_a_model = all(mark.role is Role.LAYER for mark, _ in marks)
+    return [] if is_in_a_model and name in ("cond", "while") else marks
 
 
-def count_updates(marks: Iterator[tuple[Mark, int]]) -> int:
+def count_updates(marks: list[tuple[Mark, int]]) -> int:
     return sum(count for mark, count in marks if mark.role is Role.UPDATE)
 
 
+@dataclass
 class Reader:
-    """`columns` are the statistics to take. `fold` packs what one iteration of a Loop saw."""
+    """Each method gives results, and what was seen. `due` says for each update whether to look."""
 
-    def __init__(
-        self, columns: tuple[str, ...], fold: Callable[[list[Any]], list[Any]], args: Sequence[Any]
-    ) -> None:
-        self._columns, self._fold = columns, fold
-        self._arguments = {id(arg): (arg, index) for index, arg in enumerate(args)}
-        self._manual_axes: tuple[str, ...] = ()
+    packer: Packer
+    #: By id: a value, and what the program around this one knows of it.
+    origins: dict[int, tuple[Any, Origin]] = field(default_factory=dict)
+    manual_axes: tuple[str, ...] = ()
+    is_looped: bool = False
+    is_in_while: bool = False
 
-    def run(self, jaxpr: Any, args: Sequence[Any], due: Any) -> tuple[list[Any], list[Any]]:
-        """Its results, and what it saw. `due` is None, or says for each update whether to look."""
+    def twin(self, jaxpr: Any, args: Sequence[Any], due: Any) -> Read:
+        self.origins = {id(arg): (arg, Origin(at)) for at, arg in enumerate(args)}
+        return self._folded(jaxpr, args, due)
+
+    def _folded(self, jaxpr: Any, args: Sequence[Any], due: Any) -> Read:
+        outputs, seen = self._run(jaxpr, args, due)
+        return outputs, self.packer.fold(seen)
+
+    def _run(self, jaxpr: Any, args: Sequence[Any], due: Any) -> Read:
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        flow, found = _Flow(jaxpr), []
+        flow, found = Flow(jaxpr), []
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else known[atom]
 
         for equation in jaxpr.eqns:
             name, params = equation.primitive.name, equation.params
-            inputs = [read(atom) for atom in equation.invars]
+            inputs, marks = [*map(read, equation.invars)], _marks_of(equation, self.is_looped)
             with _where_it_was(equation):
-                if not any(_marks_of(equation)):
+                if not marks:
                     bound = equation.primitive.get_bind_params(params)
                     outputs, seen = equation.primitive.bind(*inputs, **bound), []
+                    if name in ("cond", "while"):
+                        self._report_layers(params)
                 elif equation.primitive is PRIMITIVE:
                     outputs, seen = inputs, self._look(equation, inputs, flow, due)
-                elif name == "scan":
-                    outputs, seen = self._scan(params, inputs, due)
-                elif name == "shard_map":
-                    outputs, seen = self._shard_map(params, inputs, due)
-                else:
-                    outputs, seen = self.run(
+                elif name == "cond":
+                    outputs, seen = self._cond(equation, inputs, flow, due)
+                elif name in CALLS:
+                    outputs, seen = self._run(
                         params.get("jaxpr") or params["call_jaxpr"], inputs, due
                     )
+                else:
+                    rule = {"scan": self._scan, "while": self._while, "shard_map": self._shard_map}
+                    outputs, seen = rule[name](params, inputs, due)
             outputs = outputs if equation.primitive.multiple_results else [outputs]
             known.update(zip(equation.outvars, outputs, strict=True))
             found += seen
-            if due is not None and (updates := count_updates(_marks_of(equation))):
-                due = due[updates:] if updates < len(due) else due[-1:]
+            due = _after(due, count_updates(marks))
         return [read(atom) for atom in jaxpr.outvars], found
 
-    def _scan(self, params: Any, inputs: list[Any], due: Any) -> tuple[list[Any], list[Any]]:
+    def _report_layers(self, params: Any) -> None:
+        inner = core.jaxprs_in_params(params)
+        if any(mark.role is Role.LAYER for each in inner for mark, _ in marks_in(each)):
+            message = "Layers inside a lax.cond or a lax.while_loop are not recorded."
+            self.packer.recorder.notice("missed:layers", message)
+
+    def _look(self, equation: Any, inputs: list[Any], flow: Flow, due: Any) -> list[Seen]:
+        origins = self._origins_of(equation, inputs, flow)
+        found = look(equation, inputs, origins, flow, self.packer.columns, due)
+        for each in found:
+            if self.is_in_while:  # each array would need room for all iterations
+                each.values = {
+                    key: x for key, x in each.values.items() if key == "row" or not x.ndim
+                }
+            if self.manual_axes:
+                mean = lax.pmean(each.values["number"], self.manual_axes)
+                each.values = self._of_first_device(each.values) | {"number": mean}
+        return found
+
+    def _origins_of(self, equation: Any, inputs: list[Any], flow: Flow) -> list[Origin]:
+        origins = []
+        for atom, value in zip(equation.invars, inputs, strict=True):
+            _, outer = self.origins.get(id(value), (None, Origin()))
+            first_use = flow.first_use(atom) if outer.first_use is None else outer.first_use
+            origins.append(Origin(outer.argument, first_use, outer.is_zeros or flow.is_zeros(atom)))
+        return origins
+
+    def _stand_for(self, inner: Sequence[Any], outer: Sequence[Any]) -> None:
+        for new, old in zip(inner, outer, strict=False):
+            if id(old) in self.origins:
+                self.origins[id(new)] = (new, Origin(self.origins[id(old)][1].argument))
+
+    def _scan(self, params: Any, inputs: list[Any], due: Any) -> Read:
         jaxpr, length, carried = params["jaxpr"], params["length"], params["num_carry"]
         consts, rest = inputs[: params["num_consts"]], inputs[params["num_consts"] :]
-        updates = count_updates(marks_in(jaxpr.jaxpr))
+        inner, updates = replace(self, is_looped=True), count_updates(marks_in(jaxpr, True))
         order = slice(None, None, -1 if params["reverse"] else 1)
         dues = None
         if updates and due is not None:
@@ -133,26 +149,81 @@ class Reader:
 
         def body(carry: list[Any], sliced: Any) -> Any:
             self._stand_for(carry, rest)
-            outputs, seen = self.run(
+            outputs, seen = inner._run(
                 jaxpr, [*consts, *carry, *sliced[0]], sliced[1] if updates else due
             )
-            return outputs[:carried], (outputs[carried:], self._fold(seen) if updates else seen)
+            has_stages = updates or not all(isinstance(each, Seen) for each in seen)
+            seen = [Loop(length, self.packer.fold(seen))] if has_stages else seen
+            return outputs[:carried], (outputs[carried:], seen)
 
         options = {key: params[key] for key in ("length", "reverse", "unroll")}
-        carry, (stacked, seen) = jax.lax.scan(
-            body, rest[:carried], (rest[carried:], dues), **options
-        )
+        carry, (stacked, seen) = lax.scan(body, rest[:carried], (rest[carried:], dues), **options)
         seen = jax.tree.map(operator.itemgetter(order), seen)
-        return [*carry, *stacked], [Loop(length, seen)] if updates else _unrolled(seen, length)
+        is_loop = any(isinstance(each, Loop) for each in seen)
+        return [*carry, *stacked], seen if is_loop else _unrolled(seen, length)
 
-    def _shard_map(self, params: Any, inputs: list[Any], due: Any) -> tuple[list[Any], list[Any]]:
-        axes, outer = params["newly_manual_axes"], self._manual_axes
+    def _cond(self, equation: Any, inputs: list[Any], flow: Flow, due: Any) -> Read:
+        """Each branch returns the stages of all. Those of the others are zeros."""
+        known = zip(inputs, self._origins_of(equation, inputs, flow), strict=True)
+        inner = replace(self, origins={id(x): (x, origin) for x, origin in known}, manual_axes=())
+        jaxprs = equation.params["branches"]
+        updates = [count_updates(marks_in(each, self.is_looped)) for each in jaxprs]
+        branches = [
+            _traced(
+                functools.partial(inner._folded, each, inputs[1:], _after(due, sum(updates[:at])))
+            )
+            for at, each in enumerate(jaxprs)
+        ]
+
+        def take(chosen: int) -> Read:
+            parts = [blank for _, blank in branches]
+            outputs, parts[chosen] = branches[chosen][0]()
+            return outputs, parts
+
+        takes = [functools.partial(take, at) for at in range(len(branches))]
+        outputs, parts = lax.switch(inputs[0], takes)
+        is_a_guard = sum(map(bool, updates)) == 1 and flow.follows_from_floats(equation.invars[0])
+        # Updates last, or a branch that only accumulates would seem to follow one.
+        parts = [x for at in sorted(range(len(parts)), key=updates.__getitem__) for x in parts[at]]
+        for layout in layouts_of(parts):
+            is_guarded = is_a_guard and layout.optimizer is not None
+            layout.runs = max(layout.runs, Runs.UNLESS_SKIPPED if is_guarded else Runs.SOMETIMES)
+        return outputs, self._of_first_device(parts)
+
+    def _while(self, params: Any, inputs: list[Any], due: Any) -> Read:
+        """An iteration that finds no room takes the last place."""
+        tested, room = params["cond_nconsts"], _ROOM[self.is_looped]
+        given = tested + params["body_nconsts"]
+        inner = replace(self, manual_axes=(), is_looped=True, is_in_while=True)
+        updates = count_updates(marks_in(params["body_jaxpr"], True))
+
+        def once(place: Any, *carry: Any) -> Read:
+            self._stand_for(carry, inputs[given:])
+            own = due
+            if updates and due is not None:
+                own = lax.dynamic_slice_in_dim(due, place * updates, updates)
+            return inner._folded(params["body_jaxpr"], [*inputs[tested:given], *carry], own)
+
+        def goes_on(state: Any) -> Any:
+            return core.jaxpr_as_fun(params["cond_jaxpr"])(*inputs[:tested], *state[1])[0]
+
+        def body(state: Any) -> Any:
+            trips, carry, kept = state
+            carry, parts = run(place := jnp.minimum(trips, room - 1), *carry)
+            return trips + 1, carry, jax.tree.map(lambda x, new: x.at[place].set(new), kept, parts)
+
+        run, blank = _traced(once, jnp.int32(0), *inputs[given:])
+        blank = jax.tree.map(lambda x: lax.broadcast(x, (room,)), blank)
+        trips, carry, kept = lax.while_loop(goes_on, body, (jnp.int32(0), inputs[given:], blank))
+        return carry, self._of_first_device([Loop(room, kept, trips)])
+
+    def _shard_map(self, params: Any, inputs: list[Any], due: Any) -> Read:
+        axes = params["newly_manual_axes"]
+        inner = replace(self, manual_axes=(*self.manual_axes, *sorted(axes)))
 
         def body(due: Any, *shards: Any) -> Any:
             self._stand_for(shards, inputs)
-            self._manual_axes = (*outer, *sorted(axes))
-            outputs, seen = self.run(params["jaxpr"], shards, due)
-            self._manual_axes = outer
+            outputs, seen = inner._run(params["jaxpr"], shards, due)
             return tuple(outputs), seen
 
         outputs, seen = jax.shard_map(
@@ -165,68 +236,27 @@ class Reader:
         )(due, *inputs)
         return list(outputs), seen
 
-    def _stand_for(self, inner: Sequence[Any], outer: Sequence[Any]) -> None:
-        for new, old in zip(inner, outer, strict=False):
-            if id(old) in self._arguments:
-                self._arguments[id(new)] = (new, self._arguments[id(old)][1])
-
-    def _look(self, equation: Any, inputs: list[Any], flow: "_Flow", due: Any) -> list[Seen]:
-        mark, found = equation.params["mark"], []
-        for label, given, atom, result in zip(
-            mark.labels, inputs, equation.invars, equation.outvars, strict=True
-        ):
-            value, is_output = jnp.asarray(given), label.kind is Kind.OUTPUT
-            facts = Facts(
-                *(mark, label, Spec(value.dtype.name, value.shape)),
-                argument=self._arguments.get(id(given), (None, None))[1],
-                first_use=flow.first_use(atom),
-                is_filled_in=flow.is_zeros(atom),
-                activation=flow.activation_of(result) if is_output and value.ndim > 1 else None,
-            )
-            found.append(Seen(facts, {"whole": value, "number": _number(label, value)}))
-            if facts.activation and self._columns:
-                found[-1].values["sample"] = _sample(value)
-        measured = [x for x in found if x.facts.label.kind not in (Kind.SIGNAL, Kind.LOSS)]
-        if self._columns and measured and mark.role is not Role.GIVEN:
-            for each in measured:
-                each.values["row"] = self._row(each.values["whole"], each.values["number"], due)
-        return [self._across_devices(each) for each in found] if self._manual_axes else found
-
-    def _row(self, value: Any, number: Any, due: Any) -> Any:
-        if due is None:
-            return measure(value, self._columns)
-        columns = self._columns
-        blank = jnp.tile(jnp.zeros_like(number, float), len(reductions.to_measure(columns)))
-        return jax.lax.cond(due[0], lambda: measure(value, columns).astype(float), lambda: blank)
-
-    def _across_devices(self, seen: Seen) -> Seen:
-        """Each device runs its own copy here. Numbers are averaged; all else is the first one's."""
-        axes = self._manual_axes
-        is_first = jax.lax.axis_index(axes) == 0
-        firsts = {
-            key: jax.lax.psum(jnp.where(is_first, x, jnp.zeros_like(x)), axes).astype(x.dtype)
-            for key, x in seen.values.items()
-        }
-        return replace(seen, values=firsts | {"number": jax.lax.pmean(seen.values["number"], axes)})
+    def _of_first_device(self, tree: Any) -> Any:
+        """Each runs its own copy here. Not for use inside a branch, which only some may take."""
+        if not (axes := self.manual_axes):
+            return tree
+        is_first = lax.axis_index(axes) == 0
+        return jax.tree.map(
+            lambda x: lax.psum(jnp.where(is_first, x, jnp.zeros_like(x)), axes).astype(x.dtype),
+            tree,
+        )
 
 
-def _number(label: Label, value: Any) -> Any:
-    """What is taken on every step. A sum shows a NaN or an infinity anywhere in the tensor."""
-    kind, spec = label.kind, jax.typeof(value).sharding.spec
-    is_mixed = kind is Kind.OUTPUT and _MIXES_FEATURES.fullmatch(label.layer_type or "")
-    if is_mixed and value.ndim and value.dtype != jnp.float16 and not any(spec[-1:]):
-        value = value[..., :1]
-    wide = widened(value)
-    if kind in (Kind.LOSS, Kind.SIGNAL):
-        return jnp.mean(wide)
-    return jnp.sum(wide * wide if kind is Kind.GRADIENT else wide)
+def _after(due: Any, updates: int) -> Any:
+    return due if due is None or not updates else due[min(updates, len(due) - 1) :]
 
 
-def _sample(output: Any) -> Any:
-    sharding, sample = jax.typeof(output).sharding, functools.partial(sample_units, unit_axis=-1)
-    if any(sharding.spec):  # on explicit axes, among which a few rows may not divide
-        sample = jax.sharding.auto_axes(sample, out_sharding=sharding.update(spec=jax.P()))
-    return sample(output)
+def _traced(function: Callable[..., Read], *args: Any) -> tuple[Function, list[Any]]:
+    """The same function, which will not be traced again; and zeros in place of what it sees."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    rebuild = jax.tree.structure(shapes).unflatten
+    blank = jax.tree.map(ad.zeros_like_aval, rebuild(jaxpr.out_avals)[1])
+    return lambda *args: rebuild(core.jaxpr_as_fun(jaxpr)(*args)), blank
 
 
 def _unrolled(seen: list[Seen], length: int) -> list[Seen]:
@@ -246,39 +276,3 @@ def _where_it_was(equation: Any) -> Iterator[None]:
     scopes = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=scopes), equation.ctx.manager:
         yield
-
-
-class _Flow:
-    """Which operations make and use each variable of a program."""
-
-    def __init__(self, jaxpr: Any) -> None:
-        self._makers = {var: each for each in jaxpr.eqns for var in each.outvars}
-        self._users: dict[int, list[tuple[int, Any]]] = {}
-        for place, each in enumerate(jaxpr.eqns):
-            for atom in each.invars:
-                self._users.setdefault(id(atom), []).append((place, each))
-
-    def first_use(self, atom: Any) -> int:
-        return self._users[id(atom)][0][0]
-
-    def is_zeros(self, atom: Any) -> bool:
-        maker = None if isinstance(atom, core.Literal) else self._makers.get(atom)
-        if maker is not None and maker.primitive.name == "broadcast_in_dim":
-            atom = maker.invars[0]
-        return isinstance(atom, core.Literal) and not atom.val
-
-    def activation_of(self, var: Any) -> str | None:
-        """The function that a layer's output goes to, and to nothing else."""
-        users = [each for _, each in self._users.get(id(var), ())]
-        users = [each for each in users if each.primitive.name not in ("gt", "lt")]  # its slope
-        if len(users) != 1:
-            return None
-        inner = users[0].params.get("call_jaxpr")
-        function = inner.eqns[0] if inner is not None and inner.eqns else users[0]
-        name = function.params.get("name", function.primitive.name).replace("logistic", "sigmoid")
-        # A model's probabilities are meant to saturate.
-        after = [
-            each.params.get("mark") for _, each in self._users.get(id(users[0].outvars[0]), ())
-        ]
-        is_final = any(mark and mark.labels[0].kind is Kind.PREDICTION for mark in after)
-        return name if name in ACTIVATIONS and not is_final else None

@@ -4,41 +4,58 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from smhook.adapter import Entry, Kind, Place, Plan, Recorder, names, naming
+from smhook_jax.looking import Facts, Seen
 from smhook_jax.marks import COUNT, Label, Role
-from smhook_jax.reading import Facts, Loop, Seen
 
 PARAMETERS = (Kind.WEIGHT, Kind.BIAS)
-RECORDED_LOSS = "recorded_loss"
+#: Among a stage's numbers. A branch that is not taken leaves zeros, so its HAS_RUN is 0.
+RECORDED_LOSS, HAS_RUN = "recorded_loss", "has_run"
 _CHECKED = (*PARAMETERS, Kind.BATCH, Kind.OUTPUT, Kind.PREDICTION, Kind.GRADIENT)
+_IN_WHILE = "a lax.while_loop gives only numbers"
 
 Named = tuple[Entry, Facts]
+At = tuple[int, ...]
+
+
+class Runs(IntEnum):
+    ALWAYS = auto()
+    #: An update behind a test of values, such as for a NaN. Its step ends either way.
+    UNLESS_SKIPPED = auto()
+    #: In any other branch, as when gradients are accumulated by hand.
+    SOMETIMES = auto()
 
 
 @dataclass(eq=False)
 class Layout:
     """What a stage's arrays hold, in this order."""
 
-    #: The number of the optimizer whose update ends it.
+    #: The number of the optimizer whose update ends it; and of the next, from here on, to update.
     optimizer: int | None = None
+    serves: int | None = None
     #: Whether it follows the last update of its program, or of its loop.
     is_late: bool = False
+    runs: Runs = Runs.ALWAYS
     #: In `numbers`: these by their places, a sum for each of `checked`, a row for each `measured`.
     places: dict[str, int] = field(default_factory=dict)
     checked: list[Entry] = field(default_factory=list)
     measured: list[Named] = field(default_factory=list)
     columns: tuple[str, ...] = ()
-    #: In `whole`, `samples` and `given`.
+    #: In `whole`, `samples` and `given`. Samples may end with the logits and labels of `counted`.
     whole: list[Entry] = field(default_factory=list)
     sampled: list[Named] = field(default_factory=list)
     given: list[Label] = field(default_factory=list)
+    #: Its cross-entropies.
+    compared: list[Facts] = field(default_factory=list)
+    counted: Facts | None = None
     #: The program's arguments that are weights, by name, and the optimizer's COUNT.
     arguments: dict[str, int] = field(default_factory=dict)
     #: The parameters that the optimizer moves and the loss ignores.
@@ -60,14 +77,32 @@ class Stage:
     given: list[Any]
 
 
-def in_order(parts: Sequence[Any], at: tuple[int, ...] = ()) -> Iterator[tuple[Stage, Any]]:
-    """The stages as they run, each with its iteration."""
+@functools.partial(
+    jax.tree_util.register_dataclass, meta_fields=["length"], data_fields=["parts", "trips"]
+)
+@dataclass
+class Loop:
+    """Its parts have a leading axis for the iteration. A `while_loop` fills `trips` of them."""
+
+    length: int
+    parts: list[Any]
+    trips: Any = None
+
+
+def in_order(
+    parts: Sequence[Any], count: Callable[[Loop, At], int], at: At = ()
+) -> Iterator[tuple[Stage, At]]:
+    """The stages as they run, each with its iteration. `count` says how often a loop does."""
     for part in parts:
         if isinstance(part, Loop):
-            for iteration in range(part.length):
-                yield from in_order(part.parts, (*at, iteration))
+            for iteration in range(count(part, at)):
+                yield from in_order(part.parts, count, (*at, iteration))
         else:
             yield part, at
+
+
+def layouts_of(parts: Sequence[Any]) -> list[Layout]:
+    return [stage.layout for stage, _ in in_order(parts, lambda loop, at: 1)]
 
 
 class Entries:
@@ -128,7 +163,7 @@ class Packer:
         parts: list[Any] = []
         waiting: list[Seen] = []
         for each, following in itertools.zip_longest(found, found[1:]):
-            if isinstance(each, Loop):
+            if not isinstance(each, Seen):
                 parts += [self._pack(waiting), each] if waiting else [each]
                 waiting = []
                 continue
@@ -138,15 +173,19 @@ class Packer:
             if mark.role is Role.UPDATE and is_last:
                 parts.append(self._pack(waiting, mark.optimizer))
                 waiting = []
+        has_update = any(each.optimizer is not None for each in layouts_of(parts))
         # A pass that follows the update, as for a metric, trains nothing.
-        late = [x for x in waiting if x.facts.mark.role is Role.GIVEN or not parts]
-        return [*parts, self._pack(late, is_late=bool(parts))] if late else parts
+        if rest := [x for x in waiting if x.facts.mark.role is Role.GIVEN or not has_update]:
+            parts.append(self._pack(rest))
+        serves = None
+        for layout in reversed(layouts_of(parts)):
+            layout.serves = serves = serves if layout.optimizer is None else layout.optimizer
+            layout.is_late |= has_update and serves is None
+        return parts
 
-    def _pack(
-        self, found: list[Seen], optimizer: int | None = None, is_late: bool = False
-    ) -> Stage:
-        layout = Layout(optimizer, is_late, columns=self.columns)
-        numbers: dict[str, Any] = {}
+    def _pack(self, found: list[Seen], optimizer: int | None = None) -> Stage:
+        layout = Layout(optimizer, columns=self.columns)
+        numbers: dict[str, Any] = {HAS_RUN: 1}
         given = []
         for each in found:
             label, number = each.facts.label, each.values["number"]
@@ -158,9 +197,13 @@ class Packer:
             ):
                 name = RECORDED_LOSS if is_given else label.name
                 numbers[name] = numbers.get(name, 0) + number
-            elif is_given:
+            elif is_given and "whole" in each.values:
                 layout.given.append(label)
                 given.append(each.values["whole"])
+            elif is_given:
+                self.recorder.notice(
+                    f"missed:{label.name}", f"{label.name} is not saved: {_IN_WHILE}."
+                )
         tensors = self._named(found, layout)
         squares = [x.values["number"] for entry, x in tensors if entry.info.kind is Kind.GRADIENT]
         if squares and self.plan.health:
@@ -171,17 +214,24 @@ class Packer:
             if self.checks and entry.info.kind in _CHECKED and "float" in each.facts.spec.dtype:
                 layout.checked.append(entry)
                 sums.append(each.values["number"])
-            if request and request.whole and self.keeps:
+            if request and request.whole and self.keeps and "whole" in each.values:
                 layout.whole.append(entry)
                 whole.append(each.values["whole"])
             elif request and request.whole:
-                self.recorder.skipped(entry, "a step that spans processes gives only statistics")
+                apart = "a step that spans processes gives only statistics"
+                self.recorder.skipped(entry, _IN_WHILE if self.keeps else apart)
             if request and request.columns is not None:
                 layout.measured.append((entry, each.facts))
                 rows += [each.values["row"]] if self.columns else []
             if "sample" in each.values and self.plan.health_due:
                 layout.sampled.append((entry, each.facts))
                 samples.append(each.values["sample"])
+        for each in found if self.plan.health_due else ():
+            if each.facts.label.kind is Kind.LABEL and each.facts.mark.role is Role.LAYER:
+                layout.compared.append(each.facts)
+                if "truth" in each.values and layout.counted is None:
+                    layout.counted = each.facts
+                    samples += [each.values["sample"], each.values["truth"]]
         layout.places = {name: place for place, name in enumerate(numbers)}
         packed = jnp.hstack([jnp.zeros(0), *numbers.values(), *sums, *rows])
         return Stage(layout, packed, whole, samples, given)
@@ -189,6 +239,7 @@ class Packer:
     def _named(self, found: list[Seen], layout: Layout) -> list[tuple[Entry, Seen]]:
         calls: Counter[object] = Counter()
         layers = [x for x in found if x.facts.mark.role is Role.LAYER]
+        layers = [x for x in layers if x.facts.label.kind is not Kind.LABEL]
         named = [(self.entries.of_layer(x.facts.label, calls), x) for x in layers]
         trained = [x for x in found if x.facts.mark.role is Role.UPDATE]
         frozen = {x.facts.label.name for x in trained if _is_filled_in(x, Kind.UPDATE)}
@@ -209,13 +260,13 @@ class Packer:
 
 
 def _weights_as_they_are_used(seen: Seen) -> float:
-    return seen.facts.first_use if seen.facts.label.kind in PARAMETERS else math.inf
+    return (seen.facts.origin.first_use or 0) if seen.facts.label.kind in PARAMETERS else math.inf
 
 
 def _is_filled_in(seen: Seen, kind: Kind) -> bool:
-    return seen.facts.label.kind is kind and seen.facts.is_filled_in
+    return seen.facts.label.kind is kind and seen.facts.origin.is_zeros
 
 
 def _note_argument(layout: Layout, name: str, facts: Facts) -> None:
-    if facts.argument is not None:
-        layout.arguments[name] = facts.argument
+    if facts.origin.argument is not None:
+        layout.arguments[name] = facts.origin.argument

@@ -2,6 +2,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+import pytest
 
 import smhook
 from smhook_jax import Hook
@@ -69,3 +70,28 @@ def notices(trial):
 
 def as_bytes(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+
+
+FIRST = jax.device_get(first_weights(Net()))
+
+
+def by_hand(params, x, y):
+    """The loss, the hidden layer's output and the first kernel's gradient, in NumPy."""
+    fc, out = (jax.tree.map(np.float64, params[name]) for name in ("fc", "out"))
+    hidden = x @ fc["kernel"] + fc["bias"]
+    odds = np.exp(np.maximum(hidden, 0) @ out["kernel"] + out["bias"])
+    chances, truth = odds / odds.sum(axis=1, keepdims=True), np.eye(4)[y]
+    slope = x.T @ ((chances - truth) / len(x) @ out["kernel"].T * (hidden > 0))
+    return -np.log(chances[truth > 0]).mean(), hidden, slope
+
+
+def assert_first_step(trial, with_layers=True):
+    loss, hidden, slope = by_hand(FIRST, *batch_of(0))
+    expected = {"fc/kernel": FIRST["fc"]["kernel"], "gradient/fc/kernel": slope}
+    expected["update/fc/kernel"] = -0.1 * slope
+    if with_layers:
+        expected["fc_output_0"] = hidden
+    assert values(trial, "loss")[0] == pytest.approx(loss, rel=1e-5)
+    for name, array in expected.items():
+        found = [trial.tensor(name).reduction_value(0, x, TRAIN) for x in ("l2", "std", "max")]
+        assert found == pytest.approx([np.linalg.norm(array), array.std(), array.max()], rel=1e-4)

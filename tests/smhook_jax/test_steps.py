@@ -11,10 +11,13 @@ from jax.sharding import AxisType, NamedSharding
 
 import smhook
 from tests.smhook_jax.support import (
+    FIRST,
     TRAIN,
     Net,
     as_bytes,
+    assert_first_step,
     batch_of,
+    by_hand,
     cross_entropy,
     first_weights,
     notices,
@@ -23,30 +26,6 @@ from tests.smhook_jax.support import (
     train,
     values,
 )
-
-FIRST = jax.device_get(first_weights(Net()))
-
-
-def by_hand(params, x, y):
-    """The loss, the hidden layer's output and the first kernel's gradient, in NumPy."""
-    fc, out = (jax.tree.map(np.float64, params[name]) for name in ("fc", "out"))
-    hidden = x @ fc["kernel"] + fc["bias"]
-    odds = np.exp(np.maximum(hidden, 0) @ out["kernel"] + out["bias"])
-    chances, truth = odds / odds.sum(axis=1, keepdims=True), np.eye(4)[y]
-    slope = x.T @ ((chances - truth) / len(x) @ out["kernel"].T * (hidden > 0))
-    return -np.log(chances[truth > 0]).mean(), hidden, slope
-
-
-def assert_first_step(trial, with_layers=True):
-    loss, hidden, slope = by_hand(FIRST, *batch_of(0))
-    expected = {"fc/kernel": FIRST["fc"]["kernel"], "gradient/fc/kernel": slope}
-    expected["update/fc/kernel"] = -0.1 * slope
-    if with_layers:
-        expected["fc_output_0"] = hidden
-    assert values(trial, "loss")[0] == pytest.approx(loss, rel=1e-5)
-    for name, array in expected.items():
-        found = [trial.tensor(name).reduction_value(0, x, TRAIN) for x in ("l2", "std", "max")]
-        assert found == pytest.approx([np.linalg.norm(array), array.std(), array.max()], rel=1e-4)
 
 
 def donating(step):
@@ -286,15 +265,6 @@ def test_each_trial_of_a_sweep_is_a_training(out_dir):
         trial = smhook.create_trial(out_dir, training=number)
         assert trial.steps() == list(range(20))
         assert_first_step(trial)
-
-
-def test_an_update_in_a_condition_is_reported_and_each_loss_is_kept(out_dir):
-    with strict(out_dir) as hook:
-        tx = optax.apply_if_finite(hook.wrap(optax.sgd(0.1)), 3)
-        _, losses = train(Net(), tx, 3, params=FIRST)
-    trial = smhook.create_trial(out_dir)
-    assert values(trial, "loss") == losses
-    assert "lax.cond" in notices(trial)[0]
 
 
 def test_an_overflow_of_a_loss_scale_is_no_fault(out_dir):

@@ -30,6 +30,7 @@ from smhook.values.statistics import Array
 __all__ = [
     "ACTIVATIONS",
     "AxisFault",
+    "MOST_CLASSES",
     "Jump",
     "LayerMode",
     "Motion",

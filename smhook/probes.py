@@ -13,6 +13,8 @@ from smhook.model.mode import Mode
 from smhook.rules.builtin import activations, classes, experts, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.attention import show_attention
 from smhook.rules.builtin.loop import LayerMode
+from smhook.rules.builtin.optimizers import ClippingProbe, DiscardsProbe, OptimizerProbe
+from smhook.rules.builtin.outside import DriftProbe, OverwriteProbe
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
 from smhook.rules.confusion import MOST_CLASSES
@@ -20,7 +22,13 @@ from smhook.rules.probe import on_host
 from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.names import ACTIVATIONS, Motion, Origin
-from smhook.values.samples import sample_batch, sample_rows, sample_units
+from smhook.values.samples import (
+    sample_batch,
+    sample_matrix,
+    sample_rows,
+    sample_units,
+    some_matrices,
+)
 from smhook.values.spread import Jump
 from smhook.values.statistics import Array
 
@@ -34,8 +42,10 @@ __all__ = [
     "SpikeProbe",
     "carrying_rows",
     "sample_batch",
+    "sample_matrix",
     "sample_rows",
     "sample_units",
+    "some_matrices",
 ]
 
 
@@ -49,7 +59,7 @@ class Probes(Listener):
     attention = staticmethod(show_attention)
 
     def __init__(self, recorder: Recorder) -> None:
-        self._declare = recorder.declare
+        self._declare, self._recorder = recorder.declare, recorder
         self.attempt_began()
         recorder.listeners.add([self])
 
@@ -58,6 +68,9 @@ class Probes(Listener):
         self.batch = inputs.BatchProbe()
         self.classes = classes.ClassesProbe()
         self.parameters = loop.ParametersProbe()
+        self.discards, self.clipping = DiscardsProbe(), ClippingProbe()
+        self.optimizer = OptimizerProbe(self._recorder.earlier_optimizers)
+        self.drift, self.overwrite = DriftProbe(), OverwriteProbe()
         self.layer_modes = loop.LayerModesProbe()
         self.logits = loop.LogitsProbe()
         self.moving_loss = losses.MovingLossProbe()

@@ -24,6 +24,7 @@ from smhook.adapter import (
     current_hook,
     live_instances,
     running_in,
+    users_line,
 )
 from smhook.exceptions import ConfigError
 from smhook_tf import _private
@@ -256,6 +257,8 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
         frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
         self._fit_frame = next(x for x in frames if not x.f_code.co_name.startswith("on_train_"))
         self.recorder.stop_reason = None
+        epoch = (self.params or {}).get("steps")
+        self._recording.health.new_fit = {"line": users_line(), "epoch": epoch}
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         params = self.params or {}

@@ -19,6 +19,7 @@ WRAPPERS = {
     "DeepSpeedEngine": "module",
 }
 TOTAL_NORM = "_get_total_norm"
+CLIP = "_clip_grads_with_norm_"
 #: A loader's iterator counts the batches that it has given, and that workers were asked for.
 GIVEN, ASKED = "_num_yielded", "_send_idx"
 DEEPSPEED_UPDATE = "DeepSpeedEngine._take_model_step"
@@ -59,6 +60,9 @@ NAMES = PrivateNames(
         "Following a GradScaler": {
             "scale": "._scale",
             "scaler_states": "._per_optimizer_states",
+        },
+        "Following clipping": {
+            "clip": (f"torch.nn.utils.clip_grad:{CLIP}", None),
         },
         "Measuring some tensors": {
             "foreach_norm": "torch:_foreach_norm",

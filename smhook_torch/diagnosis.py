@@ -4,8 +4,11 @@ from smhook.adapter import FirstNaN, Listener, Mode, OpenStep, Step
 from smhook.probes import Probes
 from smhook_torch.probes.activations import Activations
 from smhook_torch.probes.feedback import Feedback
+from smhook_torch.probes.frozen import FrozenNorms
+from smhook_torch.probes.gradients import Clipping, Discards
 from smhook_torch.probes.loop import Loop
 from smhook_torch.probes.losses import Losses
+from smhook_torch.probes.renewals import Overwrites, Renewals
 from smhook_torch.probes.replicas import Replicas
 from smhook_torch.probes.short_batches import ShortBatches
 from smhook_torch.probes.spikes import Spikes
@@ -54,6 +57,9 @@ class Diagnosis(Listener):
             [self._spikes, self._incidents, self.last_step, survey, short],
             [Transformers(job, probes), activations, *losses, loop, self._replicas],
         )
+        self.renewals = Renewals(job, probes)
+        self._groups[1].extend([Discards(job, probes), Clipping(job, probes)])
+        self._groups[1].extend([Overwrites(job, probes), FrozenNorms(job, probes, survey)])
         self._connected = (False, False)
 
     def _connect(self, on_every_step: bool, when_due: bool) -> None:
@@ -64,4 +70,7 @@ class Diagnosis(Listener):
         if not on_every_step:
             self._survey.detach()
             self._spikes.detach()
+            self.renewals.detach()
+        elif not self._connected[0]:
+            self.renewals.attach()
         self._connected = wanted

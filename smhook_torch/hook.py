@@ -270,6 +270,7 @@ class Hook(BaseHook):
             self._libraries.undo()
             self._job.marks.detach()
             self._job.observers.tell("detach")
+            self._diagnosis.renewals.detach()
             self._make_parts()  # empty ones, so that a closed hook keeps no model alive
 
     def _begin_manual_step(self, mode: Mode) -> None:

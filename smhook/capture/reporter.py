@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
@@ -36,6 +36,8 @@ class Reporter:
         #: These four are the attempt's. There is no sink between attempts.
         self.sink: Sink | None = None
         self.worker, self.scope, self.attempt = Worker(), Scope.ALL, 0
+        #: What the attempt that this one resumes noted of its optimizers.
+        self.earlier_optimizers: Sequence[Mapping[str, Any]] = ()
         #: Time spent in guarded callbacks that have returned.
         self.own_seconds = 0.0
         #: The `perf_counter` at which the guarded callback now running began, or 0.

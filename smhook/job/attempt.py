@@ -251,6 +251,7 @@ class Attempt:
         if self._scope is Scope.ALL:
             self._writer = self._open_writer(way_in, is_committed=False)
         self._joining, ticket = way_in, way_in.ticket
+        self._recorder.earlier_optimizers = way_in.optimizers
         if ticket.training != self._training.name:
             self._training.name, self._training.trail = ticket.training, way_in.trail
         if self._is_chief:

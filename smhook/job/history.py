@@ -140,6 +140,11 @@ class History:
     def has_job(self, job: str) -> bool:
         return any(each.header.job == job for each in self._recent())
 
+    def has_sibling(self, earlier: Earlier) -> bool:
+        """Whether its process made another attempt."""
+        others = (each for each in self._recent() if each is not earlier)
+        return any(each.header.process == earlier.header.process for each in others)
+
     def last_of(self, training: str) -> Earlier | None:
         return next((x for x in self._recent() if x.header.training == training), None)
 

@@ -11,8 +11,9 @@ import json
 import secrets
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -27,6 +28,7 @@ from smhook.job.history import Continued, Earlier, Evidence, History, Resume
 from smhook.job.trail import Trail
 from smhook.model.mode import Mode
 from smhook.storage import Store
+from smhook.values import names
 from smhook.values.position import Position
 
 _CLOCK_SKEW_SECS = 60.0
@@ -117,6 +119,7 @@ class Joining:
         self.ticket = Ticket(AttemptId(0, 0), Position(), self._launch, self._rank)
         #: The weights of the training that is continued, so far.
         self.trail = Trail()
+        self.optimizers: list[Mapping[str, Any]] = []
         self._is_opening = True
         self._is_seated = self._is_guessed = False
 
@@ -207,10 +210,14 @@ class Joining:
         self._is_opening = waiting is None
         self.ticket = waiting or self._next_attempt(history, history.attempts)
         if waiting and waiting.is_resumed and self._worker.name == self._chief:
-            self._inherit(history.last_of(waiting.training))
+            self._inherit(history, history.last_of(waiting.training))
 
-    def _inherit(self, earlier: Earlier | None) -> None:
+    def _inherit(self, history: History, earlier: Earlier | None) -> None:
         self.trail = earlier.trail.thinned() if earlier else Trail()
+        # A process that starts many models from one another, as federated clients, resumes none.
+        is_resume = earlier and not (self._visit and history.has_sibling(earlier))
+        notes = earlier.journal.notes if earlier and is_resume else ()
+        self.optimizers = [each.data for each in notes if each.kind == names.OPTIMIZER]
 
     def _guess(self) -> None:
         """Do without the store: go by the forecast, and by this process's last attempt since."""
@@ -259,11 +266,11 @@ class Joining:
         continued = None
         if history and not self._overwrite:
             continued = history.continued_by(self._evidence)
-        if continued is None:
+        if history is None or continued is None:
             # The same for all ranks that open it at once, and for no other job.
             name = f"{attempt}-{self._launch if self._worker.world_size > 1 else ticket.token}"
             return replace(ticket, training=name, start=self._resume.start)
-        self._inherit(continued.after)
+        self._inherit(history, continued.after)
         return replace(
             ticket,
             training=continued.training,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
+from smhook.capture.looks import CALM, FIRST_LOOKS, WATCHFUL
 from smhook.model.mode import Mode
 from smhook.rules.curves import Curves, per_example
 from smhook.rules.table import Layout, Table, whole_names
@@ -46,6 +46,15 @@ def place_of(step: Step) -> Step:
 
 def noted(step: Step, kind: str) -> list[Mapping[str, Any]]:
     return [note.data for note in step.notes if note.kind == kind]
+
+
+def last_noted(step: Step, kind: str) -> Mapping[str, Any] | None:
+    return next((note.data for note in reversed(step.notes) if note.kind == kind), None)
+
+
+def at_line(facts: Mapping[str, Any]) -> str:
+    """The script's line that a probe noted, to follow a word in a message."""
+    return f" at {facts['line']}" if facts.get("line") else ""
 
 
 def _has_facts(step: Step) -> bool:
@@ -91,9 +100,13 @@ class Context:
         #: The first training loss, the one before this step's, and a moving average.
         self.first_loss = self.previous_loss = self.level = math.nan
         self.peak_loss = -math.inf
+        #: That average before each of the last few steps.
+        self.levels: deque[float] = deque(maxlen=8)
         #: Whether training began before this attempt, so that its first loss says little.
         self.resumed = False
         self.learning_rate = self.peak_rate = math.nan
+        #: The latest changes of the rate, each with its step.
+        self.rates: deque[tuple[int, float]] = deque(maxlen=CALM + FIRST_LOOKS)
         self.is_warming_up = False
         self.rate_jump: RateJump | None = None
         #: A step's change in the weights beside their size, at the last look.
@@ -160,6 +173,7 @@ class Context:
             if self.first_loss != self.first_loss:
                 self.first_loss = self.level = value
             self.previous_loss, self._latest_loss = self._latest_loss, value
+            self.levels.append(self.level)
             self.level += 0.2 * (value - self.level)
             if value > self.peak_loss:
                 self.peak_loss = value
@@ -169,6 +183,8 @@ class Context:
             if rate > 3 * self.learning_rate > 0:
                 is_restart = not self.is_warming_up
                 self.rate_jump = RateJump(step.mode_step, self.learning_rate, rate, is_restart)
+            if rate != self.learning_rate:
+                self.rates.append((step.mode_step, rate))
             self.learning_rate = rate
             if not rate <= self.peak_rate:
                 self.peak_rate = rate

@@ -45,6 +45,7 @@ class Layout:
             sizes = (math.nan if x.shape == UNKNOWN_SHAPE else math.prod(x.shape) for x in specs)
             self.size = np.array([*sizes, math.nan])
             self.is_half = np.array([spec.dtype == "float16" for spec in specs], bool)
+            self._is_coarse = np.array([spec.dtype.endswith("float16") for spec in specs], bool)
 
     def spec(self, row: int) -> Spec:
         return self._specs[row]
@@ -64,6 +65,12 @@ class Layout:
             if "float" in self.spec(row).dtype:
                 first.setdefault(row if info.order is None else (info.layer, info.order), row)
         return np.array(list(first.values()), int)
+
+    @property
+    def coarse_parameters(self) -> Array:
+        """The weights and biases that are kept in 16 bits."""
+        rows = self.of(Kind.WEIGHT, Kind.BIAS)
+        return np.asarray(rows[self._is_coarse[rows]])
 
     def chosen(self, collections: Sequence[str], pattern: str | None) -> Array:
         """The rows that are in one of the collections, or match the pattern."""

@@ -26,6 +26,9 @@ LABEL_SIZE = "probe/batch/label_size"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"
 STALE_GRADIENTS = "probe/stale_gradients"
+DISCARDED = "probe/discarded_passes"
+CLIPPING_USED = "probe/clipping_used"
+DRIFT = "probe/drift/"
 RIVALS = "probe/rivals"
 CLASS_COUNT = "probe/classes"
 TREE_DEPTH = "probe/trees/depth"
@@ -36,6 +39,11 @@ TREE_ROWS = "probe/trees/rows"
 # Kinds of note.
 CLASSES = "classes"
 PARAMETERS = "parameters"
+DISCARDS = "discards"
+CLIPPING = "clipping"
+OPTIMIZER = "optimizer"
+FROZEN_NORMS = "frozen_norms"
+OVERWRITTEN = "overwritten"
 LAYER_MODES = "layer_modes"
 SQUASHED_LOGITS = "squashed_logits"
 REPLICAS = "replicas"
@@ -45,6 +53,7 @@ MOVING_LOSS = "moving_loss"
 SPIKE = "spike"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
+    | {DISCARDS, CLIPPING, OPTIMIZER, FROZEN_NORMS, OVERWRITTEN}
     | {SPIKE, MOVING_LOSS}
 )
 FINDING = "finding"

@@ -4,13 +4,16 @@ Sampling a sample changes nothing. A size that is not known yet (None) counts as
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _UNITS = 128
 _EXAMPLES = 64
 _POSITIONS = 16
 _BATCH_VALUES = 256
 _ROWS = 1024
+_MATRICES = 12
 
 
 def sample_units(output: Any, unit_axis: int) -> Any:
@@ -38,6 +41,19 @@ def sample_batch(batch: Any) -> Any:
 def sample_rows(rows: Any) -> Any:
     """The same examples of labels and of predictions."""
     return rows[_spread(rows.shape[0], _ROWS)]
+
+
+def sample_matrix(weights: Any) -> Any:
+    """Some hundred values, to tell whether they are still the same weights."""
+    most = 16 if len(weights.shape) <= 2 else 8
+    return weights[tuple(_spread(size, most) for size in weights.shape)]
+
+
+def some_matrices(matrices: Sequence[T]) -> list[T]:
+    """The first, the last and some between."""
+    last = len(matrices) - 1
+    places = {place * last // (_MATRICES - 1) for place in range(_MATRICES)}
+    return [matrices[place] for place in sorted(places)] if matrices else []
 
 
 def _each(total: int, axes: Sequence[object]) -> int:

@@ -101,6 +101,10 @@ class StepCapture:
             recording.signals.learning_rate(self.step, self._rounded(rate), index)
         if Kind.UPDATE in plan.kinds:
             update.before = [recording.backend.freeze(variable) for variable in variables]
+        if plan.health and (plan.health_due or recording.health.new_fit):
+            recording.health.introduce(optimizer, variables)
+        if plan.health_due and update.before and len(self.updates) == 1:
+            recording.health.overwrites(self.step, variables, update.before)
         if batches > 1 and (plan.health or Kind.GRADIENT in plan.kinds):
             update.accumulated = optimizers.accumulated(optimizer, variables)
         if Kind.OPTIMIZER in plan.kinds:
@@ -203,6 +207,8 @@ class StepCapture:
             loss = step.recorded_loss if self.loss is None else self.loss
             self._evidence.add_batch = add_batch
             recording.first_nan.check(step, loss, variables, self._evidence)
+        if self.updates and (recording.health.newcomers or recording.health.new_fit):
+            recording.health.show_newcomers(step, self.loss)
         if Probes.due(step) and self.updates:
             given = [variable for each in self.updates.values() for variable in each.variables]
             recording.health.parameters(step, self.models, given, self._evidence.gradients)

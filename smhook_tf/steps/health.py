@@ -1,5 +1,6 @@
 """Showing the rules' probes what a Keras model did."""
 
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import keras
 import numpy as np
 
 from smhook.adapter import Entry, Kind, OpenStep
-from smhook.probes import ACTIVATIONS, LayerMode, Probes
-from smhook_tf import _private
+from smhook.probes import ACTIVATIONS, LayerMode, Probes, sample_matrix, some_matrices
+from smhook_tf import _private, optimizers
 from smhook_tf.framework import tf
 from smhook_tf.steps.names import Names
 from smhook_tf.tensors.backend import is_on_host, to_numpy
@@ -24,6 +25,11 @@ class Health:
         self._names = names
         #: The losses that gradients were taken of, and the global step that took them.
         self._losses: tuple[int, list[bytes]] = (-1, [])
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: Those whose first update is under way: with their variables, rate, and whether unused.
+        self.newcomers: list[tuple[Any, Sequence[Any], float, bool]] = []
+        #: The `line` and the `epoch` of a `fit` that has not made an update yet.
+        self.new_fit: dict[str, Any] | None = None
 
     def rivals(self, step: OpenStep) -> None:
         """Several optimizers were applied, which is no rivalry if they served the same loss."""
@@ -79,6 +85,39 @@ class Health:
             optimized=[self._names.variable(variable).name for variable in given],
             with_gradient=[entry.info.source for entry in got if entry.info.source],
         )
+
+    def overwrites(self, step: OpenStep, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        """`values` are those of an optimizer's `variables` before its update."""
+        matrices = [pair for pair in zip(variables, values, strict=True) if len(pair[1].shape) > 1]
+        samples = {
+            self._names.variable(variable).name: sample_matrix(_sliceable(value))
+            for variable, value in some_matrices(matrices)
+        }
+        self._probes.overwrite(step, samples)
+
+    def introduce(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        """Before an update, if the optimizer may be new."""
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._probes.overwrite.forget()
+            is_unused = optimizers.iterations(optimizer) < optimizers.batches_per_update(optimizer)
+            rate = optimizers.number(optimizers.innermost(optimizer).learning_rate)
+            self.newcomers.append((optimizers.innermost(optimizer), variables, rate, is_unused))
+
+    def show_newcomers(self, step: OpenStep, loss: float | None) -> None:
+        """After it, when their state has been made."""
+        for optimizer, variables, rate, is_unused in self.newcomers:
+            self._probes.optimizer(
+                step,
+                type(optimizer).__name__,
+                [f"{place} {tuple(each.shape)}" for place, each in enumerate(variables)],
+                rate=rate,
+                loss=loss,
+                is_blank=is_unused and any(len(each.shape) for each in optimizer.variables),
+                is_plain=type(optimizer).__module__.startswith("keras."),
+                **self.new_fit or {},
+            )
+        self.newcomers, self.new_fit = [], None
 
     def _activations(self, step: OpenStep, outputs: Sequence[tuple[Entry, SeenTensor]]) -> None:
         for entry, each in outputs:

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from smhook.adapter import Array, Loaders, Mode, OpenStep
 from smhook.probes import LayerMode, Probes
 from smhook_torch import _private
-from smhook_torch.models.model import Layer, Model, Variable
+from smhook_torch.models.model import Layer, Model
 from smhook_torch.probes.experts import ListedExperts
 from smhook_torch.probes.survey import Survey
+from smhook_torch.probes.unregistered import Unregistered
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.steps.optimizers import parameters_of
 from smhook_torch.tensors import devices
@@ -35,13 +36,16 @@ class Loop(Observer):
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
         self._learners: set[Model] = set()
         self._experts: dict[Model, ListedExperts] = {}
-        self._first_versions: dict[Variable, int] = {}
+        #: Each parameter's tensor, by id, and its version when that was first seen.
+        self._firsts: dict[str, tuple[int, int]] = {}
+        self._unregistered = Unregistered(job)
         self._loaders = Loaders(DataLoader, lambda x: (x.batch_sampler.batch_size, len(x.dataset)))
         self._reset()
 
     def _reset(self) -> None:
         self._is_used = False
         self._has_batch = False
+        self._stale = 0
         #: For each backward pass, the parameters that it reaches and the optimizers stepped before.
         self._passes: list[tuple[set[int], set[Optimizer]]] = []
         self._updated: set[Optimizer] = set()
@@ -67,6 +71,10 @@ class Loop(Observer):
             if not self._has_batch:
                 self._show_batch(step, call)
 
+    def forward_ended(self, call: Call, output: Any) -> None:
+        if torch.is_grad_enabled() and self._due_step() is not None:
+            self._unregistered.search(call, output)
+
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         if self._due_step() is None:
             return
@@ -89,6 +97,11 @@ class Loop(Observer):
             self._note_gradients()
             self._judge_staleness(optimizer)
             self._updated.add(optimizer)
+            self._unregistered.settle()
+            known = self._variables.identities
+            self._stale += sum(
+                id(x) not in known and x.grad is None for x in parameters_of(optimizer)
+            )
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         if optimizer is None and self._due_step() is not None:
@@ -188,9 +201,13 @@ class Loop(Observer):
         copies = {x.layer.model for x in variables if id(x.tensor) in self._survey.passes.copies}
         trainable: list[str] = []
         frozen: list[str] = []
+        replaced: list[str] = []
         for each in variables:
             tensor, name, version = each.tensor, each.name, _private.version(each.tensor)
-            has_changed = self._first_versions.setdefault(each, version) != version
+            if self._firsts.setdefault(name, (id(tensor), version))[0] != id(tensor):
+                self._firsts[name] = (id(tensor), version)
+                replaced.append(name)
+            has_changed = self._firsts[name][1] != version
             if id(tensor) in with_state or (has_changed and id(tensor) in held):
                 with_gradient.add(name)
             is_learner = each.layer.model in self._learners or tensor.grad is not None
@@ -208,6 +225,9 @@ class Loop(Observer):
             experts=sorted(layer.path for each in experts for layer in each.holders),
             idle=[name for each in experts for name in each.passed_over(with_gradient, chosen)],
             spare=[each.name for each in variables if id(each.tensor) in self._survey.spare],
+            replaced=replaced,
+            stale=self._stale,
+            unregistered=self._unregistered.names,
         )
 
 

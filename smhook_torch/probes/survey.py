@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from smhook.adapter import Function, Mode, OpenStep, Patch
+from smhook.adapter import Function, Mode, OpenStep, Patch, users_line
 from smhook.probes import Motion
 from smhook_torch import _private
 from smhook_torch.models.compiler import uncompiled, untraced
@@ -36,6 +36,8 @@ class Survey(Observer):
         self.motion: Motion | None = None
         #: The ids of parameters that only make a result which the script takes no interest in.
         self.spare: set[int] = set()
+        #: Norm layers of no registered model that ran in training mode with no graph, and where.
+        self.other_norms: dict[nn.Module, str | None] = {}
         #: Whether random numbers were always drawn between the last layer and the backward pass.
         self.draws_from_outputs = False
         # A global forward hook would do, but it makes each compiled model warn the user.
@@ -126,6 +128,9 @@ class Survey(Observer):
             return
         results = list(tensors_in(result).values())
         nodes = [each.grad_fn for each in results if each.grad_fn is not None]
+        is_other = parent is None and isinstance(module, _private.Norm) and not nodes
+        if is_other and module.training and module not in self.other_norms:
+            self.other_norms[module] = users_line()
         if len(nodes) > 1:
             self._results[id(module)] = nodes
         if results and (matrix := matrix_of(module)) is not None:

@@ -12,19 +12,28 @@ from smhook.rules.builtin.inputs import CheckInputImages, NlpSequenceRatio, Repe
 from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterNotUpdated, WrongMode
 from smhook.rules.builtin.losses import LossNotDecreasing
 from smhook.rules.builtin.non_finite import ExplodingTensor
-from smhook.rules.builtin.precision import HalfPrecisionRange
+from smhook.rules.builtin.optimizers import (
+    DiscardedGradients,
+    OptimizerStateLost,
+    ScaledClipping,
+    UnusedClipping,
+)
+from smhook.rules.builtin.outside import FrozenLayerDrifts, WeightsChangedOutside
+from smhook.rules.builtin.precision import HalfPrecisionRange, UpdatesRoundedAway
 from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns
 from smhook.rules.builtin.spikes import LossSpike
 from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTensor
 from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
-from smhook.rules.builtin.updates import WeightUpdateRatio
+from smhook.rules.builtin.updates import ScheduleOverrun, WeightUpdateRatio
 from smhook.rules.rule import Rule
 
 #: Of two findings made together that explain each other, the one that is first here leads.
 RULES: tuple[type[Rule], ...] = (
     *(ExplodingTensor, ReplicaDivergence, ParameterNotUpdated, MissingZeroGrad, DoubleSoftmax),
     *(WrongMode, RepeatedBatch, CheckInputImages, HalfPrecisionRange, SaturatedActivation),
+    *(DiscardedGradients, ScaledClipping, UnusedClipping, OptimizerStateLost, UpdatesRoundedAway),
+    *(ScheduleOverrun, FrozenLayerDrifts, WeightsChangedOutside),
     *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
     *(AttentionCollapse, ActivationGrowth, RouterCollapse),
     *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),

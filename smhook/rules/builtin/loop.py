@@ -1,6 +1,6 @@
 """Mistakes in the training loop, from the facts that adapters note."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +37,8 @@ class ParametersProbe(FedProbe):
     `spare` ones only make one of a module's several results, which the loss leaves aside.
     `experts` are the layers that list a mixture's experts, and `idle` are the parameters of those
     that have had no token. Those are router_collapse's to judge.
+    `replaced` ones are other tensors than at the last call, and `stale` counts those that an
+    optimizer holds and no model has. `unregistered` ones get gradients, and are listed nowhere.
     """
 
     def __init__(self) -> None:
@@ -55,11 +57,15 @@ class ParametersProbe(FedProbe):
         spare: Iterable[str] = (),
         experts: Iterable[str] = (),
         idle: Iterable[str] = (),
+        replaced: Collection[str] = (),
+        stale: int = 0,
+        unregistered: Iterable[str] = (),
     ) -> None:
+        self._optimized.difference_update(replaced)
         self._optimized.update(optimized)
         self._reached.update(with_gradient)
         trainable, excused = list(trainable), self._reached.union(idle)
-        state = {
+        state: dict[str, Any] = {
             "frozen": list(frozen),
             "outside_optimizer": [name for name in trainable if name not in self._optimized],
             "without_gradient": [name for name in trainable if name not in excused],
@@ -68,6 +74,10 @@ class ParametersProbe(FedProbe):
             state["spare"] = spare
         if experts := list(experts):
             state["experts"] = experts
+        if stale and state["outside_optimizer"]:
+            state["stale"] = stale
+        if unregistered := list(unregistered):
+            state["unregistered"] = unregistered
         self.note_change(step, names.PARAMETERS, **state)
 
 
@@ -107,9 +117,12 @@ class ParameterNotUpdated(PersistentRule):
         self._spare: set[str] = set()
         self._suspects: list[str] | None = None
         self._changed: set[str] = set()
+        self._state: Mapping[str, Any] = {}
 
     def suspects(self, step: Step) -> dict[str, float] | None:
+        earlier = self._suspects or ()
         for state in noted(step, names.PARAMETERS):
+            self._state = state
             self._outside = set(state["outside_optimizer"])
             self._spare = set(state.get("spare", ())) - self._outside
             # With neither an optimizer nor a gradient, it is a teacher or a fixed backbone.
@@ -119,8 +132,10 @@ class ParameterNotUpdated(PersistentRule):
         if self._suspects is None:
             return None
         # A sharded optimizer works on copies, and an average is set by hand.
-        self._changed.update(filter(self.context.may_have_changed, self._suspects))
+        # One that was replaced since the last look has changed for that reason.
+        self._changed.update(filter(self.context.may_have_changed, earlier))
         still = [name for name in self._suspects if name not in self._changed]
+        still += self._state.get("unregistered", ())
         faults = [name for name in still if name not in self._spare]
         if step.scalars.get(names.UPDATE_SKIPPED):
             return None
@@ -128,8 +143,14 @@ class ParameterNotUpdated(PersistentRule):
 
     def describe(self, streak: Streak) -> Finding:
         name, others = streak.name, int(streak.first_value) - 1
-        if name in self._outside:
+        if name in self._state.get("unregistered", ()):
+            fault = "gets gradients, but is not registered: no optimizer or checkpoint has it"
+            advice = "Make layers in __init__, and keep them in nn.ModuleList or nn.ModuleDict. "
+            advice += "Assign an nn.Parameter itself, and not a result of it such as .to(device)."
+        elif name in self._outside:
             fault = "gets gradients, but no optimizer holds it"
+            if stale := self._state.get("stale"):
+                fault += f". It holds {stale} tensors that the model no longer uses instead"
             advice = self.context.worded(
                 "Make the optimizer after the model is complete, from all its parameters.",
                 tensorflow="Give the optimizer the gradients of all trainable variables.",

@@ -1,5 +1,6 @@
-"""The narrow range of float16."""
+"""The narrow range of float16, and the wide spacing of 16-bit weights."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ import numpy as np
 
 from smhook.capture.looks import WATCHFUL
 from smhook.rules.builtin.gradients import gradients_of_matrices
-from smhook.rules.context import is_training
+from smhook.rules.context import is_training, noted
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Share
+from smhook.rules.persistent import PersistentRule, Streak
 from smhook.rules.rule import Rule
 from smhook.rules.table import Table
 from smhook.values import names
@@ -22,6 +24,8 @@ _SMALLEST = 6e-8
 _WINDOW = 40
 _UNDERFLOW_LOOKS = 4
 _LOW_SCALE = 4.0
+#: The gap between neighbouring values at 1.
+_SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -128,3 +132,65 @@ class HalfPrecisionRange(Rule):
                 "Use a loss scaler or a larger scale, or use bfloat16.",
                 tensor=table.names[row],
             )
+
+
+@dataclass(kw_only=True, eq=False)
+class UpdatesRoundedAway(PersistentRule):
+    """Weights are kept in 16 bits, where an update is too small to reach the next value."""
+
+    threshold: Share = 0.9
+
+    needs = "`health` on three updates of 16-bit weights by PyTorch's or Keras's own optimizers"
+    explains = ("unchanged_tensor", "weight_update_ratio", "loss_not_decreasing", "confusion")
+    looks = 9
+
+    def start(self) -> None:
+        super().start()
+        self._is_plain, self._count = False, 0
+        self._moved: set[str] = set()
+        self._kinds: dict[str, tuple[str, float]] = {}
+
+    def suspects(self, step: Step) -> dict[str, float] | None:
+        for optimizer in noted(step, names.OPTIMIZER):
+            self._is_plain = optimizer["is_plain"] and not self.skip_reason
+            if not optimizer["is_plain"]:
+                self.skip_reason = f"{optimizer['type']} may keep what rounding leaves over"
+        context, table = self.context, self.context.table(step)
+        rows = table.layout.coarse_parameters
+        if not (len(rows) and self._is_plain) or step.scalars.get(names.UPDATE_SKIPPED):
+            return None
+        rates = [x for name, x in step.scalars.items() if name.startswith(names.LEARNING_RATE)]
+        if 0 in rates or context.is_warming_up or context.learning_rate < 0.1 * context.peak_rate:
+            return None
+        # Rows of an embedding that the batch did not use have no update to lose.
+        unused = table.zeros[table.layout.gradient_of[rows]]
+        still = table.zeros[table.layout.update_of[rows]]
+        shares = np.where(
+            unused < table.size[rows], (still - unused) / (table.size[rows] - unused), np.nan
+        )
+        if np.isnan(shares).all():
+            return None
+        self._moved.update(table.where(rows, shares < 0.5, shares))
+        lost = table.where(rows, shares >= self.threshold, shares)
+        for name, size in table.where(rows, shares >= self.threshold, table.abs_mean[rows]).items():
+            self._kinds[name] = (step.specs[name].dtype, size)
+        self._count = len(lost.keys() - self._moved)
+        return {name: share for name, share in lost.items() if name not in self._moved}
+
+    def describe(self, streak: Streak) -> Finding:
+        dtype, size = self._kinds[streak.name]
+        gap = math.ldexp(_SPACING[dtype], math.frexp(size)[1] - 1)
+        others = self._count - 1
+        return self.finding_on(
+            streak,
+            f"{streak.name} has gradients, but an update leaves {streak.value:.0%} of it as it "
+            f"was. It is kept in {dtype}, whose values near {size:.2g} are {gap:.1g} apart, and "
+            f"the rate is {streak.rate:.2g}."
+            + f" {others} more parameters lose their updates too."
+            * (others > 0),
+            self.context.worded(
+                "Keep the weights in float32, and compute in 16 bits.",
+                torch="Keep the weights in float32, and compute under torch.autocast.",
+                tensorflow=f'Use the policy "mixed_{dtype}", which keeps weights in float32.',
+            ),
+        )

@@ -1,8 +1,8 @@
-"""Steps that are too long or too short for the weights."""
+"""Steps that are too long or too short for the weights, and schedules that end too soon."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from smhook.rules.context import is_training, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count
 from smhook.rules.persistent import LONG_ENOUGH, PersistentRule, Streak
+from smhook.rules.rule import NetworkRule
 from smhook.rules.table import Layout, Table
 from smhook.values import names
 from smhook.values.statistics import Array
@@ -129,24 +130,77 @@ class WeightUpdateRatio(PersistentRule):
 
     def conclude(self) -> Iterator[Finding]:
         yield from super().conclude()
-        if self._slow is not None and self._slow.looks >= 3 and not self._has_moved:
-            yield from self._too_slow(self._slow)
+        if (slow := self._slow) is not None and slow.looks >= 3:
+            is_spent = not self.context.learning_rate and 3 * slow.steps >= slow.began.mode_step
+            if not self._has_moved or (is_spent and slow.steps >= LONG_ENOUGH):
+                yield from self._too_slow(slow)
         if self.has_data and not self._has_moved:
             self.skip_reason = "the weights hardly move, as in warm-up or in a trained model"
 
     def _too_slow(self, slow: Streak) -> Iterator[Finding]:
         context = self.context
         is_converged = context.has_learnt and not context.level > 0.25 * context.first_loss
+        # A rate that follows a plateau takes many epochs to collapse, and never reaches 0.
+        is_converged &= context.learning_rate != 0 and slow.began.mode_step > 2 * LONG_ENOUGH
         if slow.is_reported or is_converged or (context.looks_trained and not self._has_moved):
             return
         slow.is_reported = True
         schedule = f"Check the schedule: the rate fell from {context.peak_rate:.2g} to "
-        schedule += f"{slow.rate:.2g}. Is it stepped on every batch where it expects epochs?"
+        schedule += f"{slow.rate:.2g}. Is it stepped on every batch where it expects epochs, "
+        schedule += "or made for fewer steps than the training has?"
         yield self.finding_on(
             slow,
             f"The weights hardly move: the largest update, that of {slow.name}, is "
             f"{slow.first_value:.1g} of their size; 0.001 is usual.",
             schedule if self._has_moved else f"Raise the learning rate{_rate(slow)}.",
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class ScheduleOverrun(NetworkRule):
+    """A cosine schedule is stepped past its end, so the rate climbs back the way it came.
+
+    A schedule that is meant to cycle jumps back, or climbs in a straight line.
+    """
+
+    needs = "`health`, and a learning rate that has changed four times"
+    explains = ("loss_spike", "weight_update_ratio", "loss_not_decreasing", "overtraining")
+
+    def start(self) -> None:
+        self._end: tuple[Step, float] | None = None
+        self._latest: Step | None = None
+
+    def observe(self, step: Step) -> Finding | None:
+        if is_training(step):
+            self._latest = step
+        return self.conclude()
+
+    def conclude(self) -> Finding | None:
+        context, latest = self.context, self._latest
+        if latest is None or len(context.rates) < 5:
+            return None
+        self.has_data, self._latest = True, place_of(latest)
+        steps, rates = np.array(context.rates).T
+        if self._end is None:
+            low = rates[2:-2]
+            a, b, c, d = (rates[x : len(rates) - 4 + x] - low for x in (0, 1, 3, 4))
+            is_mirrored = (abs(b - c) < 0.05 * c) & (abs(a - d) < 0.05 * d)
+            for at in np.flatnonzero(is_mirrored & (d > 2.5 * c) & (d < 4.2 * c))[:1] + 2:
+                shift = int(steps[at]) - latest.mode_step
+                place = {"mode_step": int(steps[at]), "global_step": latest.global_step + shift}
+                self._end = (replace(self._latest, **place), float(rates[at]))  # type: ignore[arg-type]
+        if self._end is None:
+            return None
+        end, lowest = self._end
+        highest = rates[steps >= end.mode_step].max()
+        if highest - lowest < 0.25 * (context.peak_rate - lowest):
+            return None
+        return self.finding(
+            end,
+            f"The cosine schedule ends at this step, with a rate of {lowest:.2g}, but training "
+            f"goes on. The rate climbs back the way it came, to {highest:.2g} so far.",
+            "Give the schedule the training's whole length, in the unit in which it is stepped: "
+            "batches or epochs. For cycles, use one with restarts.",
         )
 
 

@@ -26,6 +26,9 @@ LABEL_SIZE = "probe/batch/label_size"
 BATCH_ROWS = "probe/batch/rows"
 BATCHES = "probe/batch/batches"
 STALE_GRADIENTS = "probe/stale_gradients"
+DISCARDED = "probe/discarded_passes"
+CLIPPING_USED = "probe/clipping_used"
+DRIFT = "probe/drift/"
 RIVALS = "probe/rivals"
 CLASS_COUNT = "probe/classes"
 CONSTANT_OUTPUT = "probe/constant_output"
@@ -38,6 +41,11 @@ TREE_ROWS = "probe/trees/rows"
 # Kinds of note.
 CLASSES = "classes"
 PARAMETERS = "parameters"
+DISCARDS = "discards"
+CLIPPING = "clipping"
+OPTIMIZER = "optimizer"
+FROZEN_NORMS = "frozen_norms"
+OVERWRITTEN = "overwritten"
 LAYER_MODES = "layer_modes"
 SQUASHED_LOGITS = "squashed_logits"
 BROADCAST = "broadcast"
@@ -52,6 +60,7 @@ SPIKE = "spike"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
     | {BROADCAST, CLASS_AXIS, TOKENS, OUTPUT}
+    | {DISCARDS, CLIPPING, OPTIMIZER, FROZEN_NORMS, OVERWRITTEN}
     | {SPIKE, MOVING_LOSS}
 )
 FINDING = "finding"

@@ -15,6 +15,7 @@ from smhook.rules.builtin.attention import show_attention
 from smhook.rules.builtin.loop import LayerMode
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
+from smhook.rules.builtin.validation_probe import Sheet, ValidationProbe
 from smhook.rules.confusion import MOST_CLASSES
 from smhook.rules.probe import on_host
 from smhook.values import names
@@ -31,6 +32,7 @@ __all__ = [
     "Motion",
     "Origin",
     "Probes",
+    "Sheet",
     "SpikeProbe",
     "carrying_rows",
     "sample_batch",
@@ -56,6 +58,7 @@ class Probes(Listener):
     def attempt_began(self) -> None:
         self.activation = activations.ActivationProbe()
         self.batch = inputs.BatchProbe()
+        self.validation = ValidationProbe()
         self.classes = classes.ClassesProbe()
         self.parameters = loop.ParametersProbe()
         self.layer_modes = loop.LayerModesProbe()
@@ -75,17 +78,20 @@ class Probes(Listener):
         step.scalar(self._declare(names.SHORT_BATCH, Kind.SIGNAL), share)
 
     def labels(self, step: OpenStep, labels: Any) -> None:
-        """What a training step's loss was given as the truth, for `diff` to compare."""
+        """What a step's loss was given as the truth. `diff` compares those of training."""
 
         def note(sample: Array) -> None:
             values = sample.astype(np.float64)
+            self.validation.labels(step, values)
+            if step.mode is not Mode.TRAIN:
+                return
             if (values == values.round()).all():
                 step.probe(names.LABELS, zlib.crc32(values.tobytes()))
             else:  # a network may have made them, and then they differ by its rounding
                 step.probe(names.LABEL_SIZE, np.abs(values).mean())
 
         shape = tuple(labels.shape)
-        if step.mode is Mode.TRAIN and shape and 0 not in shape:
+        if step.mode in (Mode.TRAIN, Mode.EVAL) and shape and 0 not in shape:
             is_narrow = math.prod(shape[1:]) <= MOST_CLASSES
             on_host(step, [(sample_rows if is_narrow else sample_batch)(labels)], note)
 

@@ -10,6 +10,7 @@ from lightgbm.callback import CallbackEnv, EarlyStopException
 from smhook.adapter import Function, Patches, hook_getter
 from smhook.adapter.boosting import BoostingHook
 from smhook_lgb.ensemble import Ensemble, read_data, scores_of
+from smhook_lgb.sheets import running_train, sheets_of
 
 
 class Hook(BoostingHook):
@@ -24,6 +25,13 @@ class Hook(BoostingHook):
     order = property(lambda hook: -math.inf)
     _model: Ensemble | None = None
     _stop: tuple[int, Any] | None
+
+    @property
+    def before_iteration(self) -> bool:
+        """`train` asks this of each callback just before it bins its sets and frees their rows."""
+        if call := running_train():
+            self._sample(lambda: sheets_of(call))
+        return False
 
     def __call__(self, env: CallbackEnv) -> None:
         if env.iteration == env.begin_iteration:

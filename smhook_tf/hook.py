@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import pkgutil
 import re
@@ -272,6 +273,10 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Logs = None) -> None:
         """smdebug scripts call `set_mode(TRAIN)` before `fit`; its validation is still EVAL."""
+        frames = (frame for frame, _ in walk_stack(sys._getframe()))
+        inside = itertools.takewhile(lambda frame: frame is not self._fit_frame, frames)
+        is_a_callbacks = any(re.match("on_(epoch|train)_", x.f_code.co_name) for x in inside)
+        self._recording.health.is_validating = self._is_fitting and not is_a_callbacks
         if self._is_fitting and self.recorder.fixed_mode is Mode.TRAIN:
             self._mode_set_aside, self.recorder.fixed_mode = Mode.TRAIN, None
 
@@ -300,6 +305,7 @@ class KerasHook(TensorFlowHook, keras.callbacks.Callback):
     def on_test_end(self, logs: Logs = None) -> None:
         """When Keras returns to the user, what it ran can be read."""
         self._calls.restore()
+        self._recording.health.is_validating = False
         if self._mode_set_aside is not None:
             self.recorder.fixed_mode, self._mode_set_aside = self._mode_set_aside, None
         if not self._is_fitting:

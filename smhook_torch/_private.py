@@ -98,6 +98,10 @@ NAMES = PrivateNames(
             "batches_asked": f".{ASKED}",
             "is_in_order": "._in_order",
         },
+        "Comparing a loader's epochs": {
+            "dataset_of": "._dataset",
+            "index_sampler": "._index_sampler",
+        },
         "Messages between ranks": {
             "group_store": ("torch.distributed.distributed_c10d:_get_default_store", None),
         },

@@ -15,6 +15,7 @@ from smhook.adapter import (
     Function,
     HookFactory,
     Patch,
+    Patches,
     live_instances,
     open_hooks,
 )
@@ -23,6 +24,7 @@ from smhook_torch.hook import Hook
 from smhook_torch.models.compiler import untraced
 from smhook_torch.models.model import Model
 from smhook_torch.models.taps import Tap, is_not_a_real_pass
+from smhook_torch.probes.draws import watch_workers
 from smhook_torch.profiling.loaders import watch_early
 from smhook_torch.steps import patches
 from smhook_torch.steps.optimizers import held_by, parameters_of
@@ -56,6 +58,8 @@ class _Finder(patches.Watcher):
         self._patch = Patch(nn.Module, "__call__", self._wrap_call)
         self._start_watching()
         self._stop_watching_loaders = watch_early()
+        self._early = Patches(end_at_fork=True)
+        watch_workers(self._early)  # the first epoch's start before there is a hook
         patches.attach(self)
 
     def _start_watching(self) -> None:
@@ -70,6 +74,7 @@ class _Finder(patches.Watcher):
         self._stop_watching()
         patches.detach(self)
         self._stop_watching_loaders()
+        self._early.undo()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         if not held_by(optimizer) <= _registered():

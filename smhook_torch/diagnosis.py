@@ -49,7 +49,7 @@ class Diagnosis(Listener):
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations), Feedback(job, probes, survey)
-        loop = Loop(job, probes, survey)
+        loop = Loop(job, probes, survey, self._spikes.epochs)
         self._groups: tuple[list[Observer], ...] = (
             [self._spikes, self._incidents, self.last_step, survey, short],
             [Transformers(job, probes), activations, *losses, loop, self._replicas],

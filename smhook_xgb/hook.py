@@ -10,6 +10,7 @@ from smhook.adapter import Worker, hook_getter
 from smhook.adapter.boosting import BoostingHook, Score, sleeping_copy
 from smhook_xgb.ensemble import Ensemble
 from smhook_xgb.given import read_data
+from smhook_xgb.sheets import given_sheets
 
 #: Every round's score, by eval set and metric. In `cv` a score is a mean and a deviation.
 EvalsLog = Mapping[str, Mapping[str, Sequence[Any]]]
@@ -25,6 +26,7 @@ class Hook(BoostingHook, TrainingCallback):
     _read_data = staticmethod(read_data)
 
     def before_training(self, model: Any) -> Any:
+        self._sample(given_sheets)
         self._begin_fit(lambda: Ensemble(model))
         self._evals_log: EvalsLog = {}
         return model

@@ -101,6 +101,8 @@ class Context:
         #: The examples in a batch, at the last look.
         self.batch_rows = math.inf
         self._batches_in_epoch = math.nan
+        #: The most steps that have come between two of training, and those since the last.
+        self.longest_validation = self.steps_since_training = 0
         #: The cross-entropy of guessing, if the loss is known to be a cross-entropy.
         self.chance = math.nan
         #: Why the loss is no measure of progress, if it is none. Rules about it are then skipped.
@@ -123,7 +125,7 @@ class Context:
         self._plain_curves: tuple[str | None, str | None] = (None, None)
         self.saw_trees = False
         self._outcomes = np.zeros(3)
-        self._trained = 0
+        self._trained = self._untrained = self._last_trained = 0
         self._latest_loss = math.nan
         self._output_variance = math.nan
         self._accuracy_is_high = False
@@ -150,10 +152,16 @@ class Context:
             own, validation = None, own if is_measured or is_logged else validation
         if validation is not None and math.isfinite(value := per_example(step, validation)):
             self.validation_loss, self.validation_name = value, validation
+        untrained = step.global_step - step.mode_step - self._untrained
         if step.mode not in _TRAINING:
+            self.steps_since_training = step.global_step - self._last_trained
             return
         if not self._trained:
             self.resumed = step.mode_step > 0
+        elif untrained > self.longest_validation:
+            self.longest_validation = untrained
+        self._untrained += untrained
+        self._last_trained, self.steps_since_training = step.global_step, 0
         self._trained += 1
         if own is not None and math.isfinite(value := per_example(step, own)):
             self.training_loss, self.training_name = value, own

@@ -43,9 +43,13 @@ IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
 MOVING_LOSS = "moving_loss"
 SPIKE = "spike"
+VALIDATION = "validation"
+VALIDATION_SETS = "validation_sets"
+REPEATS = "repeats"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
     | {SPIKE, MOVING_LOSS}
+    | {VALIDATION, VALIDATION_SETS, REPEATS}
 )
 FINDING = "finding"
 MEMORY = "memory"

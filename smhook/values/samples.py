@@ -35,6 +35,13 @@ def sample_batch(batch: Any) -> Any:
     return batch[(_spread(shape[0], 16), *(_spread(size, most) for size in shape[1:]))]
 
 
+def sample_examples(batch: Any) -> Any:
+    """Enough values of many examples to tell each from all others."""
+    shape = tuple(batch.shape)
+    most = _each(_UNITS, shape[1:])
+    return batch[(_spread(shape[0], _ROWS), *(_spread(size, most) for size in shape[1:]))]
+
+
 def sample_rows(rows: Any) -> Any:
     """The same examples of labels and of predictions."""
     return rows[_spread(rows.shape[0], _ROWS)]

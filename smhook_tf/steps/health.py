@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from smhook.adapter import Entry, Kind, OpenStep
+from smhook.adapter import Entry, Kind, Mode, OpenStep, users_line
 from smhook.probes import ACTIVATIONS, LayerMode, Probes
 from smhook_tf import _private
 from smhook_tf.framework import tf
@@ -24,6 +24,9 @@ class Health:
         self._names = names
         #: The losses that gradients were taken of, and the global step that took them.
         self._losses: tuple[int, list[bytes]] = (-1, [])
+        self._examples = 0
+        #: Whether `fit` is evaluating the data that it was given for validation.
+        self.is_validating = False
 
     def rivals(self, step: OpenStep) -> None:
         """Several optimizers were applied, which is no rivalry if they served the same loss."""
@@ -35,6 +38,12 @@ class Health:
         arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and len(x.shape)]
         if arrays:
             self._probes.batch(step, arrays, arrays[0].shape[0], batches)
+            rows = arrays[0].shape[0]
+            if step.mode is Mode.TRAIN and batches:
+                self._examples = max(self._examples, batches * rows)
+            if inputs := [x for x in arrays if x.shape[0] == rows and 0 not in x.shape]:
+                known = {"examples": self._examples, "is_declared": self.is_validating}
+                self._probes.validation(step, inputs, None, users_line, **known)
 
     def look_at(
         self, step: OpenStep, named: Sequence[tuple[Entry | None, SeenTensor]], with_batch: bool

@@ -6,6 +6,7 @@ A trainer may read ahead of the model, so a batch is recognised by its values, n
 import numbers
 from collections import UserDict, deque
 from collections.abc import Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from smhook.adapter import Function, Patch, Patches, Recorder
 from smhook_torch import _private
 from smhook_torch.models.compiler import uncompiled, untraced
+from smhook_torch.probes.draws import watch_workers
+from smhook_torch.probes.epochs import Epochs
 
 _MOST_BATCHES, _READ_AHEAD = 64, 3
 #: What is kept of a batch: so many tensors, of up to this size.
@@ -52,15 +55,18 @@ class LoadedBatches:
         self._given: deque[tuple[int, int, Any]] = deque(maxlen=2 * _MOST_BATCHES)
         #: Those that may be yet to train on, each with as much of it as is small.
         self._witnesses: deque[tuple[tuple[int, int, Any], Any]] = deque()
-        self._meet = untraced(self._meet_iterator)
+        self._meet, self._watch = untraced(self._meet_iterator), untraced(self._watch_epoch)
+        self.epochs = Epochs(recorder)
 
     def expect(self, batches: int) -> None:
         """So many make a step. A worker's tensor holds a file descriptor, so no more are kept."""
         self._witnesses = deque(self._witnesses, min(batches, _MOST_BATCHES) + _READ_AHEAD)
+        self.epochs.batches_in_a_step = batches
         if not self._is_on:
             self._is_on, kind = True, _private.LoaderIterator
             self._patches.replace(kind, _private.next_index.__name__, _wrap_ask)
             self._patches.replace(kind, "__next__", self._wrap_next)
+            watch_workers(self._patches)
 
     def stop(self) -> None:
         self._is_on = False
@@ -97,12 +103,16 @@ class LoadedBatches:
                 position = state[_private.GIVEN] - 1
                 self._given.append(given := (id(iterator), position, trail[0].pop(position, None)))
                 self._witnesses.append((given, batch if trail[1] else small_parts(batch)))
+                if position < trail[2]:
+                    trail[2] = self._watch(iterator, Loaded(*given), batch)
             return batch
 
         return uncompiled(give)
 
     def _meet_iterator(self, iterator: Any, batch: Any) -> Any:
-        """Its trail: the indices asked for, by position; and whether its batches are small."""
+        """Its trail: the indices asked for, by position; whether its batches are small; and the
+        position up to which `epochs` is shown them.
+        """
         state = vars(iterator)
         try:
             is_told = not _private.loader_workers(iterator) or (
@@ -111,12 +121,20 @@ class LoadedBatches:
             parts = _parts_of(batch)
             is_small = len(parts) <= _MOST_PARTS and all(map(_is_small, parts))
             if _private.GIVEN in state:
-                state[_TRAIL] = (state.setdefault(_ASKED, {}) if is_told else {}, is_small)
+                state[_TRAIL] = [state.setdefault(_ASKED, {}) if is_told else {}, is_small, inf]
             if not is_told:
                 state[_ASKED] = None
         except Exception as error:
             self._recorder.failed_in_background("following a loader", error)
         return state.get(_TRAIL)
+
+    def _watch_epoch(self, iterator: Any, given: Loaded, batch: Any) -> int:
+        try:
+            parts = _parts_of(batch)[:_MOST_PARTS]
+            return self.epochs.saw(iterator, given.position, given.indices(), parts)
+        except Exception as error:
+            self._recorder.failed_in_background("following a loader", error)
+            return 0
 
 
 def _wrap_ask(original: Function, patch: Patch) -> Function:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from smhook.adapter import Array, Loaders, Mode, OpenStep
+from smhook.adapter import Array, Loaders, Mode, OpenStep, users_line
 from smhook.probes import LayerMode, Probes
 from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model, Variable
+from smhook_torch.probes.epochs import Epochs
 from smhook_torch.probes.experts import ListedExperts
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
@@ -28,7 +29,8 @@ _Leftovers = list[list[Tensor]]
 
 
 class Loop(Observer):
-    def __init__(self, job: Job, probes: Probes, survey: Survey) -> None:
+    def __init__(self, job: Job, probes: Probes, survey: Survey, epochs: Epochs) -> None:
+        self._epochs = epochs
         self._job, self._variables = job, job.variables
         self._probes = probes
         self._survey = survey
@@ -41,7 +43,7 @@ class Loop(Observer):
 
     def _reset(self) -> None:
         self._is_used = False
-        self._has_batch = False
+        self._has_batch = self._has_examples = False
         #: For each backward pass, the parameters that it reaches and the optimizers stepped before.
         self._passes: list[tuple[set[int], set[Optimizer]]] = []
         self._updated: set[Optimizer] = set()
@@ -64,8 +66,15 @@ class Loop(Observer):
                 modes[layer] = mode
         if is_learning:
             self._learners.add(call.model)
-            if not self._has_batch:
-                self._show_batch(step, call)
+        if not self._has_batch and (is_learning or step.mode is Mode.EVAL):
+            self._show_batch(step, call, is_learning)
+
+    def evaluated(self, scores: Tensor, labels: Tensor, is_of_classes: bool) -> None:
+        if (step := self._due_step()) is not None and {type(scores), type(labels)} <= set(PLAIN):
+            self._probes.labels(step, labels.detach())
+            # Training's are counted only where they are a classifier's, and not tokens.
+            if is_of_classes and self._probes.classes.has_training:
+                self._probes.classes(step, labels.detach(), scores.detach())
 
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         if self._due_step() is None:
@@ -122,18 +131,29 @@ class Loop(Observer):
             return [each.tensor for each in self._variables.parameters]
         return parameters_of(optimizer)
 
-    def _show_batch(self, step: OpenStep, call: Call) -> None:
+    def _show_batch(self, step: OpenStep, call: Call, is_learning: bool) -> None:
         inputs = [
             each
             for each in tensors_in((call.args, call.kwargs)).values()
             if type(each) in PLAIN and each.layout is torch.strided and not each.is_nested
             if each.dim() and each.numel()
         ]
-        if inputs:
+        if not inputs:
+            return
+        rows, plain = len(inputs[0]), [each.detach() for each in inputs]
+        if is_learning:
             self._has_batch = True
             batches = inputs[0].untyped_storage().nbytes() / inputs[0].nbytes
             known, count = batches if batches >= 2 else None, self._loaders.counter_for(inputs[0])
-            self._probes.batch(step, [x.detach() for x in inputs], len(inputs[0]), known, count)
+            self._probes.batch(step, plain, rows, known, count)
+        # Beside a list of edges, the rows are a graph's nodes, which validation may well share.
+        is_graph = any(len(x) != rows and x.dtype is torch.int64 and x.dim() > 1 for x in inputs)
+        if not (is_graph or (self._has_examples and not is_learning)):
+            self._has_examples = True
+            facts = self._epochs.known() if step.mode is Mode.EVAL else {}
+            plain = [x for x in plain if len(x) == rows and not x.is_complex()]
+            model = id(call.module)
+            self._probes.validation(step, plain, model, users_line, may_learn=is_learning, **facts)
 
     def _reached_from(self, roots: Sequence[Tensor]) -> set[int]:
         """An optimizer whose parameters are all frozen counts: a GAN may rest each half so."""

@@ -38,6 +38,7 @@ class Spikes(Observer):
         self._short = short
         self.probe = SpikeProbe(job.recorder, lambda each: (each.name, each.layer.name))
         self._loaded, self._kept = LoadedBatches(job.recorder), KeptSpikes(job.recorder, tape)
+        self.epochs = self._loaded.epochs
         #: The step's backward passes so far, and those of the step before.
         self._count = self._usual_count = 0
         self._passes: list[_Pass] = []

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, is_grad_enabled
 
-from smhook.adapter import OpenStep
+from smhook.adapter import Mode, OpenStep
 from smhook_torch.losses import formula
 from smhook_torch.losses.formula import Formula
 from smhook_torch.losses.functions import CROSS_ENTROPY, LossFunction
@@ -69,6 +69,10 @@ class Criteria:
     ) -> None:
         if self._job.is_suspended or is_not_a_real_pass() or not _is_readable(result):
             return
+        if (step := self._recorder.step) and step.plan.health_due and step.mode is Mode.EVAL:
+            pair = [*args, *(kwargs[x] for x in ("input", "target") if x in kwargs)][:2]
+            if len(pair) == 2:
+                self._job.observers.tell("evaluated", *pair, CROSS_ENTROPY in function.name)
         if not (self._learns_from(result) or self._needs_a_loss):
             return
         mean = function.mean_of(args, kwargs, result)

@@ -49,6 +49,9 @@ class Observer:
     def forward_ended(self, call: Call, output: Any) -> None:
         """Not called if the forward pass raised."""
 
+    def evaluated(self, scores: Tensor, labels: Tensor, is_of_classes: bool) -> None:
+        """What a loss function compared in a step of evaluation, when `health` is due."""
+
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         """`roots` still have their graph."""
 

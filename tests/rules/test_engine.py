@@ -19,6 +19,7 @@ from tests.rules.helpers import EVAL, TRAIN, Run, falling, saving, skipped
 
 NAMES = """exploding_tensor vanishing_gradient dead_relu saturated_activation weight_update_ratio
 poor_weight_initialization all_zero unchanged_tensor tensor_variance loss_not_decreasing overfit
+validation_leak data_shift
 overtraining class_imbalance confusion check_input_images nlp_sequence_ratio similar_across_runs
 stalled_training_rule feature_importance_overweight tree_depth parameter_not_updated
 missing_zero_grad double_softmax wrong_mode repeated_batch loss_spike half_precision_range

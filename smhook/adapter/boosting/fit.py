@@ -7,10 +7,12 @@ from typing import Any
 from smhook.adapter.boosting.collectors import COLLECTORS, Collector, Inputs
 from smhook.adapter.boosting.model import BoostedModel, Score
 from smhook.adapter.boosting.passing import Passing
+from smhook.adapter.boosting.sheets import Sheets
 from smhook.capture.catalog import HEALTH, Entry
 from smhook.capture.open_step import OpenStep
 from smhook.capture.plan import Plan, Scope
 from smhook.capture.recorder import Recorder
+from smhook.job.stacks import users_line
 from smhook.job.training import Trainee
 from smhook.model.mode import Mode
 from smhook.probes import Probes
@@ -35,6 +37,7 @@ class Fit(Trainee):
         self._model, self._inputs = model, inputs
         self._collectors = [collector(model, inputs) for collector in COLLECTORS]
         self.passing = Passing(recorder, self._by_name)
+        self.sheets: Sheets | None = None
         #: Those that took the usual way.
         self._rounds = 0
         self._metrics: dict[tuple[str, str], str] = {}
@@ -59,6 +62,7 @@ class Fit(Trainee):
         try:
             if self._rounds == 1:
                 self._model.inspect()
+                self._compare_sets(step)
             for name, number in self._by_name(scores).items():
                 step.scalar(recorder.catalog.entries[name], number)
             self._store(self._collectors_now(step), step)
@@ -80,6 +84,12 @@ class Fit(Trainee):
             recorder.look_back(functools.partial(self._store, owed), in_any_case=True)
         else:
             recorder.look_back(lambda step: self._store(self._collectors_due(step.plan), step))
+
+    def _compare_sets(self, step: OpenStep) -> None:
+        (training, held), self.sheets = self.sheets or (None, {}), None
+        if training and (known := {name: x for name, x in held.items() if x}):
+            compare = self._recorder.guard("comparing the sets", self._probes.validation.sheets)
+            compare(step, training, known, self._model.is_classifier, line=users_line())
 
     @property
     def _rounds_held(self) -> int:

@@ -8,6 +8,7 @@ from smhook.adapter.boosting.collectors import COLLECTORS, Inputs
 from smhook.adapter.boosting.copies import CopyableHook
 from smhook.adapter.boosting.fit import Fit
 from smhook.adapter.boosting.model import BoostedModel, Data, Score
+from smhook.adapter.boosting.sheets import Sheets
 from smhook.adapter.entry import HookFactory
 from smhook.exceptions import ConfigError
 from smhook.hook import BaseHook
@@ -90,6 +91,11 @@ class BoostingHook(CopyableHook):
         """From what the user gave, or from an earlier `native`. Else TypeError or ValueError."""
         raise NotImplementedError
 
+    def _sample(self, read: Callable[[], Sheets | None]) -> None:
+        """Before `_begin_fit`: take some rows of the fit's sets, to compare in its first round."""
+        if self.recorder.settings.health:
+            self._sheets = self.recorder.guard("sampling the data", read)()
+
     # An adapter calls these two, and `_begin_round` and `_end_round` between them.
 
     def _begin_fit(self, make_model: Callable[[], BoostedModel]) -> None:
@@ -133,6 +139,7 @@ class BoostingHook(CopyableHook):
             self._resume = Resume(position=None if is_forced else start, is_evidence=first > 0)
         recorder.ensure_started()
         self._family.has_started = True
+        self._fit.sheets = vars(self).pop("_sheets", None)
 
     def _open_round(self) -> bool:
         """Before the round's work. True if training must stop instead."""

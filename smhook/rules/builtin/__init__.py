@@ -19,6 +19,7 @@ from smhook.rules.builtin.stalls import StalledTrainingRule
 from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTensor
 from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
 from smhook.rules.builtin.updates import WeightUpdateRatio
+from smhook.rules.builtin.validation import DataShift, ValidationLeak
 from smhook.rules.rule import Rule
 
 #: Of two findings made together that explain each other, the one that is first here leads.
@@ -28,6 +29,7 @@ RULES: tuple[type[Rule], ...] = (
     *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
     *(AttentionCollapse, ActivationGrowth, RouterCollapse),
     *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
+    *(ValidationLeak, DataShift),
     *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),
     *(TensorVariance, NlpSequenceRatio, SimilarAcrossRuns),
 )

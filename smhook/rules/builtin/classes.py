@@ -39,6 +39,7 @@ class ClassesProbe(FedProbe):
     def __init__(self) -> None:
         super().__init__()
         self._classes: dict[Mode, tuple[int, Array]] = {}
+        self.has_training = False
 
     def __call__(self, step: OpenStep, labels: Any, scores: Any) -> None:
         shapes = tuple(labels.shape), tuple(scores.shape)
@@ -49,6 +50,7 @@ class ClassesProbe(FedProbe):
             matrix = confusion_matrix(labels, scores)
             if matrix is None:
                 return
+            self.has_training |= step.mode is Mode.TRAIN
             batches, total = self._classes.pop(step.mode, (0, matrix * 0))
             total = total + matrix if total.shape == matrix.shape else matrix
             if self.is_turn(step.mode):

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from smhook.capture.looks import FIRST_LOOKS
 from smhook.capture.open_step import OpenStep
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode
-from smhook.rules.context import is_extra_look, is_training, place_of
+from smhook.rules.context import is_extra_look, is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
 from smhook.rules.persistent import LONG_ENOUGH
@@ -29,6 +29,7 @@ _RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
 _SAME_LOOKS = 5
 _MANY_BATCHES = 4  # with fewer, the batch may be the training split of an array
 _STUCK_AFTER = 3  # repeats
+_OWN_PART = "Give each loader worker its own seed and its own part of the data."
 
 
 class BatchProbe(FedProbe):
@@ -197,7 +198,7 @@ class NlpSequenceRatio(Rule):
 
 @dataclass(kw_only=True, eq=False)
 class RepeatedBatch(NetworkRule):
-    """The same batch comes step after step, or on several ranks at once."""
+    """The same data comes step after step, epoch after epoch, or from several ranks or workers."""
 
     needs = "`health` on five training steps"
     all_workers = True
@@ -216,6 +217,8 @@ class RepeatedBatch(NetworkRule):
         self._is_hasty = False
 
     def observe(self, step: Step) -> Finding | None:
+        for repeat in noted(step, names.REPEATS):
+            return self.finding(step, *_describe_repeat(repeat))
         fingerprint = step.scalars.get(names.FINGERPRINT)
         if fingerprint is None:
             return None
@@ -248,7 +251,7 @@ class RepeatedBatch(NetworkRule):
             return self.finding(
                 began,
                 f"Each batch comes {times} times in a row.",
-                "Give each loader worker its own seed and its own part of the data.",
+                _OWN_PART,
             )
         return None
 
@@ -308,3 +311,26 @@ class RepeatedBatch(NetworkRule):
             + self.context.worded("", torch=" with a DistributedSampler")
             + ", unless these ranks share one model between them.",
         )
+
+
+def _describe_repeat(facts: Mapping[str, Any]) -> tuple[str, str]:
+    loader = f"the loader at {facts['line']}" if facts["line"] else "the loader"
+    if facts["what"] == "order":
+        return (
+            f"The batches of steps {facts['first']} to {facts['again'] - 1} come in the same order "
+            f"from step {facts['again']}, though {loader} is to shuffle them with {facts['by']}."
+        ), (
+            "Call its set_epoch(epoch) before each epoch."
+            if facts["wants_epoch"]
+            else "Seed once, before training. Look for a seed that is set again in each epoch or "
+            "validation."
+        )
+    if facts["what"] == "workers":
+        return (
+            f"The {facts['workers']} workers of {loader} give the same data: of {facts['batches']} "
+            f"batches, {facts['twins']} equal the one before."
+        ), f"{_OWN_PART} An IterableDataset learns which worker it is from get_worker_info()."
+    return (
+        f"The workers of {loader} draw the same random numbers from {facts['generator']} "
+        f"{'as each other' if facts['in_one_epoch'] else 'in each epoch'}, so augmentation repeats."
+    ), "Seed it in worker_init_fn from torch.initial_seed(), which differs by worker and by epoch."

@@ -54,7 +54,7 @@ class Diagnosis(Listener):
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations, survey), Feedback(job, probes, survey)
         ends = Ends(job, probes, activations, survey)
-        loop = Loop(job, probes, survey)
+        loop = Loop(job, probes, survey, self._spikes.epochs)
         self._groups: tuple[list[Observer], ...] = (
             [self._spikes, self._incidents, self.last_step, survey, short],
             [Transformers(job, probes), activations, *losses, ends, loop, self._replicas],

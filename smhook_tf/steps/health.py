@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from smhook.adapter import Entry, Kind, Mode, OpenStep
+from smhook.adapter import Entry, Kind, Mode, OpenStep, users_line
 from smhook.probes import ACTIVATIONS, LayerMode, Probes, sample_matrix, some_matrices
 from smhook_tf import _private, optimizers
 from smhook_tf.framework import tf
@@ -32,6 +32,9 @@ class Health:
         self.newcomers: list[tuple[Any, Sequence[Any], float, bool]] = []
         #: The `line` and the `epoch` of a `fit` that has not made an update yet.
         self.new_fit: dict[str, Any] | None = None
+        self._examples = 0
+        #: Whether `fit` is evaluating the data that it was given for validation.
+        self.is_validating = False
 
     def rivals(self, step: OpenStep) -> None:
         """Several optimizers were applied, which is no rivalry if they served the same loss."""
@@ -44,6 +47,12 @@ class Health:
         if arrays:
             self._probes.batch(step, arrays, arrays[0].shape[0], batches)
             self._objective.batch(step, arrays)
+            rows = arrays[0].shape[0]
+            if step.mode is Mode.TRAIN and batches:
+                self._examples = max(self._examples, batches * rows)
+            if inputs := [x for x in arrays if x.shape[0] == rows and 0 not in x.shape]:
+                known = {"examples": self._examples, "is_declared": self.is_validating}
+                self._probes.validation(step, inputs, None, users_line, **known)
 
     def look_at(
         self, step: OpenStep, named: Sequence[tuple[Entry | None, SeenTensor]], with_batch: bool

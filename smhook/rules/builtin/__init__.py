@@ -29,6 +29,7 @@ from smhook.rules.builtin.tensors import AllZero, TensorVariance, UnchangedTenso
 from smhook.rules.builtin.tokens import LabelAlignment, PaddingInLoss
 from smhook.rules.builtin.trees import FeatureImportanceOverweight, TreeDepth
 from smhook.rules.builtin.updates import ScheduleOverrun, WeightUpdateRatio
+from smhook.rules.builtin.validation import DataShift, ValidationLeak
 from smhook.rules.rule import Rule
 
 #: Of two findings made together that explain each other, the one that is first here leads.
@@ -42,6 +43,7 @@ RULES: tuple[type[Rule], ...] = (
     *(AttentionCollapse, ActivationGrowth, RouterCollapse),
     ConstantOutput,
     *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
+    *(ValidationLeak, DataShift),
     *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),
     *(TensorVariance, NlpSequenceRatio, SimilarAcrossRuns),
 )

@@ -14,6 +14,7 @@ LOSS_OPTIONS = "_fn_kwargs"
 INNER_VARIABLE = "_value"
 BATCHES_SEEN = "_iterations"
 SCHEDULE = "_learning_rate"
+OPERATION_SEEDS = "_rng"
 #: Where the optimizers of `tf.compat.v1` keep their rate.
 V1_RATES = ("_learning_rate", "_lr")
 
@@ -43,6 +44,7 @@ NAMES = PrivateNames(
             "concat": ("keras.src.backend.tensorflow.trainer:concat", None),
             "reduce_per_replica": ("keras.src.backend.tensorflow.trainer:reduce_per_replica", None),
             "model_strategy": ("._distribute_strategy", True),
+            "eager_context": ("tensorflow.python.eager.context:context", object),
             "is_recording": ("._recording", False),
             "replica_id": ("._replica_id", 0),
             "xla_context": ("tensorflow:__internal__.get_enclosing_xla_context", object),

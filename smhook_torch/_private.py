@@ -95,6 +95,7 @@ NAMES = PrivateNames(
         },
         "Naming a batch's examples": {
             "next_index": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
+            "index_sampler": ("._index_sampler", None),
             "batches_asked": f".{ASKED}",
             "is_in_order": "._in_order",
         },

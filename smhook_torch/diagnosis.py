@@ -1,7 +1,9 @@
 """Connects each probe, and the search for a NaN, only on the steps that need it."""
 
 from smhook.adapter import FirstNaN, Listener, Mode, OpenStep, Step
+from smhook.adapter.audit import Audit
 from smhook.probes import Probes
+from smhook_torch.audit.calls import AuditedCalls
 from smhook_torch.probes.activations import Activations
 from smhook_torch.probes.feedback import Feedback
 from smhook_torch.probes.loop import Loop
@@ -20,6 +22,7 @@ class Diagnosis(Listener):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._probes, self._first_nan = Probes(job.recorder), FirstNaN(job.recorder)
+        self._audit = Audit(job.recorder)
         self._make_parts()
 
     def attempt_began(self) -> None:
@@ -54,6 +57,8 @@ class Diagnosis(Listener):
             [self._spikes, self._incidents, self.last_step, survey, short],
             [Transformers(job, probes), activations, *losses, loop, self._replicas],
         )
+        if job.recorder.settings.audit:
+            self._groups[1].append(AuditedCalls(job, self._audit))
         self._connected = (False, False)
 
     def _connect(self, on_every_step: bool, when_due: bool) -> None:

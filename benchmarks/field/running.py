@@ -54,7 +54,8 @@ class Bench:
     def gather(self, program: Program) -> Evidence:
         plain = self.plain(program)
         folder = self.out / program.name / "hooked"
-        hooked = self._launch(["smhook", "run", "--out-dir", "run", *program.arguments()], folder)
+        command = ["smhook", "run", "--audit", "--out-dir", "run", *program.arguments()]
+        hooked = self._launch(command, folder)
         reader = [self.environment / "bin/python", RECORDED, "run"]
         read = subprocess.run(reader, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
         (folder / "recorded.json").write_text(read.stdout or read.stderr)

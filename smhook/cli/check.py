@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -104,19 +104,21 @@ def _parameters(settings: list[str]) -> dict[str, dict[str, Any]]:
     return parameters
 
 
-def print_each(findings: Sequence[Finding]) -> None:
+def print_each(findings: Sequence[Finding], shown: Container[str] = ()) -> None:
+    """Of one whose message is among those `shown` already, only the consequences."""
     for finding in findings:
-        say(f"{finding.severity}: {finding.heading}", _STYLES[finding.severity])
-        say(f"  {finding.message}")
-        if finding.advice:
-            say(f"  Try: {finding.advice}")
+        is_new = finding.message not in shown
+        for number, line in enumerate(finding.lines if is_new else ()):
+            say(line, "" if number else _STYLES[finding.severity])
         by_rule: dict[str, list[Finding]] = {}
         for consequence in finding.consequences:
             by_rule.setdefault(consequence.rule, []).append(consequence)
         for first, *others in by_rule.values():
             more = f" (and {len(others)} more like it)" if others else ""
-            say(f"  With it: {first}{more}", "dim")
-        say()
+            if first.message not in shown:
+                say(f"  With {'it' if is_new else finding.rule}: {first}{more}", "dim")
+        if is_new:
+            say()
 
 
 def _print_verdict(result: Findings) -> None:

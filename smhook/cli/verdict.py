@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import os
+import re
 import shlex
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,13 +17,13 @@ from smhook.cli.check import print_each
 from smhook.cli.output import say
 from smhook.cluster.launchers import resolve_worker
 from smhook.cluster.process import this_launch
-from smhook.config import switches
+from smhook.config import switches, values
 from smhook.config.settings import Settings
 from smhook.config.sources import resolve_settings
 from smhook.exceptions import RunNotFound, SMHookError
 from smhook.hook import BaseHook
 from smhook.job.history import Resume
-from smhook.job.order import Order, take_reports
+from smhook.job.order import Order, read_reports
 from smhook.reader.journal import Ending
 from smhook.reader.trainings import of_launch
 from smhook.reader.trial import Trial, create_trial
@@ -31,6 +34,13 @@ from smhook.rules.failure import failure_of
 _NOTHING = "nothing could be judged"
 #: A verdict of fewer than this share of the rules says little.
 _FEW = 0.2
+_AUDITED = ("sample_mixing", "future_leak")
+_NUMBERS = {"two": 2, "three": 3, "four": 4, "five": 5}
+_STEPS = re.compile(rf"needs .*?(\d+|{'|'.join(_NUMBERS)}) (?:training |saved )?steps")
+_TOO_SHORT = re.compile(
+    r"too (few|little|noisy)|warm(ing )?-?up|\b(yet|still|epochs?)\b|validation|\d or more|"
+    r"readings|as the run ends|only just"
+)
 
 
 class Judged(NamedTuple):
@@ -54,12 +64,17 @@ class Judged(NamedTuple):
             yield "little could be judged"
         elif any(each.rule == "loss_not_decreasing" for each in result.skipped):
             yield "the loss's trend could not be judged"
+        if _is_audited() and set(_AUDITED).isdisjoint(result.passed):
+            yield "the audit could judge nothing"
 
 
-def main(order: Order, ending: Ending) -> None:
-    runs, worker = take_reports(order.reports), resolve_worker(Settings("."), None)
+def main(order: Order, ending: Ending) -> int:
+    """Returns the exit status that `smhook check` would have."""
+    reports, worker = read_reports(order.reports), resolve_worker(Settings("."), None)
+    shutil.rmtree(order.reports, ignore_errors=True)
+    runs = {x: x in reports["own"] for x in sorted(reports["run"] | reports["own"])}
     if worker.rank != 0 or switches.switched_off():
-        return
+        return 0
     if ending.outcome == "exception" and worker.world_size == 1 and not any(runs.values()):
         with contextlib.suppress(SMHookError, OSError):
             runs |= _record_failure(order.arguments, ending)
@@ -75,6 +90,7 @@ def main(order: Order, ending: Ending) -> None:
         )
     remark = " The script made its own hook, and was left alone." * any(runs.values())
     calm: dict[str, list[Judged]] = {}
+    results = []
     for out_dir in runs:
         try:
             trainings = _judge(out_dir, is_alone=worker.world_size == 1)
@@ -84,18 +100,41 @@ def main(order: Order, ending: Ending) -> None:
         except (SMHookError, OSError) as error:
             say(f"smhook: the run cannot be checked: {error}")
             continue
-        result = _combined(trainings)
+        results.append(result := _combined(trainings))
+        if steps := switches.step_limit():
+            _say_what_is_left(result, steps)
         if result.ok:
             calm[out_dir] = trainings
         else:
             say()
-            print_each([each for each in result.findings if each.severity != "info"])
+            print_each(
+                [each for each in result.findings if each.severity != "info"], reports["shown"]
+            )
             say(f"smhook: {_verdict(trainings)}{remark} Run: {out_dir}", "bold")
             say(f"For plots: smhook report {shlex.quote(out_dir)} --output report.html")
     if calm:
         more = f" and {len(calm) - 1} more" * (len(calm) > 1)
         trainings = [each for of_run in calm.values() for each in of_run]
         say(f"smhook: {_verdict(trainings)}{remark} Run: {next(iter(calm))}{more}")
+    return 1 if not all(results) else 0 if any(x.was_judged for x in results) else 2
+
+
+def _say_what_is_left(result: Findings, steps: int) -> None:
+    for each in (x for x in result.skipped if x.rule in _AUDITED and _is_audited()):
+        say(f"smhook: {each.rule} was skipped: {each.reason}.")
+    if later := [x.rule for x in result.skipped if _needs_longer(x.reason, steps)]:
+        say(f"smhook: these rules need a longer run: {', '.join(later)}.")
+
+
+def _needs_longer(reason: str, steps: int) -> bool:
+    """Whether a rule was skipped for want of steps, and not of a kind of model or of a setting."""
+    if "profile" in reason or not (least := _STEPS.search(reason)):
+        return bool(_TOO_SHORT.search(reason))
+    return steps < (_NUMBERS.get(least[1]) or int(least[1]))
+
+
+def _is_audited() -> bool:
+    return values.as_flag("SMHOOK_AUDIT", os.environ.get("SMHOOK_AUDIT") or False)
 
 
 def _judge(out_dir: str, is_alone: bool) -> list[Judged]:
@@ -116,9 +155,9 @@ def _verdict(trainings: Sequence[Judged]) -> str:
     """One sentence, with all that keeps it from being a clean bill of health."""
     result, count = _combined(trainings), len(trainings)
     headline = result.headline
-    if result.findings and result.ok:
-        rules = ", ".join(dict.fromkeys(each.rule for each in result.findings))
-        headline = f"No warnings, and {headline} for information ({rules})"
+    if rules := ", ".join(dict.fromkeys(each.rule for each in result.findings)):
+        headline = f"No warnings, and {headline} for information" if result.ok else headline
+        headline += f" ({rules})"
     doubts = Counter(doubt for each in trainings for doubt in each.doubts())
     if not (result.was_judged or result.findings):
         del doubts[_NOTHING]  # the headline says so
@@ -142,4 +181,4 @@ def _record_failure(arguments: dict[str, Any], ending: Ending) -> dict[str, bool
 
 if __name__ == "__main__":
     order, *failure = map(json.loads, sys.argv[1:])
-    main(Order(**order), Ending(**failure[0]) if failure else Ending("finished"))
+    sys.exit(main(Order(**order), Ending(**failure[0]) if failure else Ending("finished")))

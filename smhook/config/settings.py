@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from smhook.config import checks, values
+from smhook.config import checks, switches, values
 from smhook.config.checks import Count, Place, Positive, Regex, Spelling, Whole
 from smhook.config.collection import Collection
 from smhook.config.reductions import ReductionConfig, as_reduction_config
@@ -90,6 +90,7 @@ class Arguments:
     notify: Annotated[Any, values.as_urls] = ()
     log_to: tuple[Tracker, ...] = ()
     incidents: Incidents = "summary"
+    audit: bool = False
     profile: Annotated[OpenEnded, EDITABLE] = None
     config_file: Annotated[Place | None, NO_KEY] = None
 
@@ -100,6 +101,7 @@ class Settings(Arguments):
 
     #: Whether one of `rules` asks to stop training. The rules set this, not the user.
     has_stopping_rule: bool = False
+    step_limit: Count | None = field(default_factory=switches.step_limit)
     #: Collections as the configuration file sets them, and all that it says.
     collections: Annotated[tuple[Collection, ...], EDITABLE] = ()
     in_file: Mapping[str, Any] = field(default_factory=dict)
@@ -116,8 +118,8 @@ class Settings(Arguments):
 
     @property
     def may_stop(self) -> bool:
-        """Whether a finding can end training: a callable may raise StopTraining too."""
-        return self.on_finding != "warn" or self.has_stopping_rule
+        """Whether the hook may end training: a callable may raise StopTraining too."""
+        return self.on_finding != "warn" or self.has_stopping_rule or self.step_limit is not None
 
     @property
     def stall_secs(self) -> float:

@@ -1,10 +1,12 @@
-"""Reasons for a hook to do nothing at all."""
+"""Reasons for a hook to do nothing at all, or to end the job early."""
 
 import os
 
 from packaging.version import InvalidVersion, Version
 
 _OFF = ("0", "false", "no", "off")
+#: Set by `smhook run --steps`.
+STEPS_VARIABLE = "_SMHOOK_STEPS"
 
 
 def switched_off() -> str | None:
@@ -14,6 +16,10 @@ def switched_off() -> str | None:
         if value:
             return f"{variable}={value}" if value.lower() in _OFF else None
     return None
+
+
+def step_limit() -> int | None:
+    return int(os.environ.get(STEPS_VARIABLE, 0)) or None
 
 
 def too_old(framework: str, version: str, oldest: str) -> str | None:

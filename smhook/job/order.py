@@ -1,9 +1,12 @@
 """What `smhook run` tells the script's processes, and what they report back."""
 
+import contextlib
 import json
 import os
 import secrets
+from collections import defaultdict
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 #: startup/sitecustomize.py reads it too, without importing this module.
@@ -17,10 +20,10 @@ class Order:
     arguments: dict[str, Any]
     #: The top-level modules that have an adapter.
     frameworks: list[str]
-    #: The script's first process, which prints the verdict, and the folder that it started in.
+    #: The script's first process, or its parent, which prints the verdict; and where it started.
     pid: int
     folder: str
-    #: A folder in which each process leaves a file for each hook that it saw.
+    #: A folder in which each process leaves a file for each thing that it reports.
     reports: str
 
     def encode(self) -> str:
@@ -31,20 +34,18 @@ class Order:
         return cls(**json.loads(os.environ[VARIABLE]))
 
 
-def report(folder: str, out_dir: str, is_own: bool) -> None:
+def report(folder: str, kind: str, text: str = "") -> None:
+    """Of a "run", a run that is the script's "own", a finding that was "shown", or the "limit"."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
     with open(os.path.join(folder, secrets.token_hex(8)), "w") as file:
-        json.dump([out_dir, is_own], file)
+        json.dump([kind, text], file)
 
 
-def take_reports(folder: str) -> dict[str, bool]:
-    """Each run that a hook was made for, and whether the script made that hook itself."""
-    runs: dict[str, bool] = {}
-    if os.path.isdir(folder):
-        for entry in list(os.scandir(folder)):
-            with open(entry.path) as file:
-                out_dir, is_own = json.loads(file.read() or '["", false]')
-            os.remove(entry.path)
-            runs[out_dir] = is_own or runs.get(out_dir, False)
-        os.rmdir(folder)
-    return {out_dir: runs[out_dir] for out_dir in sorted(runs) if out_dir}
+def read_reports(folder: str) -> defaultdict[str, set[str]]:
+    """The texts, by kind."""
+    reports = defaultdict(set)
+    for path in Path(folder).glob("*"):
+        with contextlib.suppress(ValueError):  # it is being written
+            kind, text = json.loads(path.read_text())
+            reports[kind].add(text)
+    return reports

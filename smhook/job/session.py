@@ -30,6 +30,7 @@ from smhook.job.config_watch import ConfigWatch
 from smhook.job.cost import CostMeter
 from smhook.job.ending import FINISHED, cause_of, ending_of, is_on_its_way_up
 from smhook.job.history import Evidence, Resume
+from smhook.job.step_limit import StepLimit
 from smhook.job.stopping import Channel, Stopping
 from smhook.job.training import Training
 from smhook.job.vitals import Vitals
@@ -95,8 +96,11 @@ class Session:
                 CostMeter(recorder),
                 ConfigWatch(recorder, self._arguments),
             )
+            if limit := recorder.settings.step_limit:
+                recorder.listeners.add([StepLimit(recorder, limit)])
             recorder.listeners.add([self._training, *watchers, self._profiler])
-            recorder.listeners.add([Moves(recorder), LiveRules(recorder), self._stopping])
+            rules = LiveRules(recorder, self.framework)
+            recorder.listeners.add([Moves(recorder), rules, self._stopping])
             recorder.listeners.add([Trackers(recorder)] if recorder.settings.log_to else [])
 
     @property

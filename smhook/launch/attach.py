@@ -1,16 +1,20 @@
 """Inside the script's processes: giving each adapter its hook."""
 
+import logging
 import threading
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
 
 from smhook import hook as hooks
+from smhook._messages import log, printable
 from smhook.adapter import Adapter
 from smhook.capture.reporter import Reporter
 from smhook.hook import BaseHook
 from smhook.job.ending import watch_exit
 from smhook.job.order import ADAPTERS, Order, report
+
+_UNSEEN = (logging.FileHandler, logging.NullHandler)
 
 
 class _Hooks:
@@ -24,6 +28,7 @@ class _Hooks:
         self._is_making = False
         self._script_has_own = False
         hooks.creation_watchers.append(self._saw)
+        log.addFilter(self._show_finding)
 
     def make(self, hook_class: type[BaseHook], **extra: Any) -> BaseHook | None:
         if self._script_has_own:
@@ -50,7 +55,7 @@ class _Hooks:
         is_copy = any(hook.out_dir == made.out_dir for made in self._made.values())
         if is_copy and not self._is_making:
             return
-        report(self._order.reports, hook.out_dir, is_own=not self._is_making)
+        report(self._order.reports, "run" if self._is_making else "own", hook.out_dir)
         if not self._is_making:
             self._script_has_own = True
             while self.undo:
@@ -58,6 +63,16 @@ class _Hooks:
             for made in self._made.values():
                 made.close()
             Reporter.script_has_hook = True
+
+    def _show_finding(self, record: logging.LogRecord) -> bool:
+        """In full, as the verdict would, which then leaves it out unless it went to a file."""
+        finding = getattr(record, "finding", None)
+        handlers = [*log.handlers[1:], *logging.getLogger().handlers]
+        is_seen = not handlers or not all(isinstance(x, _UNSEEN) for x in handlers)
+        if finding is not None and is_seen:
+            record.msg, record.args = "smhook: " + "\n".join(map(printable, finding.lines)), ()
+            report(self._order.reports, "shown", finding.message)
+        return True
 
 
 _hooks: _Hooks | None = None

@@ -1,6 +1,7 @@
 """Becoming the script's process, so that its id, signals and exit status are its own."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -20,6 +21,7 @@ from smhook.config.sources import MissingOutDir, resolve_settings
 from smhook.exceptions import ConfigError
 from smhook.job.attempt import Attempt
 from smhook.job.order import ADAPTERS, VARIABLE, Order
+from smhook.launch.supervise import supervise
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -37,12 +39,14 @@ def start(target: str, is_module: bool, rest: Sequence[str], given: dict[str, An
     search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, VARIABLE: order.encode()}
     launch = environment[LAUNCH_VARIABLE] = secrets.token_hex(8)
-    if sys.platform == "win32":  # which has no true exec
-        status = subprocess.run(command, env=environment).returncode
-        verdict = [sys.executable, "-m", "smhook.cli.verdict", order.encode()]
-        subprocess.run(verdict, env=os.environ | {LAUNCH_VARIABLE: launch}, stdout=2)
-        sys.exit(status)
-    os.execve(sys.executable, command, environment)
+    if not settings.step_limit and sys.platform != "win32":  # which has no true exec
+        os.execve(sys.executable, command, environment)
+    status = supervise(command, environment, order)
+    failure = {"outcome": "exception", "detail": f"it exited with status {status}"}
+    verdict = [sys.executable, "-m", "smhook.cli.verdict", order.encode()]
+    verdict += [json.dumps(failure)] if status > 0 else []
+    judged = subprocess.run(verdict, env=os.environ | {LAUNCH_VARIABLE: launch}, stdout=2)
+    sys.exit((1 if status else judged.returncode) if settings.step_limit else status)
 
 
 def _script(target: str) -> str:

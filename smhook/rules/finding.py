@@ -53,6 +53,12 @@ class Finding:
         training = "" if self.training is None else f" of training {self.training}"
         return f"{self.rule}{layer} at {self.mode.name} step {self.step}{training}{worker}"
 
+    @property
+    def lines(self) -> list[str]:
+        """As a terminal shows it, without its consequences."""
+        advice = [f"  Try: {self.advice}"] if self.advice else []
+        return [f"{self.severity}: {self.heading}", f"  {self.message}", *advice]
+
     def __str__(self) -> str:
         return f"{self.heading}: {self.message}"
 

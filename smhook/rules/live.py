@@ -31,8 +31,8 @@ _MOST_WAITING = 24
 class LiveRules(Listener):
     """Runs `settings.rules` on each step, records what they find and acts on `on_finding`."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, framework: str) -> None:
+        self._recorder, self._framework = recorder, framework
         self._setting = recorder.settings.rules
         self._choices = choose(self._setting)
         self._acting = _with_actions(self._choices)
@@ -51,7 +51,7 @@ class LiveRules(Listener):
         self._recorder.commits.show_timed_steps(self, reads_timings)
         if self._choices:
             self._engine = Engine(self._choices, on_failure=self._rule_failed)
-            self._engine.begin(self._recorder.attempt)
+            self._engine.begin(self._recorder.attempt, self._framework)
             self._probes = self._engine.probes
         for rule in self._acting:
             for refusal in refusals(rule, inside_the_job=True):
@@ -116,7 +116,7 @@ class LiveRules(Listener):
             recorder.store_note(names.FINDING, **finding.to_json())
             is_serious = finding.severity != "info"
             level = logging.WARNING if is_serious else logging.DEBUG
-            log.log(level, "smhook: %s %s", finding, finding.advice)
+            log.log(level, "smhook: %s %s", finding, finding.advice, extra={"finding": finding})
             reason = str(finding) if action == "stop" and is_serious else None
             if callable(action):
                 try:

@@ -43,9 +43,11 @@ IMPORTANCE = "importance"
 NON_FINITE = "non_finite"
 MOVING_LOSS = "moving_loss"
 SPIKE = "spike"
+AUDIT = "audit"
 FACTS = frozenset(
     {CLASSES, PARAMETERS, LAYER_MODES, SQUASHED_LOGITS, REPLICAS, IMPORTANCE, NON_FINITE}
     | {SPIKE, MOVING_LOSS}
+    | {AUDIT}
 )
 FINDING = "finding"
 MEMORY = "memory"

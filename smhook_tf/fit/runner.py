@@ -9,6 +9,7 @@ import numpy as np
 
 from smhook.adapter import Kind, Mode, Phase
 from smhook_tf import _private, optimizers
+from smhook_tf.fit.audit import rerun
 from smhook_tf.fit.running_loss import EmptiedMean, loss_tracker
 from smhook_tf.framework import tf
 from smhook_tf.graphs.choice import INNER_KINDS, Graphs, without_tape_gradients
@@ -176,6 +177,9 @@ class Runner:
                 add_batch = functools.partial(self._add_batch, capture, batch)
             if seen_tensors:
                 self._say_what_was_not_seen(capture, seen_tensors)
+                if (audit := self._recording.audit).is_due(capture.step):
+                    given = (self._model, self._recording.names, batch, self.batches)
+                    audit.run(capture.step, functools.partial(rerun, *given))
         self._carried_losses.clear()
         capture.finish(add_batch)
         if end_step(self._recorder) is not None:

@@ -5,6 +5,7 @@ from typing import Any, Final
 import keras
 
 from smhook.adapter import Profiler, Recorder, Scope, Signals
+from smhook.adapter.audit import Audit
 from smhook.probes import Probes
 from smhook_tf.optimizers import LearningRates
 from smhook_tf.steps.first_nan import Search
@@ -23,6 +24,7 @@ class Recording:
         self.backend: Final = keras_backend()
         self.names: Final = Names(recorder)
         self.health: Final = Health(Probes(recorder), self.names)
+        self.audit: Final = Audit(recorder)
         self.first_nan: Final = Search(recorder, self.names)
         self.dtype: Final = "float64" if keras.backend.floatx() == "float64" else "float32"
         self.signals: Final = Signals(recorder, self.dtype)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from smhook_torch import _private
 from smhook_torch.models.model import Layer, Model
-from smhook_torch.replay.sandbox import sandbox
+from smhook_torch.replay.sandbox import CannotReplay, sandbox
 from smhook_torch.replay.tape import Output, TapedCall, corner
-from smhook_torch.replay.tracer import CannotReplay, Cause, Site, Tracer
+from smhook_torch.replay.tracer import Cause, Site, Tracer
 from smhook_torch.tensors.graph import leaves_behind
 from smhook_torch.tensors.nested import (
     arguments_in,

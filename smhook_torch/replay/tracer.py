@@ -20,17 +20,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from smhook.probes import Origin
 from smhook_torch import _private
+from smhook_torch.replay.sandbox import Containment, flat, storage_of
 from smhook_torch.tensors.graph import latest_node_number
 from smhook_torch.tensors.nested import values_of, worst_value
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 _UNINITIALISED = ("empty", "new_empty", "resize")
-
-
-class CannotReplay(Exception):
-    """The message completes "The step was not replayed, because ..."."""
 
 
 @dataclass(frozen=True)
@@ -56,25 +52,20 @@ class Cause:
     rank: float = 0
 
 
-class Tracer(_private.DispatchMode):  # type: ignore[misc]
-    """It also undoes writes to tensors and generators that are older than the replay."""
-
+class Tracer(Containment):
     def __init__(self, paths: Mapping[int, str]) -> None:
         """`paths` has each module's path by its id."""
         super().__init__()
         self._is_paused = False
         self._paths = paths
         self._causes = WeakIdKeyDictionary()  # by storage; None for one seen to be finite
-        self._own = WeakIdKeyDictionary()
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._node_numbers: list[int] = []
         self._node_sites: list[Site] = []
         self._count = 0
 
     def admit(self, tensor: Tensor, cause: Cause, *, is_copy: bool) -> None:
         """Name a tensor that exists before the replay, in case it is non-finite."""
-        if (storage := _storage(tensor)) is None:
+        if (storage := storage_of(tensor)) is None:
             return
         if is_copy:
             self._own[storage] = True
@@ -82,7 +73,7 @@ class Tracer(_private.DispatchMode):  # type: ignore[misc]
 
     def cause_of(self, tensor: Tensor) -> Cause | None:
         """Where the tensor's non-finite values came from; None if it has none."""
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         if storage is None or self._causes.get(storage, True) is None:
             return None
         value = worst_value(tensor)
@@ -105,39 +96,25 @@ class Tracer(_private.DispatchMode):  # type: ignore[misc]
         finally:
             self._is_paused = was_paused
 
-    def undo_writes(self) -> None:
-        for tensor, saved in reversed(self._overwritten):
-            tensor.data.copy_(saved)
-        for generator, state in reversed(self._generators):
-            generator.set_state(state)
-
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if self._is_paused:
             return func(*args, **kwargs)
-        if func.namespace in _COLLECTIVES:
-            raise CannotReplay("the model communicates with other ranks as it runs")
         self._count += 1
         site = self._site()
         self._place_node(site)
         if func.is_view:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        arguments = list(_flat([*args, *kwargs.values()]))
-        tensors = [each for each in arguments if isinstance(each, Tensor)]
-        written = list(_written(func, args, kwargs))
-        self._save_old_state(written, arguments)
-        inherited = [cause for each in tensors if (cause := self.cause_of(each))]
-        result = func(*args, **kwargs)
-        results = [each for each in _flat([result]) if isinstance(each, Tensor)]
-        old = {id(_storage(each)) for each in tensors}
-        for tensor in {id(each): each for each in (*results, *written)}.values():
-            if (storage := _storage(tensor)) is None:
-                continue
-            if id(storage) not in old:
-                self._own[storage] = True
+        arguments = list(flat([*args, *kwargs.values()]))
+        inherited = [
+            x for each in arguments if isinstance(each, Tensor) and (x := self.cause_of(each))
+        ]
+        result, changed = self.run(func, args, kwargs)
+        for tensor, storage, is_new in changed:
+            if is_new:
                 self._causes[storage] = None
             if not name.startswith(_UNINITIALISED) and worst_value(tensor):
                 self._causes[storage] = self._blame(name, tensor, site, inherited, arguments)
@@ -176,14 +153,6 @@ class Tracer(_private.DispatchMode):  # type: ignore[misc]
             self._node_numbers.append(number)
             self._node_sites.append(site)
 
-    def _save_old_state(self, written: list[Tensor], arguments: list[Any]) -> None:
-        for tensor in written:
-            if (storage := _storage(tensor)) is not None and storage not in self._own:
-                self._overwritten.append((tensor, tensor.clone()))
-        for each in arguments:
-            if isinstance(each, torch.Generator):
-                self._generators.append((each, each.get_state()))
-
     def _site(self) -> Site:
         source = None
         frame: FrameType | None = sys._getframe(1)
@@ -208,24 +177,3 @@ class Tracer(_private.DispatchMode):  # type: ignore[misc]
 def _may_be_mask(tensor: Tensor) -> bool:
     values = values_of(tensor)
     return values is not None and bool(values.max() < math.inf)
-
-
-def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    if tensor.layout is torch.sparse_coo:
-        tensor = _private.sparse_values(tensor)
-    return tensor.untyped_storage() if tensor.layout is torch.strided else None
-
-
-def _flat(values: Sequence[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _flat(value)
-        else:
-            yield value
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for place, argument in enumerate(_private.schema(func).arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = args[place] if place < len(args) else kwargs.get(argument.name)
-            yield from (each for each in _flat([value]) if isinstance(each, Tensor))

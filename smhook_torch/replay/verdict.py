@@ -7,8 +7,9 @@ from typing import Any
 
 from smhook_torch.models.model import Layer
 from smhook_torch.replay.rerun import Replay, replay
+from smhook_torch.replay.sandbox import CannotReplay
 from smhook_torch.replay.tape import TapedCall
-from smhook_torch.replay.tracer import CannotReplay, Cause
+from smhook_torch.replay.tracer import Cause
 from smhook_torch.tensors.nested import worst_value
 
 _LOSS_WORDS = ("loss", "cross_entropy", "crossentropy")

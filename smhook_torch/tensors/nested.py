@@ -26,6 +26,13 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
     return found
 
 
+def leaves_in(value: Any, depth: int = 0) -> list[Any]:
+    """All that `map_tensors` does not look into."""
+    children = _children(value) if depth < _MOST_DEPTH else []
+    is_leaf = not (children or isinstance(value, tuple | list | Mapping))
+    return [value] * is_leaf + [x for _, item in children for x in leaves_in(item, depth + 1)]
+
+
 def keyed_tensors_in(value: Any, key: object = None, depth: int = 0) -> list[tuple[object, Tensor]]:
     """In order, each with the nearest key, field or keyword that leads to it."""
     if isinstance(value, Tensor):

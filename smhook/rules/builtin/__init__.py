@@ -2,6 +2,7 @@
 
 from smhook.rules.builtin.activations import DeadRelu, SaturatedActivation
 from smhook.rules.builtin.attention import AttentionCollapse
+from smhook.rules.builtin.audit import FutureLeak, SampleMixing
 from smhook.rules.builtin.classes import ClassImbalance, Confusion
 from smhook.rules.builtin.experts import RouterCollapse
 from smhook.rules.builtin.generalization import Overfit, Overtraining
@@ -26,6 +27,7 @@ RULES: tuple[type[Rule], ...] = (
     *(ExplodingTensor, ReplicaDivergence, ParameterNotUpdated, MissingZeroGrad, DoubleSoftmax),
     *(WrongMode, RepeatedBatch, CheckInputImages, HalfPrecisionRange, SaturatedActivation),
     *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
+    *(SampleMixing, FutureLeak),
     *(AttentionCollapse, ActivationGrowth, RouterCollapse),
     *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
     *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),

@@ -1,0 +1,1 @@
+"""The audit: choosing the calls to run again, and running them."""

@@ -1,0 +1,1 @@
+from tests.smhook_torch.diagnosis.conftest import same_seed  # noqa: F401

@@ -7,7 +7,6 @@ from smhook_torch.probes.feedback import Feedback
 from smhook_torch.probes.loop import Loop
 from smhook_torch.probes.losses import Losses
 from smhook_torch.probes.replicas import Replicas
-from smhook_torch.probes.short_batches import ShortBatches
 from smhook_torch.probes.spikes import Spikes
 from smhook_torch.probes.survey import Survey
 from smhook_torch.probes.transformers import Transformers
@@ -33,8 +32,6 @@ class Diagnosis(Listener):
         may_probe = plan.health and (plan.health_due or step.mode is not Mode.TRAIN)
         if (plan.health, may_probe) != self._connected:
             self._connect(plan.health, may_probe)
-        if plan.health:
-            self._incidents.begin()
         if may_probe:
             self._replicas.begin(step)
 
@@ -44,14 +41,13 @@ class Diagnosis(Listener):
     def _make_parts(self) -> None:
         job, probes = self._job, self._probes
         self._incidents, self.last_step = Incidents(job, self._first_nan), LastStep(job)
-        short = ShortBatches(probes)
-        self._spikes = Spikes(job, self._incidents.tape, self.last_step, short)
+        self._spikes = Spikes(job, self._incidents.tape, probes)
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
         losses = Losses(job, probes, activations), Feedback(job, probes, survey)
         loop = Loop(job, probes, survey)
         self._groups: tuple[list[Observer], ...] = (
-            [self._spikes, self._incidents, self.last_step, survey, short],
+            [self._spikes, self._incidents, survey],
             [Transformers(job, probes), activations, *losses, loop, self._replicas],
         )
         self._connected = (False, False)

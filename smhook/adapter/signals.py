@@ -58,6 +58,13 @@ class Signals:
         self.store(step, names.LOSS_SCALE, scale)
         self.store(step, names.UPDATE_SKIPPED, was_skipped)
 
+    def specs_for(self, step: OpenStep, dtypes: dict[str, str]) -> dict[str, Spec] | None:
+        """For `OpenStep.scalars`: those that the plan asks for. None if any is new."""
+        entries = self._recorder.catalog.entries
+        if not dtypes.keys() <= entries.keys():
+            return None
+        return {name: _SPECS[x] for name, x in dtypes.items() if step.plan.request(entries[name])}
+
     def store(
         self,
         step: OpenStep,

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import time
 from collections import deque
 from dataclasses import replace
 
@@ -14,11 +13,12 @@ from smhook.capture.listener import Listener
 from smhook.capture.open_step import OpenStep, Workspace
 from smhook.capture.reporter import Reporter
 from smhook.values.statistics import Array
-from smhook.values.step import Step, TimedRow, TimedSteps, join_parts
+from smhook.values.step import Step, join_parts
 
 #: How far a device may lag before the training thread waits for it.
 MOST_LATE_STEPS = 16
-_MOST_TIMED_STEPS_HELD = 256
+#: Short steps of numbers alone go to the writer together.
+_MOST_HELD, _MOST_SECS_HELD = 256, 0.25
 
 
 class Commits:
@@ -35,10 +35,11 @@ class Commits:
         )
         #: Ended steps that the listeners have not seen, oldest first.
         self._late: deque[OpenStep] = deque()
-        #: Ended steps that hold only timings. They go to the sink ahead of whatever is next.
-        self._timed: list[TimedRow] = []
-        #: Those from `add_rows` that the listeners have not seen.
-        self._unseen: list[TimedRow] = []
+        #: Ended steps that hold only numbers. They go to the sink ahead of whatever is next.
+        self._held: list[Step] = []
+        self._sent_at = 0.0
+        #: Those from `add_plain` that the listeners have not seen.
+        self._unseen: list[Step] = []
         self._shown_timed: set[int] = set()
 
     def show_timed_steps(self, listener: Listener, shown: bool) -> None:
@@ -47,30 +48,39 @@ class Commits:
 
     def add(self, step: OpenStep) -> None:
         """Take a step that has ended, and commit all that are ready. Call it with the lock."""
-        late = self._late
+        late, has_own = self._late, step.data is not None
+        if self._unseen:
+            self._show_unseen()
+        if not late and (plain := step.take_if_plain()) is not None:
+            self._held.append(plain)
+            if len(self._held) >= _MOST_HELD or plain.wall_time - self._sent_at > _MOST_SECS_HELD:
+                self._send_held()
+            if has_own or self._shown_timed:
+                self._listeners.tell("step_ended", plain)
+            return
+        if not (late or has_own or step.sent or step.times):
+            return
         late.append(step)
         step.send()
-        if self._unseen:
-            self._show_rows()
         while late and (late[0].has_arrived or self._must_wait()):
             self._commit(late.popleft())
 
-    def add_rows(self, rows: list[TimedRow]) -> None:
+    def add_plain(self, steps: list[Step]) -> None:
         """Store steps that have only numbers. Any thread may call: listeners see them later."""
-        self._unseen += rows
-        self._timed += rows
-        self._send_timed()
+        self._unseen += steps
+        self._held += steps
+        self._send_held()
 
     def commit_all(self) -> None:
         with self.lock:
-            self._show_rows()
+            self._show_unseen()
             while self._late:
                 self._commit(self._late.popleft())
-            self._send_timed()
+            self._send_held()
 
     def send_ahead(self, finished: OpenStep | None, may_wait: bool) -> bool:
         """Store the ended steps and a finished one; listeners see them later. False if any lags."""
-        self._send_timed()
+        self._send_held()
         for step in (*self._late, *filter(None, [finished])):
             if not (may_wait or step.has_arrived):
                 return False
@@ -85,7 +95,7 @@ class Commits:
 
     def clear(self) -> None:
         self._late.clear()
-        self._timed.clear()
+        self._held.clear()
         self._unseen.clear()
         self.buffers.clear()
 
@@ -96,16 +106,13 @@ class Commits:
         return settings.may_stop or is_large or len(late) > MOST_LATE_STEPS
 
     def _commit(self, step: OpenStep) -> None:
-        if step.is_empty and (step.times is None or not self._shown_timed):
-            if step.times is not None:
-                self._hold_timed(step, step.times)
-            return
+        is_shown = step.data is not None or step.sent or self._shown_timed
         drained = self._drain(step, is_whole=True)
         parts, step.sent = step.sent, []
         if drained is not None:
             parts.append(drained[0])
         try:
-            if parts:
+            if parts and is_shown:
                 self._listeners.tell("step_ended", join_parts(parts))
         finally:
             if drained is not None:
@@ -134,32 +141,22 @@ class Commits:
             return None
 
     def _submit(self, part: Step, buffers: list[Array], commit: bool) -> None:
-        if self._timed:
-            self._send_timed()
+        if self._held:
+            self._send_held()
         if (sink := self._reporter.sink) is not None:
             written = functools.partial(self.buffers.give_back, buffers) if buffers else None
             sink.submit(part, commit, written)
 
-    def _hold_timed(self, step: OpenStep, times: dict[str, float]) -> None:
-        step.times = None
-        row = (step.global_step, step.mode, step.mode_step, step.ended_at or time.time(), times)
-        self._timed.append(row)  # apart, since a signal's handler may send the list after any call
-        if len(self._timed) >= _MOST_TIMED_STEPS_HELD:
-            self._send_timed()
+    def _send_held(self) -> None:
+        steps, self._held = self._held, []
+        if steps and (sink := self._reporter.sink) is not None:
+            self._sent_at = steps[-1].wall_time
+            sink.submit_plain(steps)
 
-    def _send_timed(self) -> None:
-        rows, self._timed = self._timed, []
-        if rows and (sink := self._reporter.sink) is not None:
-            sink.submit_timed(self._as_steps(rows))
-
-    def _show_rows(self) -> None:
-        rows, self._unseen = self._unseen, []
-        for step in self._as_steps(rows).steps():
+    def _show_unseen(self) -> None:
+        steps, self._unseen = self._unseen, []
+        for step in steps:
             self._listeners.tell("step_ended", step)
-
-    def _as_steps(self, rows: list[TimedRow]) -> TimedSteps:
-        reporter = self._reporter
-        return TimedSteps(reporter.worker.name, reporter.attempt, reporter.catalog.infos, rows)
 
 
 def _without_tensors(part: Step) -> Step:

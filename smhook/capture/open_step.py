@@ -63,7 +63,8 @@ class OpenStep:
     #: Whether the writer has a part that is not committed, and the bytes copied since that part.
     is_streaming = False
     held_bytes = 0
-    _data: Step | None = None
+    #: What was added since it was last drained, if anything.
+    data: Step | None = None
 
     def __init__(
         self, workspace: Workspace, global_step: int, mode: Mode, mode_step: int, plan: Plan
@@ -116,10 +117,19 @@ class OpenStep:
         if self.plan.request(entry):
             name, asked = entry.name, self.plan.asked
             with self._workspace.lock:
-                data = self._data or self._open_data()
+                data = self.data or self._open_data()
                 data.specs[name], data.scalars[name] = spec, value
                 if asked and name in asked:
                     self._asked[name] = asked[name]
+
+    def scalars(self, specs: dict[str, Spec], values: Iterable[float]) -> None:
+        """As `scalar`, for several that the plan is known to ask for."""
+        with self._workspace.lock:
+            data = self.data or self._open_data()
+            data.specs.update(specs)
+            data.scalars.update(zip(specs, values, strict=True))
+            if asked := self.plan.asked:
+                self._asked.update({name: asked[name] for name in specs if name in asked})
 
     def probe(self, name: str, value: Any, **details: Any) -> None:
         """Add a probe's number. `details` are as for `Recorder.declare`."""
@@ -129,7 +139,7 @@ class OpenStep:
     def stamp(self, entry: Entry, timestamp: float | None) -> None:
         """Give a value that was just added a time of its own, or with None the step's."""
         with self._workspace.lock:
-            data = self._data
+            data = self.data
             if data is not None and entry.name in data.specs:
                 data.timestamps.pop(entry.name, None)
                 if timestamp is not None:
@@ -205,16 +215,6 @@ class OpenStep:
                         self._workspace.reporter.failed_in_background("sending values", error)
 
     @property
-    def is_empty(self) -> bool:
-        """Whether it has nothing, its `times` apart."""
-        return self._data is None and not self.sent
-
-    @property
-    def has_news(self) -> bool:
-        """Whether anything was added since it was last drained."""
-        return self._data is not None
-
-    @property
     def has_arrived(self) -> bool:
         """Whether `drain` would not have to wait for a device."""
         return not self._pending or all(
@@ -223,13 +223,20 @@ class OpenStep:
         )
 
     def has(self, entry: Entry) -> bool:
-        parts = self.sent if self._data is None else [*self.sent, self._data]
+        parts = self.sent if self.data is None else [*self.sent, self.data]
         return any(entry.name in part.specs for part in parts)
+
+    def take_if_plain(self) -> Step | None:
+        """As `drain`, if all of the step is numbers that are at hand."""
+        data = self._open_data() if self.times else self.data
+        if data is None or self._pending or self.sent or self.viewer:
+            return None
+        has_more = data.blocks or data.tensors or data.notes or data.timestamps
+        return self._hand_over(data) if (data.specs or self.times) and not has_more else None
 
     def drain(self, is_whole: bool) -> tuple[Step, list[Array]] | None:
         """Wait for and hand over what was added since the last call, with its buffers."""
-        times, self.times = self.times, None
-        if self._data is None and times is None:
+        if self.data is None and self.times is None:
             return None
         data = self._open_data()
         try:
@@ -242,32 +249,35 @@ class OpenStep:
             if is_whole and self.viewer is not None:
                 self.viewer.all_arrived(self)
         finally:
-            self._data = None
+            self.data = None
             self._pending, self.held_bytes = {}, 0
+        if len(data.blocks) > 1:
+            data.blocks = _last_of_each_name(data.blocks)
+        self._hand_over(data)
+        return (data, self._buffers) if data.specs or data.notes else None
+
+    def _hand_over(self, data: Step) -> Step:
+        times, self.times, self.data = self.times, None, None
         if times is not None:
             data.scalars.update(times)
             data.specs.update(dict.fromkeys(times, FLOAT))
             self._asked.update(dict.fromkeys(times))
         if self.plan.asked is not None:
             data.asked = self._asked
-        if not (data.specs or data.notes):
-            return None
-        if len(data.blocks) > 1:
-            data.blocks = _last_of_each_name(data.blocks)
         data.mode, data.mode_step = self.mode, self.mode_step
         data.wall_time = self.ended_at or time.time()
-        return data, self._buffers
+        return data
 
     def _open_data(self) -> Step:
-        if self._data is None:
+        if self.data is None:
             reporter = self._workspace.reporter
             self._tensors: dict[str, Array] = {}
             self._buffers: list[Array] = []
             self._asked: dict[str, tuple[str, ...] | None] = {}
-            self._data = Step(self.global_step, self.mode, self.mode_step, tensors=self._tensors)
-            self._data.worker, self._data.attempt = reporter.worker.name, reporter.attempt
-            self._data.infos = reporter.catalog.infos
-        return self._data
+            place = self.global_step, self.mode, self.mode_step, 0.0
+            origin = reporter.worker_name, reporter.attempt, reporter.catalog.infos
+            self.data = Step(*place, *origin, {}, {}, [], self._tensors, [], None, {})
+        return self.data
 
     def _hold(self, specs: dict[str, Spec]) -> Step:
         """Enter tensors in the step, by the plan of this moment: it can change within a step."""

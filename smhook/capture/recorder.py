@@ -17,8 +17,9 @@ from smhook.cluster.worker import Worker
 from smhook.config.settings import Settings
 from smhook.model.mode import Mode
 from smhook.values import names
-from smhook.values.info import Kind
+from smhook.values.info import FLOAT, Kind
 from smhook.values.position import Position
+from smhook.values.step import Step
 
 _WEIGHTS = frozenset({Kind.WEIGHT, Kind.BIAS})
 
@@ -167,7 +168,7 @@ class Recorder(Reporter):
                 usual, step.plan, step.viewer = step.plan, plan, None
                 try:
                     show(step)
-                    if step.has_news:
+                    if step.data is not None:
                         step.probe(names.EXTRA_LOOK, 1)
                         step.probe(names.LAST_LOOK, 1)
                         self.commits.add(step)
@@ -200,8 +201,10 @@ class Recorder(Reporter):
             catch_up()
         if self.step is not None:
             self.end_step()
-        self.ensure_started()
-        self.listeners.tell("between_steps")
+        if self.sink is None:
+            self._on_start()
+        if self.listeners.calls["between_steps"]:
+            self.listeners.tell("between_steps")
         mode = self.fixed_mode or mode
         mode_step = self._counts[mode]
         plan = self.selection.plan(mode, mode_step)
@@ -232,7 +235,12 @@ class Recorder(Reporter):
         self.step = step_at(len(rows)) if is_in_next else None
         self._global_step, self._counts[mode] = first + len(rows), mode_first + len(rows)
         self._latest_step = (self.step or self._last).global_step
-        self.commits.add_rows([(first + n, mode, mode_first + n, *x) for n, x in enumerate(rows)])
+        origin = self.worker_name, self.attempt, self.catalog.infos
+        steps = [
+            Step(first + n, mode, mode_first + n, at, *origin, dict.fromkeys(row, FLOAT), row)
+            for n, (at, row) in enumerate(rows)
+        ]
+        self.commits.add_plain(steps)
 
     def correct_mode(self, mode: Mode) -> None:
         """File the open step under another mode than was first inferred, with that mode's plan."""
@@ -244,10 +252,11 @@ class Recorder(Reporter):
 
     def finish_step(self) -> None:
         """Mark the step as done but leave it open for late values. `flush` may commit it."""
-        if self.step is not None:
-            self.step.finished_at = time.monotonic()
-            self.listeners.tell("step_finished", self.step)
-            self.step.send()
+        if (step := self.step) is not None:
+            step.finished_at = time.monotonic()
+            if self.listeners.calls["step_finished"]:
+                self.listeners.tell("step_finished", step)
+            step.send()
 
     def end_step(self) -> None:
         """Close the open step, if any. It is committed once its values are on the host."""

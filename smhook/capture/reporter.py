@@ -36,6 +36,7 @@ class Reporter:
         #: These four are the attempt's. There is no sink between attempts.
         self.sink: Sink | None = None
         self.worker, self.scope, self.attempt = Worker(), Scope.ALL, 0
+        self.worker_name = self.worker.name
         #: Time spent in guarded callbacks that have returned.
         self.own_seconds = 0.0
         #: The `perf_counter` at which the guarded callback now running began, or 0.
@@ -52,6 +53,7 @@ class Reporter:
 
     def _connect(self, sink: Sink, worker: Worker, scope: Scope, attempt: int) -> None:
         self.sink, self.worker, self.scope, self.attempt = sink, worker, scope, attempt
+        self.worker_name = worker.name
         early, self._early_notes, self._latest_step = self._early_notes, [], None
         for note in early if scope is Scope.ALL else ():
             sink.note(replace(note, worker=worker.name, attempt=attempt))

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Protocol
 
 from smhook.values.position import Position
-from smhook.values.step import Note, Step, TimedSteps
+from smhook.values.step import Note, Step
 
 
 class Sink(Protocol):
     def submit(self, step: Step, commit: bool, written: Callable[[], None] | None) -> None:
         """Store a part of a step. Parts become visible with the next one that commits."""
 
-    def submit_timed(self, timed: TimedSteps) -> None:
-        """Store and commit each of these steps."""
+    def submit_plain(self, steps: list[Step]) -> None:
+        """Store and commit each of these steps, which hold only numbers."""
 
     def note(self, note: Note) -> None:
         """Store a note."""

@@ -38,7 +38,7 @@ from smhook.storage import LocalStore, Store, open_store
 from smhook.values.info import TensorInfo
 from smhook.values.names import FINDING
 from smhook.values.position import Position
-from smhook.values.step import Note, Step, TimedSteps
+from smhook.values.step import Note, Step
 from smhook.writer.background import BackgroundWriter
 from smhook.writer.cap import SizeCap
 from smhook.writer.destination import Destination
@@ -193,9 +193,9 @@ class Attempt:
         if sink := self._sink_for(step.infos):
             sink.submit(step, commit, written)
 
-    def submit_timed(self, timed: TimedSteps) -> None:
-        if sink := self._sink_for(timed.infos):
-            sink.submit_timed(timed)
+    def submit_plain(self, steps: list[Step]) -> None:
+        if sink := self._sink_for(steps[0].infos):
+            sink.submit_plain(steps)
 
     def note(self, note: Note) -> None:
         if self._alerting is not None and note.kind == FINDING:

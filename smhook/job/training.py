@@ -35,7 +35,7 @@ class Trainee:
         return tensor.reshape(-1)
 
     def samples(self, tensors: Sequence[Any], count: int) -> Sequence[Any]:
-        """Up to so many values of each, evenly spread."""
+        """Up to so many values of each, evenly spread: a vector for each, or one matrix."""
         return [x[:: max(x.shape[0] // count, 1)][:count] for x in map(self.flat, tensors)]
 
     def updates(self) -> Any | None:
@@ -77,9 +77,8 @@ class Training(Listener):
     def values(self, names: Sequence[str], trainee: Trainee | None = None) -> Floats:
         """The weights of these names as a trail holds them, now. This waits for the device."""
         backend = self._recorder.backend
-        picked = _pick(trainee or self.trainee, names)
-        copies = backend.snapshot(list(picked.values()), fresh_memory)
-        return _as_row(names, dict(zip(picked, backend.fetch(copies), strict=True)))
+        present, picked = _pick(trainee or self.trainee, names)
+        return _as_row(names, present, backend.fetch(backend.snapshot(picked, fresh_memory)))
 
     def updates(self) -> int | None:
         """This may wait for the device."""
@@ -126,16 +125,17 @@ class Training(Listener):
         number = step.mode_step
         self._next_sample = number + 1 + min(int(number * _SPACING), _MOST_STEPS_APART)
         names = self.trail.names = self.trail.names or _spread(list(self.trainee.weights()))
-        if picked := _pick(self.trainee, names):
+        present, picked = _pick(self.trainee, names)
+        if present:
             updates = self.trainee.updates() if self.steps else None
             count = [updates] if self._recorder.backend.owns(updates) else []
 
             def add(*arrays: Array) -> None:
-                values = _as_row(names, dict(zip(picked, arrays, strict=False)))
+                values = _as_row(names, present, arrays[: len(picked)])
                 counted = arrays[-1] if count else updates
                 self._add(Sample(number, None if counted is None else int(counted), values))
 
-            step.on_host([*picked.values(), *count], add)
+            step.on_host([*picked, *count], add)
 
     def step_finished(self, step: OpenStep) -> None:
         if self.on_update is not None and step.mode is Mode.TRAIN:
@@ -166,16 +166,17 @@ def _spread(names: list[str]) -> list[str]:
     return [names[round(place)] for place in places]
 
 
-def _pick(trainee: Trainee, names: Sequence[str]) -> dict[str, Any]:
+def _pick(trainee: Trainee, names: Sequence[str]) -> tuple[list[str], Sequence[Any]]:
+    """The names that it has, and their samples."""
     weights = trainee.weights() if names else {}
-    present = {name: weights[name] for name in names if name in weights}
-    return dict(zip(present, trainee.samples([*present.values()], trail.VALUES_EACH), strict=True))
+    present = [name for name in names if name in weights]
+    return present, trainee.samples([weights[name] for name in present], trail.VALUES_EACH)
 
 
-def _as_row(names: Sequence[str], arrays: Mapping[str, Array]) -> Floats:
+def _as_row(names: Sequence[str], present: Sequence[str], arrays: Sequence[Array]) -> Floats:
     row = np.full((len(names), trail.VALUES_EACH), np.nan, np.float32)
-    for place, name in enumerate(names):
-        if name in arrays:
-            with np.errstate(over="ignore"):
-                row[place, : len(arrays[name])] = arrays[name].real
+    places = list(map(names.index, present))
+    with np.errstate(over="ignore"):
+        for place, array in zip(places if arrays[1:] else [places], arrays, strict=False):
+            row[place, : array.shape[-1]] = array.real
     return row.ravel().astype(np.float64)

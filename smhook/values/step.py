@@ -1,7 +1,7 @@
 """One worker's data for one step. Rules see this same type inside the job and from a reader."""
 
 import math
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from smhook.model.mode import Mode
 from smhook.values import statistics
-from smhook.values.info import FLOAT, UNKNOWN_SHAPE, Kind, Spec, TensorInfo
+from smhook.values.info import UNKNOWN_SHAPE, Kind, Spec, TensorInfo
 from smhook.values.statistics import Array, Floats
 
 
@@ -127,27 +127,6 @@ class Step:
         if any(values is None for values in derived):
             return {}
         return dict(zip(block.names, np.array(derived).T.tolist(), strict=True))
-
-
-#: A step's global step, mode, step within the mode and wall time, and its numbers.
-TimedRow = tuple[int, Mode, int, float, dict[str, float]]
-
-
-class TimedSteps(NamedTuple):
-    """Steps that hold only the profiler's numbers. A Step for each would cost more than they do."""
-
-    worker: str
-    attempt: int
-    infos: Mapping[str, TensorInfo]
-    rows: list[TimedRow]
-
-    def step(self, row: int) -> Step:
-        global_step, mode, mode_step, wall_time, numbers = self.rows[row]
-        place = (global_step, mode, mode_step, wall_time, self.worker, self.attempt)
-        return Step(*place, self.infos, dict.fromkeys(numbers, FLOAT), numbers)
-
-    def steps(self) -> Iterator[Step]:
-        return map(self.step, range(len(self.rows)))
 
 
 def join_parts(parts: Sequence[Step]) -> Step:

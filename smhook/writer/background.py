@@ -12,7 +12,7 @@ from smhook.exceptions import StorageError
 from smhook.format import records
 from smhook.values.names import FINDING
 from smhook.values.position import Position
-from smhook.values.step import Note, Step, TimedSteps
+from smhook.values.step import Note, Step
 from smhook.writer.destination import Destination
 from smhook.writer.encoder import Encoder
 from smhook.writer.gaps import Gaps
@@ -103,15 +103,15 @@ class BackgroundWriter:
             step, large, written = replace(step, tensors={}), 0, None
         self._put(_Item(small + large, self._write_part, (step, commit, is_light, written)))
 
-    def submit_timed(self, timed: TimedSteps) -> None:
-        size = _ITEM_BYTES * len(timed.rows)
+    def submit_plain(self, steps: list[Step]) -> None:
+        size = (_ITEM_BYTES + _NAME_BYTES * len(steps[0].specs)) * len(steps)
         if not self._wait_for_room(size):
             stalled = self._report_stall()
             if self._is_reserve_spent:
-                for global_step, *_ in timed.rows:
-                    self._gaps.add("steps", global_step, stalled)
+                for step in steps:
+                    self._gaps.add("steps", step.global_step, stalled)
                 return
-        self._put(_Item(size, self._write_timed, (timed,)))
+        self._put(_Item(size, self._write_plain, (steps,)))
 
     def note(self, note: Note) -> None:
         self._put_small(_ITEM_BYTES, self._encoder.add_note, note)
@@ -168,7 +168,7 @@ class BackgroundWriter:
     @property
     def _has_late_steps(self) -> bool:
         """Whether steps came after the ending, as they can once `close` has been interrupted."""
-        writes = (self._write_part, self._write_timed)
+        writes = (self._write_part, self._write_plain)
         return self._has_stopped and any(item.work in writes for item in list(self._queue))
 
     def _report_losses(self) -> None:
@@ -295,14 +295,14 @@ class BackgroundWriter:
             if written is not None:
                 written()
 
-    def _write_timed(self, timed: TimedSteps) -> None:
+    def _write_plain(self, steps: list[Step]) -> None:
         try:
-            self._encoder.add_timed(timed)
+            self._encoder.add_plain(steps)
         except Exception as error:
-            for global_step, *_ in timed.rows:
-                self._gaps.add("steps", global_step, error)
+            for step in steps:
+                self._gaps.add("steps", step.global_step, error)
             raise
-        for step in timed.steps() if self._tensorboard else ():
+        for step in steps if self._tensorboard else ():
             self._export(step)
 
     def _write_tensors(self, part: Step, is_light: bool) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from smhook._messages import human_bytes
-from smhook.values.step import Step, TimedSteps
+from smhook.values.step import Step
 
 
 def stored_bytes(step: Step) -> dict[str, int]:
@@ -30,8 +30,8 @@ class DryRun:
         if written is not None:
             written()
 
-    def submit_timed(self, timed: TimedSteps) -> None:
-        for step in timed.steps():
+    def submit_plain(self, steps: list[Step]) -> None:
+        for step in steps:
             self.submit(step, True, None)
 
     def summary(self) -> str:

@@ -14,7 +14,7 @@ from smhook.format.frames import Buffer
 from smhook.format.index import Index
 from smhook.format.records import Layout
 from smhook.values.info import TensorInfo
-from smhook.values.step import Note, Step, TimedSteps, join_parts
+from smhook.values.step import Note, Step, join_parts
 from smhook.writer.destination import Destination
 
 _STEP_SEGMENT_BYTES = 64 << 20
@@ -86,14 +86,14 @@ class Encoder:
             content = records.encode_step(step, layout, number, locations.values())
             self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
 
-    def add_timed(self, timed: TimedSteps) -> None:
-        numbers: dict[tuple[str, ...], int] = {}
-        for row, (global_step, mode, mode_step, wall_time, values) in enumerate(timed.rows):
-            names = tuple(values)
-            if (number := numbers.get(names)) is None:
-                number = numbers[names] = self._describe(timed.step(row), ())[1]
-            content = records.encode_numbers(mode, mode_step, number, values.values())
-            self._waiting.append((records.STEP, global_step, wall_time, content))
+    def add_plain(self, steps: list[Step]) -> None:
+        described, number = None, 0
+        for step in steps:
+            if (form := (tuple(step.scalars), step.specs, step.asked)) != described:
+                described, number = form, self._describe(step, ())[1]
+            numbers = step.scalars.values()
+            content = records.encode_numbers(step.mode, step.mode_step, number, numbers)
+            self._waiting.append((records.STEP, step.global_step, step.wall_time, content))
 
     def abandon_step(self) -> None:
         self._parts, self._locations = [], {}

@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from smhook.adapter import Floats, Mode, OpenStep
-from smhook.probes import Jump, SpikeProbe, carrying_rows
+from smhook.probes import Jump, Probes, SpikeProbe, carrying_rows
 from smhook_torch.losses.rows import Held, LossTerm, first_term
 from smhook_torch.probes.loaded import Loaded, LoadedBatches
-from smhook_torch.probes.short_batches import ShortBatches
-from smhook_torch.replay.last_step import LastStep
 from smhook_torch.replay.spikes import KeptSpikes
 from smhook_torch.replay.tape import Tape
 from smhook_torch.steps.job import Call, Job, Observer
@@ -33,9 +31,10 @@ class _Pass(NamedTuple):
 
 
 class Spikes(Observer):
-    def __init__(self, job: Job, tape: Tape, last_step: LastStep, short: ShortBatches) -> None:
-        self._job, self._signals, self._last_step = job, job.signals, last_step
-        self._short = short
+    def __init__(self, job: Job, tape: Tape, probes: Probes) -> None:
+        self._job, self._signals, self._probes = job, job.signals, probes
+        #: The rows of the last step's batch, and the open step's as a share, if it is short.
+        self._rows, self._share = 0, 1.0
         self.probe = SpikeProbe(job.recorder, lambda each: (each.name, each.layer.name))
         self._loaded, self._kept = LoadedBatches(job.recorder), KeptSpikes(job.recorder, tape)
         #: The step's backward passes so far, and those of the step before.
@@ -46,7 +45,7 @@ class Spikes(Observer):
         self._only: tuple[Call | None, Held | None] | None = None
         self._call: Call | None = None
         self._judged: OpenStep | None = None
-        job.signals.on_norms[:] = [self.probe.norms]
+        job.signals.on_norms = self.probe.norms
 
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         self._count += 1
@@ -55,16 +54,18 @@ class Spikes(Observer):
             return  # on the host, the loss is known already
         held = first_term(roots) if self._count <= _MOST_PASSES else None
         if is_only and (held is None or held[0].nbytes <= MOST_HELD_BYTES):
-            self._only = self._last_step.call, held
+            self._only = self._job.call, held
         elif self._count <= _MOST_PASSES:
             self._add_only_pass()
-            self._add_pass(self._last_step.call, held)
+            self._add_pass(self._job.call, held)
 
     def before_update(self, optimizer: Optimizer | None) -> None:
         """Without an optimizer the update is over: it was made by hand, or skipped."""
-        step, probe, loss = self._job.recorder.step, self.probe, self._signals.backpropagated
+        step, probe, loss = self._job.recorder.step, self.probe, self._signals.loss
+        loss = loss if type(loss) is float else self._signals.backpropagated
         if step is not self._judged and step is not None and type(loss) is float:
             self._judged = step
+            self._count_rows(step)
             if (jump := probe.loss(step, loss)) is not None:
                 self._add_only_pass()
                 passes = self._passes if len(self._passes) == self._count else []
@@ -81,13 +82,23 @@ class Spikes(Observer):
         self._count = self._held_bytes = 0
         self._passes, self._only, self._call = [], None, None
 
-    def step_ending(self, step: OpenStep) -> None:
+    def passes_over(self, step: OpenStep) -> None:
         if self._count:
             self._judged = self._judged if step.mode is Mode.TRAIN else step
             self.before_update(None)
 
     def detach(self) -> None:
         self._loaded.stop()
+
+    def _count_rows(self, step: OpenStep) -> None:
+        """An epoch's last batch may be a few examples, whose mean loss says little."""
+        call, self._share = self._job.call, 1.0
+        first = call and (call.args[0] if call.args else next(iter(call.kwargs.values()), None))
+        if isinstance(first, Tensor) and first.ndim and not first.is_nested:
+            usual, self._rows = self._rows, first.shape[0]
+            if 0 < 2 * self._rows <= usual:
+                self._share = self._rows / usual
+                self._probes.short_batch(step, self._share)
 
     def _add_only_pass(self) -> None:
         only, self._only = self._only, None
@@ -111,7 +122,7 @@ class Spikes(Observer):
         self._passes.append(_Pass(rows, first if is_light else None, term))
 
     def _describe(self, passes: list[_Pass], jump: Jump) -> dict[str, Any]:
-        facts: dict[str, Any] = {"micro_batches": len(passes), "share": self._short.share}
+        facts: dict[str, Any] = {"micro_batches": len(passes), "share": self._share}
         batches = [self._find(each) for each in passes]
         if batches and batches[0] and batches[-1]:
             facts["position"] = batches[0].position

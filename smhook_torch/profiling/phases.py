@@ -25,6 +25,8 @@ class PhaseMarks(Listener):
         self._after_backward = [
             marks[x if x in (Phase.OPTIMIZER, Phase.FORWARD) else Phase.OTHER] for x in Phase
         ]
+        #: Whether steps are being timed. If not, a mark does nothing.
+        self.on = False
         self._recorder, self._profiler, self._models = recorder, profiler, models
         self._loaders = LoaderWatch(profiler, recorder)
 
@@ -56,6 +58,7 @@ class PhaseMarks(Listener):
             self._profiler.use_device(clock)
 
     def _switch(self, on: bool) -> None:
+        self.on = on
         if on:
             self._recorder.listeners.add([self])
             self._loaders.start()

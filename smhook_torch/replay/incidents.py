@@ -19,26 +19,22 @@ class Incidents(Observer):
         self._tape = self.tape = Tape()
         self._first_nan = first_nan
         self._investigator = Investigator(job, self._tape, first_nan)
-        self._is_taping = self._was_updated = False
+        #: The step of the last update.
+        self._updated: OpenStep | None = None
         #: Whether the latest backward pass has been checked.
         self._is_checked = False
 
-    def begin(self) -> None:
-        kept = self._recorder.settings.incidents
-        self._is_taping = kept != "off" and self._first_nan.has_budget
-        self._tape.thorough = kept == "full"
-        self._was_updated = False
-
     def forward_began(self, call: Call) -> None:
-        step = self._recorder.step
-        if self._is_taping and step and (step.mode is Mode.TRAIN or torch.is_grad_enabled()):
-            if self._is_checked and not self._tape.thorough:  # a spike may be in any of them
-                self._tape.drop_finished()
-            self._tape.begin_call(call)
+        step, kept, tape = self._recorder.step, self._recorder.settings.incidents, self._tape
+        is_taped = step and (step.mode is Mode.TRAIN or torch.is_grad_enabled())
+        tape.thorough = kept == "full"
+        if is_taped and kept != "off" and self._first_nan.has_budget:
+            if self._is_checked and not tape.thorough:  # a spike may be in any of them
+                tape.drop_finished()
+            tape.begin_call(call)
 
     def forward_ended(self, call: Call, output: Any) -> None:
-        if self._is_taping:
-            self._tape.end_call(call, output)
+        self._tape.end_call(call, output)
 
     def backward_ended(self) -> None:
         self._tape.backward_passes += 1
@@ -47,7 +43,8 @@ class Incidents(Observer):
         self._is_checked = self._investigator.check(is_final=is_by_hand, may_wait=is_by_hand)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._check_once()
+        if not self._is_checked:
+            self._check_once()
         if len(self._tape.calls) > 1:
             self._investigator.check_abandoned(self._tape.passed_over())
             self._tape.forget_passed_over()
@@ -61,15 +58,15 @@ class Incidents(Observer):
         # Reading all weights on every step would double the cost of `health`.
         if optimizer is not None and (self._tape.thorough or _has_bad_rate(optimizer)):
             self._investigator.check_weights()
-        self._was_updated = True
+        self._updated = self._recorder.step
         self._start_afresh(carry=True)
 
     def update_skipped(self, optimizer: Optimizer | None) -> None:
         self._check_once(may_wait=True)  # the scaler has waited already
         self.after_update(optimizer)
 
-    def step_ending(self, step: OpenStep) -> None:
-        if self._was_updated:
+    def passes_over(self, step: OpenStep) -> None:
+        if self._updated is step:
             return
         if self._tape.backward_passes:
             self._check_once()
@@ -91,7 +88,8 @@ class Incidents(Observer):
             self._recorder.on_current_step(write)
 
     def _start_afresh(self, carry: bool) -> None:
-        self._write_incident()
+        if self._investigator.write_note is not None:
+            self._write_incident()
         self._tape.clear(carry)
         self._is_checked = False
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from smhook.adapter import OpenStep, error_text, running_in
 from smhook_torch.models.model import Layer
-from smhook_torch.steps.job import Call, Job, Observer
+from smhook_torch.steps.job import Job
 from smhook_torch.tensors.nested import arguments_in
 
 LAST_STEP = "last_step"
@@ -16,20 +16,15 @@ _MOST_FRAMES = 20
 _MOST_INPUTS = 32
 
 
-class LastStep(Observer):
+class LastStep:
     def __init__(self, job: Job) -> None:
         self._job = job
         #: The latest step, which outlives the recorder's.
         self.step: OpenStep | None = None
-        self.call: Call | None = None
-
-    def forward_began(self, call: Call) -> None:
-        if not call.model.root.is_loss:
-            self.call = call
 
     def write(self, error: BaseException) -> dict[str, Any]:
         """Returns the phase and the layer."""
-        step, call, self.call = self.step, self.call, None
+        step, call, self._job.call = self.step, self._job.call, None
         if step is None:
             return {}
         layer, loss = self._layer_that_raised(error), self._job.signals.loss

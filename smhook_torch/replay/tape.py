@@ -151,7 +151,8 @@ class Tape:
             return
         outputs = call.outputs = {}
         has_loss = False
-        for path, tensor in tensors_held_by(result).items():
+        held = {"": result} if type(result) is Tensor else tensors_held_by(result)
+        for path, tensor in held.items():
             is_plain = tensor.layout is torch.strided and not tensor.is_nested
             if not (is_plain and tensor.is_floating_point()) or tensor.is_inference():
                 continue
@@ -193,7 +194,9 @@ class Tape:
     def clear(self, carry: bool = False) -> None:
         """`carry` keeps, once, the calls that await a backward pass, as a GAN's generator does."""
         if calls := self.calls:
-            self._inputs_change = self._inputs_change or any(map(_were_changed, calls))
+            for call in calls:
+                for tensor, version in call.watched:
+                    self._inputs_change |= _private.version(tensor) != version
             self._copies_inputs = self._inputs_change
             self.calls = []
             if carry and len(calls) > 1:

@@ -1,7 +1,7 @@
 """Following backward passes: whose they are, their loss, and the gradients they leave."""
 
 import functools
-from collections import deque
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +23,8 @@ from smhook_torch.tensors import devices, shards
 #: A scaler, a loss, and what the scaler made of it.
 Scaled = tuple[GradScaler, Any, Any]
 
+_node = operator.attrgetter("grad_fn")
+
 
 class Backward:
     def __init__(self, job: Job, steps: Steps, criteria: Criteria, unseen: UnseenUpdates) -> None:
@@ -36,16 +38,33 @@ class Backward:
         self._is_unmeasured = False
         self.before_change = untraced(job.recorder.guard("measuring gradients", self._measure))
         self.before_rescale = untraced(job.recorder.guard("following a scaler", self._find_skip))
-        self._follow = job.recorder.guard("following a backward pass", self._before)
+        self.before = job.recorder.guard("following a backward pass", self._before)
         self._follow_end = job.recorder.guard("following a backward pass", self._after)
 
-    def before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
-        """Returns what to call after the pass, if anything."""
-        if self._steps.backward_is_light(is_scaled=self.scaled is not None):
-            return self._job.marks.backward_begins()
-        return self._follow(tensors, gradients)
-
     def _before(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
+        """Returns what to call after the pass, if anything."""
+        job, progress, step = self._job, self._steps.progress, self._recorder.step
+        if progress.updated or self.scaled is not None:
+            progress.is_light = False
+        is_number = type(tensors) is Tensor and gradients is None and not tensors.ndim
+        if not (step and progress.is_light and is_number):
+            return self._follow(tensors, gradients)
+        # The short way, for a step of which no tensor is wanted.
+        if (has_health := step.plan.health) or step.plan.kinds:
+            if job.is_suspended or is_not_a_real_pass() or not self._is_ours([tensors]):
+                return None
+            if devices.is_on_host(tensors):
+                self._signals.add_backpropagated(tensors.item(), tensors.dtype)
+            elif has_health:
+                self._coming = [devices.Transfer(tensors)]
+            else:
+                self._signals.add_loss(LossOrigin.BACKWARD, tensors)
+            job.observers.tell("backward_began", [tensors])
+        progress.backwards, progress.awaits_backward = progress.backwards + 1, False
+        end_mark = job.marks.backward_begins() if job.marks.on else None
+        return self._follow_end if has_health else end_mark
+
+    def _follow(self, tensors: Any, gradients: Any) -> Callable[[], object] | None:
         job = self._job
         if job.is_suspended or is_not_a_real_pass():
             return None
@@ -75,26 +94,29 @@ class Backward:
 
     def _after(self) -> None:
         job, step = self._job, self._recorder.step
-        job.marks.backward_ends()
+        coming, self._coming = self._coming, []
+        if job.marks.on:
+            job.marks.backward_ends()
         if step is None:
             return
         signals = self._signals
-        if self._coming:
+        if coming:
             # This waits for the forward pass alone, while the device has the backward pass to do.
-            numbers: list[Any] = [each.wait().tolist() for each in self._coming]
-            signals.add_loss(LossOrigin.BACKWARD, numbers[0], self._coming[0].host.dtype)
+            numbers: list[Any] = [each.wait().tolist() for each in coming]
+            signals.add_backpropagated(numbers[0], coming[0].host.dtype)
             signals.loss_scale = numbers[1] if numbers[1:] else signals.loss_scale
         if step.plan.health:
-            signals.norms, self._is_unmeasured = None, True
-            if signals.meter.pass_may_be_last() or not job.optimizers:
-                self._measure()
+            signals.norms = None
+            self._is_unmeasured = bool(job.optimizers) and not signals.meter.pass_may_be_last()
+            if not self._is_unmeasured and self._steps.progress.backwards:
+                signals.measure_gradients(self._variables.parameters, signals.loss_scale)
         if not job.optimizers and self._signals.scaler is None:
             self._unseen.backward_ended(step)
         job.observers.tell("backward_ended")
         signals.targets.clear()
 
     def _measure(self) -> None:
-        """Also called as the loop unscales or clips, for an update that comes unusually early."""
+        """Called as the loop unscales or clips, for an update that comes unusually early."""
         progress = self._steps.progress
         if self._is_unmeasured and progress.backwards and self._signals.norms is None:
             self._signals.measure_gradients(self._variables.parameters, self._signals.loss_scale)
@@ -108,19 +130,18 @@ class Backward:
     def _is_ours(self, roots: Sequence[Tensor]) -> bool:
         """Whether the graph leads to a registered parameter: other models train here too."""
         identities = self._variables.identities
-        pending: deque[Any] = deque(filter(None, [root.grad_fn for root in roots]))
-        seen = set(pending)
         is_opaque = self._variables.are_sharded
         if is_opaque and self._steps.progress.is_training:
             return True  # the graph holds gathered stand-ins for the parameters
-        while pending:
-            node = pending.popleft()
+        nodes: list[Any] = list(filter(None, map(_node, roots)))
+        seen = set(nodes)
+        for node in nodes:
             for child, _ in node.next_functions:
                 if child is not None and child not in seen:
-                    if id(getattr(child, "variable", None)) in identities:
+                    if hasattr(type(child), "variable") and id(child.variable) in identities:
                         return True
                     seen.add(child)
-                    pending.append(child)
+                    nodes.append(child)
         progress = self._steps.progress
         if self._recorder.step is None or not progress.called or progress.updated:
             return False

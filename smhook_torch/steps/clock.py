@@ -42,8 +42,6 @@ class Progress:
     is_manual: bool = False
     #: An ordinary training step of which no tensor is wanted. Most are, so they take short cuts.
     is_light: bool = False
-    wants_loss: bool = False
-    has_health: bool = False
 
 
 class Steps(Listener):
@@ -111,14 +109,25 @@ class Steps(Listener):
         has_grad, training = torch.is_grad_enabled(), layer.module.training
         opening = (layer, has_grad, training)
         progress = self.progress
-        is_over = progress.is_light and progress.updated and not progress.is_manual
+        is_over = progress.is_light and progress.updated and step and step.finished_at
+        if is_over and step and may_be_light and opening == progress.opening:
+            plan, step = step.plan, self.begin(Mode.TRAIN)
+            if step.plan is plan and self._optimizers.sole:  # so all would be decided as before
+                progress = self.progress
+                progress.opening, progress.called, progress.forwards = opening, {layer}, 1
+                progress.awaits_backward = progress.is_training = progress.is_light = True
+                return step
+            return self._add_forward(step, opening, may_be_light)
         if step is not None and not is_over:
             self.catch_up(step)
             step = self._recorder.step
         if is_over or step is None or not (self._recorder.manual or self._continues(step, opening)):
             self._recorder.end_step()  # how it ended bears on the guess
             step = self.begin(Mode.TRAIN if self._expects_training(opening) else Mode.EVAL)
-        progress = self.progress
+        return self._add_forward(step, opening, may_be_light)
+
+    def _add_forward(self, step: OpenStep, opening: _Opening, may_be_light: bool) -> OpenStep:
+        progress, (layer, has_grad, training) = self.progress, opening
         if progress.opening is None and not progress.backwards:
             progress.opening = opening
         progress.called.add(layer)
@@ -151,8 +160,7 @@ class Steps(Listener):
             return
         is_ordinary = self._optimizers.sole is not None and not progress.backwards
         is_followed = self._recorder.settings.may_stop or self._updates_in_backward
-        progress.is_light, progress.has_health = is_ordinary and not is_followed, plan.health
-        progress.wants_loss = bool(plan.kinds)
+        progress.is_light = is_ordinary and not is_followed
 
     def forward_ends(self) -> None:
         recorder, step = self._recorder, self._recorder.step
@@ -226,25 +234,6 @@ class Steps(Listener):
         )
 
     # Backward passes and updates
-
-    def backward_is_light(self, is_scaled: bool) -> bool:
-        """In place of `backward_begins`, for a pass of which nothing is wanted."""
-        progress = self.progress
-        progress.is_light &= not (is_scaled or progress.updated)
-        if not progress.is_light or progress.wants_loss or progress.has_health:
-            return False
-        progress.backwards += 1
-        progress.awaits_backward = False
-        return True
-
-    def update_is_light(self, plain: KnownOptimizer | None) -> bool:
-        """In place of `update_begins`. `plain` is the job's one optimizer, with no closure."""
-        progress = self.progress
-        progress.is_light &= plain is not None and not progress.updated
-        if not progress.is_light or progress.has_health:
-            return False
-        progress.updated.append(plain)
-        return True
 
     def was_updated_by(self, known: KnownOptimizer | None) -> None:
         self.progress.updated.append(known)
@@ -335,10 +324,11 @@ class Steps(Listener):
         if progress.is_light and progress.updated and not progress.is_manual:
             progress.is_light = False
             self._optimizers.step_ended()
-            if progress.wants_loss:
+            if step.plan.kinds and not self._signals.has_stored_loss:
                 self._signals.store_loss(step)
                 self._signals.explain_missing_loss(step, was_updated=True)
-            self._job.observers.tell("step_ending", step)
+            if self._job.observers.calls["step_ending"]:
+                self._job.observers.tell("step_ending", step)
             return
         progress.is_light, self._is_ending = False, True
         try:
@@ -363,4 +353,5 @@ class Steps(Listener):
         self._signals.store_loss(step)
         self._signals.explain_missing_loss(step, was_updated)
         self.on_ending(step, progress.called)
+        self._job.observers.tell("passes_over", step)
         self._job.observers.tell("step_ending", step)

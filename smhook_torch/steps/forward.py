@@ -204,11 +204,13 @@ class Forward:
             callback()
             if not tap.is_installed:
                 return tap.run_anew(compiling, args, kwargs)
-        layer = tap.layer
+        job, layer = self._job, tap.layer
         call = Call(layer.model, layer.module, args, kwargs, False)
         is_eager = self._before(layer, call, bool(compiling))
-        self._inside, self._outermost = self._job.claim_thread(), layer
-        self._job.marks.forward_begins()
+        self._inside = job.thread = get_ident()
+        self._outermost = layer
+        if job.marks.on:
+            job.marks.forward_begins()
         try:
             if is_eager:
                 with torch.compiler.set_stance("force_eager"):
@@ -217,10 +219,11 @@ class Forward:
                 output = tap.run(compiling, args, kwargs)
         finally:
             self._inside = None
-            self._job.marks.phase_ends()
+            if job.marks.on:
+                job.marks.phase_ends()
         if self._passing or not self._steps.progress.is_light:
             self._after(layer, call, output)
-        elif self._steps.progress.has_health:
+        elif job.observers.calls["forward_ended"]:
             self._tell("forward_ended", call, output)
         return output
 
@@ -265,7 +268,9 @@ class Forward:
                 getattr(each.dynamo_ctx, "fullgraph", True) for each in wrappers
             )
         step = self._steps.forward_begins(layer, may_be_light=not self._passing)
-        call.compiled = self._is_compiled(model)
+        call.compiled = model.has_compiled_parts or model in self._compiled
+        if not model.root.is_loss and step.plan.health:
+            self._job.call = call
         if self._steps.progress.is_light and not self._passing:
             self._job.observers.tell("forward_began", call)
             return False

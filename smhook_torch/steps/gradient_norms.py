@@ -10,7 +10,8 @@ from torch import Tensor
 from smhook.adapter import Floats, OpenStep
 from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import shards
-from smhook_torch.tensors.norms import Norms, norm_of_norms
+from smhook_torch.tensors.devices import Number
+from smhook_torch.tensors.norms import Norms
 
 _gradient = operator.attrgetter("grad")
 _PLANS_KEPT = 2
@@ -65,9 +66,10 @@ class _Plan:
                 raise ValueError("another parameter has a gradient")
         if not self._tensors:
             return None
-        at_hand, remote = self._norms.measure(list(map(_gradient, self._tensors)))
-        at_hand = at_hand / scale if scale else at_hand
-        norms = at_hand, remote, scale, None if remote else norm_of_norms(at_hand)
+        at_hand, total, remote = self._norms.measure(list(map(_gradient, self._tensors)))
+        if scale:
+            at_hand, total = at_hand / scale, total / scale
+        norms = at_hand, remote, scale, None if remote else total
         return Measured(self._variables, self._identities, self._replicas, *norms)
 
 
@@ -90,7 +92,8 @@ class GradientNorms:
             self._counts.add(self.passes)
         self.passes = 0
 
-    def measure(self, variables: Sequence[Variable], scale: float | None) -> Measured | None:
+    def measure(self, variables: Sequence[Variable], loss_scale: Number | None) -> Measured | None:
+        scale = None if loss_scale is None else float(loss_scale)
         for model in self._models:
             if model.hides_gradients or model.is_sharded:
                 variables = [each for each in variables if _is_whole(each)]

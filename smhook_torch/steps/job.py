@@ -68,6 +68,9 @@ class Observer:
         gradients may be gone. None if the optimizer has not been seen yet.
         """
 
+    def passes_over(self, step: OpenStep) -> None:
+        """The step is about to end, and some of its passes may have had no update."""
+
     def step_ending(self, step: OpenStep) -> None:
         """The last chance to add values."""
 
@@ -91,6 +94,8 @@ class Job:
         self.is_suspended = False
         #: The thread that last called a model.
         self.thread = get_ident()
+        #: Under `health`, the latest call of a model that is no loss.
+        self.call: Call | None = None
 
     def model_of(self, module: nn.Module) -> Model | None:
         """The registered model that this module is, in whatever wrappers."""
@@ -101,10 +106,6 @@ class Job:
         """The open step, if `health` and its probes are due."""
         step = self.recorder.step
         return step if step is not None and step.plan.health_due and Probes.due(step) else None
-
-    def claim_thread(self) -> int:
-        self.thread = get_ident()
-        return self.thread
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:

@@ -65,6 +65,8 @@ class Follower(Watcher):
 #: Replaced and never changed, since a callback or another thread may add to them.
 _followers: list[Follower] = []
 _watchers: list[Watcher] = []
+#: The watchers that are no followers.
+_onlookers: list[Watcher] = []
 _undo = contextlib.ExitStack()
 _changing = threading.RLock()
 #: The threads in a pass, which can reach the wrapper twice: through __torch_function__, or under
@@ -73,7 +75,6 @@ _in_backward: set[int] = set()
 
 
 def attach(watcher: Watcher) -> None:
-    global _followers, _watchers
     with _changing:
         if not _watchers:
             patches, unscripted = _undo.enter_context(Patches()), _private.unscripted_attributes
@@ -95,17 +96,20 @@ def attach(watcher: Watcher) -> None:
             _undo.enter_context(register_optimizer_step_pre_hook(untraced(_before_step)))
             _undo.enter_context(register_optimizer_step_post_hook(untraced(_after_step)))
         if watcher not in _watchers:
-            _watchers = [*_watchers, watcher]
-            _followers = [each for each in _watchers if isinstance(each, Follower)]
+            _set_watchers([*_watchers, watcher])
 
 
 def detach(watcher: Watcher) -> None:
-    global _followers, _watchers
     with _changing:
-        _watchers = [each for each in _watchers if each is not watcher]
-        _followers = [each for each in _followers if each is not watcher]
+        _set_watchers([each for each in _watchers if each is not watcher])
         if not _watchers:
             _undo.close()
+
+
+def _set_watchers(watchers: list[Watcher]) -> None:
+    global _followers, _onlookers, _watchers
+    _watchers, _followers = watchers, [each for each in watchers if isinstance(each, Follower)]
+    _onlookers = [each for each in watchers if not isinstance(each, Follower)]
 
 
 def _here() -> list[Follower]:
@@ -124,7 +128,7 @@ def _wrap_backward(original: Callable[..., None], patch: Patch) -> Callable[...,
             return original(tensors, grad_tensors, *args, **kwargs)
         compiling = set_eval_frame(None)
         try:
-            for watcher in _watchers:
+            for watcher in _onlookers:
                 if watcher.wants_backward:
                     watcher.backward_begins(tensors)
             afterwards = [x.backward.before(tensors, grad_tensors) for x in _here()]
@@ -185,7 +189,7 @@ def _loss_computed(function: functions.LossFunction, args: Any, kwargs: Any, res
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for watcher in _watchers:
+    for watcher in _onlookers:
         watcher.optimizer_steps(optimizer)
     changed = None
     for follower in _here():

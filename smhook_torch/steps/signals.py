@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smhook.adapter import Floats, Kind, Mode, OpenStep, Recorder, Signals, names
+from smhook.adapter import Floats, Kind, Mode, OpenStep, Recorder, Signals, Spec, names
 from smhook_torch.models.model import Model, Variable
 from smhook_torch.steps.gradient_norms import GradientNorms, Measured
 from smhook_torch.tensors import devices, shards
@@ -49,14 +49,15 @@ class StepSignals:
         self._recorder, self._models = recorder, models
         self.stored = Signals(recorder)
         self._loss_dtype = "float32"
-        self._is_stored = True
         self.sees_backward = False
         self.meter = GradientNorms(models)
-        #: Each is given an update's unscaled norms once they are on the host: perhaps steps later,
+        #: It is given an update's unscaled norms once they are on the host: perhaps steps later,
         #: and on another thread, but before their step is committed.
-        self.on_norms: list[Callable[[OpenStep, Sequence[Variable], Floats], None]] = []
+        self.on_norms: Callable[[OpenStep, Sequence[Variable], Floats], None] = lambda *_: None
         #: The targets that loss functions were given since the last backward pass.
         self.targets: deque[Tensor] = deque(maxlen=16)
+        #: What `store_usual` last worked out, and for which plan, parameters and groups.
+        self._usual: tuple[object, dict[str, Spec] | None] = None, None
         self.reset()
 
     def reset(self) -> None:
@@ -64,6 +65,7 @@ class StepSignals:
         self.meter.passes = 0
         #: The open step's loss so far.
         self.loss: Number | None = None
+        self.has_stored_loss = False
         #: As of the latest backward pass, if it was measured: on every rank, under `health`.
         self.norms: Measured | None = None
         #: The scaler that scaled the open step's loss, and the scale that it used.
@@ -94,12 +96,12 @@ class StepSignals:
         return self._losses.get(LossOrigin.BACKWARD, self.loss) if is_held else self.loss
 
     def set_loss(self, source: LossOrigin, number: Number | None) -> None:
-        before, was_stored = self.loss, self._is_stored
+        before, was_stored = self.loss, self.has_stored_loss
         self._losses.pop(source, None)
         if number is not None:
             self._losses[source] = number
         self._total_up()
-        self._is_stored = was_stored and self.loss is before
+        self.has_stored_loss = was_stored and self.loss is before
 
     def add_loss(self, source: LossOrigin, value: Any, dtype: torch.dtype | None = None) -> None:
         number, earlier = as_number(value), self._losses.get(source)
@@ -109,15 +111,22 @@ class StepSignals:
         self._loss_dtype = "float64" if dtype in (None, torch.float64) else "float32"
         self._total_up()
 
+    def add_backpropagated(self, number: float, dtype: torch.dtype) -> None:
+        if self._losses or self._settled or dtype is torch.float64:
+            self.add_loss(LossOrigin.BACKWARD, number, dtype)
+        else:
+            self._losses[LossOrigin.BACKWARD] = self.loss = number
+            self._loss_dtype, self.has_stored_loss, self.sees_backward = "float32", False, True
+
     def _total_up(self) -> None:
         losses = _merged(self._settled, self._losses) if self._settled else self._losses
         self.loss = losses[max(losses)] if losses else None
-        self._is_stored = False
+        self.has_stored_loss = False
 
     def store_loss(self, step: OpenStep) -> None:
-        if not self._is_stored and self.loss is not None and Kind.LOSS in step.plan.kinds:
+        if not self.has_stored_loss and self.loss is not None and Kind.LOSS in step.plan.kinds:
             self.stored.store(step, names.LOSS, self.loss, Kind.LOSS, self._loss_dtype)
-            self._is_stored = True
+            self.has_stored_loss = True
 
     def explain_missing_loss(self, step: OpenStep, was_updated: bool) -> None:
         if self.loss is not None or Kind.LOSS not in step.plan.kinds:
@@ -157,7 +166,7 @@ class StepSignals:
     # The gradient norm
 
     def measure_gradients(self, variables: Sequence[Variable], scale: Number | None) -> None:
-        self.norms = self.meter.measure(variables, None if scale is None else float(scale))
+        self.norms = self.meter.measure(variables, scale)
 
     def count_gradients(self, step: OpenStep, identities: frozenset[int] | None) -> None:
         """Add to the step's norm the gradients of these parameters, or of all."""
@@ -168,8 +177,7 @@ class StepSignals:
             counted &= identities
 
         def count(norms: Floats) -> None:
-            for call in self.on_norms:
-                call(step, measured.variables, norms)
+            self.on_norms(step, measured.variables, norms)
             total = measured.total
             if counted is not measured.identities or measured.replicas:
                 ids = [id(each.tensor) for each in measured.variables]
@@ -190,6 +198,41 @@ class StepSignals:
             self.stored.gradient_norm(step, total, any(map(_is_sharded, self._models)))
 
     # The optimizer's and the scaler's
+
+    def store_usual(self, step: OpenStep, owned: frozenset[int], groups: Sequence[Any]) -> bool:
+        """Store all numbers of a step's only update at once. False if they are not as usual."""
+        measured, numbers = self.norms, [self.loss]
+        if measured is None:
+            return False
+        if (total := measured.total) is not None:
+            numbers.append(total)
+        for group in groups:
+            numbers.append(group.get("lr"))
+        key = step.plan, measured.identities, owned, self._loss_dtype, *map(type, numbers)
+        if key != self._usual[0]:
+            is_usual = measured.identities <= owned and all(type(x) is float for x in numbers)
+            self._usual = key, self._specs(step, measured, len(groups)) if is_usual else None
+        if (specs := self._usual[1]) is None:
+            return False
+        if specs:
+            step.scalars(specs, numbers)
+        self.has_stored_loss = True
+        self.meter.update_came()
+        if total is None:
+            self.count_gradients(step, None)
+        else:
+            self._parts.append(total)
+            self.on_norms(step, measured.variables, measured.at_hand)
+        return True
+
+    def _specs(self, step: OpenStep, measured: Measured, groups: int) -> dict[str, Spec] | None:
+        norm = [] if measured.total is None else [names.GRADIENT_NORM]
+        others = [*norm, *(Signals.name_of_rate(0, group) for group in range(groups))]
+        if not step.plan.kinds:
+            return {}
+        dtypes = {names.LOSS: self._loss_dtype} | dict.fromkeys(others, "float64")
+        specs = None if measured.replicas else self.stored.specs_for(step, dtypes)
+        return specs if specs and len(specs) == len(dtypes) else None
 
     def store_learning_rates(self, step: OpenStep, groups: Sequence[Any], optimizer: int) -> None:
         for index, group in enumerate(groups):

@@ -36,8 +36,13 @@ class TorchTrainee(Trainee):
                     weights.setdefault(f"{prefix}/{each.layer.path}/{each.key}", each.tensor)
         return weights
 
-    def flat(self, tensor: Any) -> Any:
-        return tensor.detach().reshape(-1)
+    def samples(self, tensors: Sequence[Any], count: int) -> Sequence[Any]:
+        picked = [
+            tensor.detach().contiguous().as_strided([min(size, count)], [max(size // count, 1)])
+            for tensor, size in zip(tensors, map(Tensor.numel, tensors), strict=True)
+        ]
+        is_even = len({(x.shape, x.dtype, x.device) for x in picked}) == 1
+        return [torch.stack(picked)] if is_even else picked
 
     def updates(self) -> Any | None:
         own = (id(x.tensor) for model in self._models for x in model.parameters)

@@ -34,25 +34,18 @@ class Updates:
         self._stepping: tuple[Optimizer, KnownOptimizer] | None = None
         self._depth = 0
         self._has_begun = False
-        self._follow = recorder.guard("following an update", self._before)
+        self.before = recorder.guard("following an update", self._before)
         self.after: Callable[[Optimizer], None] = recorder.guard("following an update", self._after)
         self._after_closure = untraced(recorder.guard("following an update", self._begin_update))
 
-    def before(self, optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> _Arguments | None:
-        """Returns new arguments for `step`, if any."""
-        known = self._optimizers.sole
-        is_plain = known is not None and known.optimizer() is optimizer and not (kwargs or args[1:])
-        if self._steps.update_is_light(known if is_plain else None) and known:
-            self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
-            self._job.marks.update_begins()
-            return None
-        return self._follow(optimizer, args, kwargs)
-
     def _before(self, optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> _Arguments | None:
+        """Returns new arguments for `step`, if any."""
         if self._stepping is not None:
             self._depth += 1  # a call of super().step(), or of an optimizer inside this one
             return None
         if self._job.is_suspended or is_capturing_a_graph():
+            return None
+        if self._steps.progress.is_light and self._begin_lightly(optimizer, kwargs or args[1:]):
             return None
         known = self._optimizers.know(optimizer)
         if known is None and self._steps.progress.backwards:
@@ -68,6 +61,25 @@ class Updates:
         if len(args) > 1:
             return (args[0], wrapped, *args[2:]), kwargs
         return args, kwargs | {"closure": wrapped}
+
+    def _begin_lightly(self, optimizer: Optimizer, arguments: object) -> bool:
+        """The short way, for the only update of a step of which no tensor is wanted."""
+        job, progress, step = self._job, self._steps.progress, self._recorder.step
+        known = self._optimizers.sole
+        if not (step and known and known.optimizer() is optimizer) or arguments or progress.updated:
+            progress.is_light = False
+            return False
+        if known.number or self._recorder.stop_reason is not None:
+            return False
+        if step.plan.health:
+            if not self._signals.store_usual(step, known.identities, optimizer.param_groups):
+                return False
+            job.observers.tell("before_update", optimizer)
+        progress.updated.append(known)
+        self._stepping, self._depth, self._has_begun = (optimizer, known), 0, True
+        if job.marks.on:
+            job.marks.update_begins()
+        return True
 
     def _wrap(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """The step is the closure's first call. A line search's further calls are left out."""
@@ -136,16 +148,19 @@ class Updates:
         if stepping is None:
             return
         if step is not None:  # an incident can end it early
-            if self._steps.progress.wants_loss:
+            kinds = step.plan.kinds
+            if kinds and not step.plan.health:  # the short way has left it
                 self._signals.store_loss(step)
-            if Kind.UPDATE in step.plan.kinds:
+            if Kind.UPDATE in kinds:
                 self._variables.take_updates(step)
-            if Kind.OPTIMIZER in step.plan.kinds:
+            if Kind.OPTIMIZER in kinds:
                 owned = self._optimizers.variables_of(stepping[1])
                 self._variables.take_state(step, owned, optimizer.state)
             self._job.observers.tell("after_update", optimizer)
-        self._job.marks.phase_ends()
-        self._finish()
+        if self._job.marks.on:
+            self._job.marks.phase_ends()
+        if not self._recorder.manual:
+            self._recorder.finish_step()
 
     def note_unseen(self, known: KnownOptimizer | None, is_skipped: bool) -> None:
         """An update, or a skipped one, that is already over."""
@@ -159,7 +174,7 @@ class Updates:
 
     def begin_hidden(self, known: KnownOptimizer, shows_updates: bool) -> None:
         """An engine is about to update the model from gradients that only it can see."""
-        self._steps.update_is_light(None)
+        self._steps.progress.is_light = False
         step = self._steps.update_begins(known)
         self._note(step, known, is_skipped=False)
         self._stop_if_asked()

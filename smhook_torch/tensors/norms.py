@@ -16,8 +16,8 @@ from smhook_torch.tensors.plain import borrow, flat_view, plain
 
 _SMALL, _JOINED, _PIECE = 1 << 14, 1 << 17, 1 << 20
 _SINGLE = (torch.float32, torch.bfloat16, torch.float16)
-#: Below this sum, squares may have vanished in float32.
-_LEAST_SQUARES = 1e-24
+#: Below this, squares may have vanished in float32.
+_LEAST_NORM = 1e-12
 
 
 class _Batch:
@@ -38,7 +38,7 @@ class _Batch:
         for members, place, size in self._parts:
             if torch.cat(tensors[members], out=place).numel() != size:
                 raise ValueError("a tensor was resized")
-        return np.add.reduceat(np.square(self._values, out=self._values), self._starts)
+        return np.add.reduceat(np.square(self._values, self._values), self._starts)
 
 
 class Norms:
@@ -77,28 +77,28 @@ class Norms:
         self.order += indices
         return slice(len(self.order) - len(indices), len(self.order))
 
-    def measure(self, tensors: list[Tensor]) -> tuple[Floats, list[Tensor]]:
-        """The norms of those on the host, then vectors on accelerators that are not waited for.
+    def measure(self, tensors: list[Tensor]) -> tuple[Floats, float, list[Tensor]]:
+        """The norms of those on the host, their norm, and vectors that are not waited for.
 
         Raises if the tensors are no longer like the first ones.
         """
         if not self._are_plain:
             tensors = list(map(_values, tensors))
-        remote = [_queue(tensors[members]) for members in self._remote]
-        squares = np.empty(self._alone.stop)
-        if not len(squares):
-            return squares, remote
+        remote = [_queue(tensors[members]) for members in self._remote] if self._remote else []
+        norms = np.empty(self._alone.stop)
+        if not self._alone.stop:
+            return norms, 0.0, remote
         with np.errstate(all="ignore"):
             for batch in self._batches:
-                squares[batch.members] = batch.squares(tensors)
+                norms[batch.members] = batch.squares(tensors)
             for index in range(self._alone.start, self._alone.stop):
-                squares[index] = _sum_of_squares(tensors[index])
-        norms = np.sqrt(squares)
-        if not _LEAST_SQUARES < squares.sum() < math.inf:
-            is_doubtful = (squares <= _LEAST_SQUARES) | (squares == math.inf)
-            for index in np.flatnonzero(is_doubtful).tolist():
-                (norms[index],) = host.measure_exactly(tensors[index], ("l2",))
-        return norms, remote
+                norms[index] = _sum_of_squares(tensors[index])
+        total = math.hypot(*np.sqrt(norms, norms).tolist())
+        if _LEAST_NORM < total < math.inf:
+            return norms, total, remote
+        for index in np.flatnonzero((norms <= _LEAST_NORM) | (norms == math.inf)).tolist():
+            (norms[index],) = host.measure_exactly(tensors[index], ("l2",))
+        return norms, norm_of_norms(norms), remote
 
 
 def norm_of_norms(norms: Sequence[float] | Floats) -> float:

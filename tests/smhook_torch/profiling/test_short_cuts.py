@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import smhook
 from smhook.profiler import stored
-from smhook_torch.steps.clock import Steps
+from smhook_torch.steps.updates import Updates
 from tests.profiler.conftest import clock  # noqa: F401
 from tests.profiler.helpers import milliseconds, windows
 from tests.smhook_torch.profiling.jobs import profiled
@@ -20,14 +20,14 @@ STEPS = 220
 @pytest.fixture
 def run(out_dir, clock, monkeypatch):  # noqa: F811
     """Trains by a clock that moves only when told. Gives the run and the steps that were light."""
-    idle, update_is_light = [], Steps.update_is_light
+    idle, begin_lightly = [], Updates._begin_lightly
 
-    def counting(steps, plain):
-        if is_light := update_is_light(steps, plain):
-            idle.append(steps._recorder.step.global_step)
+    def counting(updates, *arguments):
+        if is_light := begin_lightly(updates, *arguments):
+            idle.append(updates._recorder.step.global_step)
         return is_light
 
-    monkeypatch.setattr(Steps, "update_is_light", counting)
+    monkeypatch.setattr(Updates, "_begin_lightly", counting)
 
     def collate(samples):
         clock.sleep(1 + samples[0] / 100)

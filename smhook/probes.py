@@ -13,10 +13,10 @@ from smhook.model.mode import Mode
 from smhook.rules.builtin import activations, classes, experts, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.attention import show_attention
 from smhook.rules.builtin.loop import LayerMode
-from smhook.rules.builtin.outputs import OutputProbe
-from smhook.rules.builtin.shapes import AxisFault, ShapesProbe
 from smhook.rules.builtin.optimizers import ClippingProbe, DiscardsProbe, OptimizerProbe
+from smhook.rules.builtin.outputs import OutputProbe
 from smhook.rules.builtin.outside import DriftProbe, OverwriteProbe
+from smhook.rules.builtin.shapes import AxisFault, ShapesProbe
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
 from smhook.rules.builtin.tokens import TokensProbe
@@ -38,8 +38,8 @@ from smhook.values.statistics import Array
 
 __all__ = [
     "ACTIVATIONS",
-    "AxisFault",
     "MOST_CLASSES",
+    "AxisFault",
     "Jump",
     "LayerMode",
     "Motion",

@@ -127,6 +127,7 @@ class Health:
             if layer is None
             else (self._names.place(layer).layer, _activation_of(layer))
         )
+
     def overwrites(self, step: OpenStep, variables: Sequence[Any], values: Sequence[Any]) -> None:
         """`values` are those of an optimizer's `variables` before its update."""
         matrices = [pair for pair in zip(variables, values, strict=True) if len(pair[1].shape) > 1]

@@ -51,6 +51,7 @@ class Observer:
 
     def loss_computed(self, function: str, scores: Any, target: Any, result: Tensor) -> None:
         """A loss of torch.nn.functional returned a result with a graph, when `health` is due."""
+
     def evaluated(self, scores: Tensor, labels: Tensor, is_of_classes: bool) -> None:
         """What a loss function compared in a step of evaluation, when `health` is due."""
 

@@ -13,13 +13,13 @@ from smhook.rules.builtin.inputs import CheckInputImages, NlpSequenceRatio, Repe
 from smhook.rules.builtin.loop import DoubleSoftmax, MissingZeroGrad, ParameterNotUpdated, WrongMode
 from smhook.rules.builtin.losses import LossNotDecreasing
 from smhook.rules.builtin.non_finite import ExplodingTensor
-from smhook.rules.builtin.outputs import ConstantOutput
 from smhook.rules.builtin.optimizers import (
     DiscardedGradients,
     OptimizerStateLost,
     ScaledClipping,
     UnusedClipping,
 )
+from smhook.rules.builtin.outputs import ConstantOutput
 from smhook.rules.builtin.outside import FrozenLayerDrifts, WeightsChangedOutside
 from smhook.rules.builtin.precision import HalfPrecisionRange, UpdatesRoundedAway
 from smhook.rules.builtin.runs import ReplicaDivergence, SimilarAcrossRuns

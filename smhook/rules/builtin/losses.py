@@ -85,7 +85,7 @@ class LossNotDecreasing(SelectingRule):
         return self._judge_rise(1.15) if first is None or last is None else self._judge(last, first)
 
     def _judge_rise(self, least: float) -> Finding | None:
-        """If it is over `least` times its first value. Weights on classes raise it only a little."""
+        """If it is over `least` times its first value. Class weights raise it only a little."""
         context, (step, rounds) = self.context, self._rising
         name = context.training_name or context.validation_name or ""
         if step is None or context.steady_rise is None or rounds < _FEWEST_ROUNDS:

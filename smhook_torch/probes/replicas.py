@@ -21,6 +21,9 @@ from smhook_torch.tensors.shards import PLAIN
 _VALUES_PER_PARAMETER = 1024
 _RANKS_PER_STEP = 8
 _STEPS_KEPT = 3
+#: Ranks that never meet can run far apart, so the first two steps are kept for good. The one shows
+#: that ranks without DDP began as replicas, and the other that the first update parted them.
+_EARLY = ("first", "second")
 
 
 class Replicas(Observer):
@@ -31,6 +34,7 @@ class Replicas(Observer):
         self._own: dict[int, dict[str, int]] = {}
         #: Ranks whose weights were once all equal to this one's, which makes them replicas.
         self._twins: set[int] = set()
+        self._read: set[str] = set()
         self._turn = 0
         #: A step's samples on their way to the host, with each parameter's count of them.
         self._coming: tuple[int, dict[str, int], devices.Transfer] | None = None
@@ -58,11 +62,10 @@ class Replicas(Observer):
         checksums = {name: zlib.crc32(part.numpy().data) for name, part in parts}
         recorder = self._job.recorder
         if recorder.worker.name != recorder.settings.chief_worker:
-            # The first is kept apart: only it can show that ranks without DDP began as replicas.
-            key = "latest" if self._own else "first"
+            key = (*_EARLY, "latest")[min(len(self._own), len(_EARLY))]
             self._channel.put(f"{key}/{self._channel.rank}", json.dumps([mode_step, checksums]))
         self._own[mode_step] = checksums
-        for old in list(self._own)[1:-_STEPS_KEPT]:
+        for old in list(self._own)[len(_EARLY) : -_STEPS_KEPT]:
             del self._own[old]
 
     def step_ending(self, step: OpenStep) -> None:
@@ -77,21 +80,25 @@ class Replicas(Observer):
         for _ in range(min(len(others), _RANKS_PER_STEP)):
             rank = others[self._turn % len(others)]
             self._turn += 1
-            for key in ("latest",) if rank in self._twins else ("first", "latest"):
-                if (posted := channel.get(f"{key}/{rank}")) is not None:
-                    self._compare(step, rank, rank in replicated, *json.loads(posted))
+            for key in (f"{x}/{rank}" for x in (*_EARLY, "latest")):
+                if key in self._read or (posted := channel.get(key)) is None:
+                    continue
+                is_done = self._compare(step, rank, rank in replicated, *json.loads(posted))
+                if is_done and key.startswith(_EARLY):
+                    self._read.add(key)
 
     def _compare(
         self, step: OpenStep, rank: int, is_replica: bool, mode_step: int, theirs: dict[str, int]
-    ) -> None:
-        ours = self._own.get(mode_step)
-        if not ours:
-            return
+    ) -> bool:
+        """False if this rank has no checksums of that step."""
+        if not (ours := self._own.get(mode_step)):
+            return False
         if ours == theirs or is_replica:
             self._twins.add(rank)
         if rank in self._twins:
             differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
             self._probes.replicas(step, mode_step, f"worker_{rank}", differing)
+        return True
 
 
 def _wrappers(models: Sequence[Model]) -> list[DistributedDataParallel]:

@@ -94,7 +94,11 @@ def drift(out_dir):
 
 
 def never_synchronised(out_dir):
-    return run(out_dir, Net(), steps=30)
+    def lag(step, part, x):
+        time.sleep(step == 0)  # the other rank runs far ahead
+        return x
+
+    return run(out_dir, Net(), on_rank(0, lag), steps=30)
 
 
 def unrelated_models(out_dir):

@@ -73,7 +73,8 @@ def test_all_ranks_stop_at_the_same_step_for_the_same_reason(runs, scenario):
 
 def test_replicas_that_drift_apart(runs):
     assert alarms(runs / "drift") == [("replica_divergence", "head")]
-    assert [rule for rule, _ in alarms(runs / "never_synchronised")] == ["replica_divergence"]
+    (finding,) = smhook.check(runs / "never_synchronised").findings
+    assert (finding.rule, finding.step) == ("replica_divergence", 1)
     assert alarms(runs / "unrelated_models") == []
 
 

@@ -1,0 +1,1 @@
+"""Silent bugs from public reports, each with a sound twin, on which the verdict is scored."""

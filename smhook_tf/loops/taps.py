@@ -113,6 +113,9 @@ class Taps:
         with contextlib.ExitStack() as watching:
             if not self._open_tapes and self._guard(self._begin_pass)():
                 watching.enter_context(self._eager_watch().forward())
+            if not (self._open_tapes or self._recording.expects_optimizer):
+                patches = watching.enter_context(new_patches())
+                patches.wrap(keras.optimizers.LossScaleOptimizer, "scale_loss", self._adopt_scaler)
             self._open_tapes += 1
             self._recording.profiler.enter(Phase.FORWARD)
             try:
@@ -120,6 +123,11 @@ class Taps:
             finally:
                 self._open_tapes -= 1
                 self._recording.profiler.enter(Phase.FORWARD if self._open_tapes else Phase.OTHER)
+
+    def _adopt_scaler(self, scale: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+        """Only its updates show which gradients are scaled, and which overflows are harmless."""
+        self._guard(self.wrap_optimizer)(optimizer)
+        return self._eager_watch().scale_loss(scale, optimizer, loss)
 
     def _begin_pass(self) -> bool:
         """Whether the layers are worth watching."""

@@ -77,6 +77,8 @@ def test_clipping_gradients_that_carry_the_loss_scale(out_dir, clips_by_hand):
                 gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
             optimizer.apply(gradients, model.trainable_variables)
     assert [each.rule for each in warnings(out_dir)] == ["scaled_clipping"] * clips_by_hand
+    stored = smhook.create_trial(out_dir).tensor("loss").value(9)
+    assert stored == pytest.approx(float(loss / optimizer.dynamic_scale))
 
 
 @pytest.mark.parametrize("decay_steps", [30, 192])

@@ -48,21 +48,26 @@ class Diagnosis(Listener):
     def _make_parts(self) -> None:
         job, probes = self._job, self._probes
         self._incidents, self.last_step = Incidents(job, self._first_nan), LastStep(job)
-        self._spikes = Spikes(job, self._incidents.tape, probes)
+        self.renewals, overwrites = Renewals(job, probes), Overwrites(job, probes)
+        self._spikes = Spikes(job, self._incidents.tape, probes, overwrites)
         self._replicas, self._survey = Replicas(job, probes), Survey(job)
         activations, survey = Activations(job, probes), self._survey
-        losses = Losses(job, probes, activations, survey), Feedback(job, probes, survey)
-        ends = Ends(job, probes, activations, survey)
-        loop = Loop(job, probes, survey, self._spikes.epochs)
-        self._groups: tuple[list[Observer], ...] = (
-            [self._spikes, self._incidents, survey],
-            [Transformers(job, probes), activations, *losses, ends, loop, self._replicas],
-        )
-        self.renewals = Renewals(job, probes)
-        self._groups[1].extend([Discards(job, probes), Clipping(job, probes)])
-        self._groups[1].extend([Overwrites(job, probes), FrozenNorms(job, probes, survey)])
+        on_looks: list[Observer] = [
+            Transformers(job, probes),
+            activations,
+            Losses(job, probes, activations, survey),
+            Feedback(job, probes, survey),
+            Ends(job, probes, activations, survey),
+            Loop(job, probes, survey, self._spikes.epochs),
+            self._replicas,
+            Discards(job, probes),
+            Clipping(job, probes),
+            overwrites,
+            FrozenNorms(job, probes, survey),
+        ]
         if job.recorder.settings.audit:
-            self._groups[1].append(AuditedCalls(job, self._audit))
+            on_looks.append(AuditedCalls(job, self._audit))
+        self._groups: tuple[list[Observer], ...] = [self._spikes, self._incidents, survey], on_looks
         self._connected = (False, False)
 
     def _connect(self, on_every_step: bool, when_due: bool) -> None:

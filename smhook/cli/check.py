@@ -105,10 +105,11 @@ def _parameters(settings: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def print_each(findings: Sequence[Finding], shown: Container[str] = ()) -> None:
-    """Of one whose message is among those `shown` already, only the consequences."""
+    """Of one whose message is among those `shown` already, only its training and consequences."""
     for finding in findings:
         is_new = finding.message not in shown
-        for number, line in enumerate(finding.lines if is_new else ()):
+        lines = finding.lines if is_new else finding.lines[: finding.training is not None]
+        for number, line in enumerate(lines):
             say(line, "" if number else _STYLES[finding.severity])
         by_rule: dict[str, list[Finding]] = {}
         for consequence in finding.consequences:

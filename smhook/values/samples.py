@@ -13,7 +13,7 @@ _EXAMPLES = 64
 _POSITIONS = 16
 _BATCH_VALUES = 256
 _ROWS = 1024
-_MATRICES = 12
+_MATRICES = 10
 
 
 def sample_units(output: Any, unit_axis: int) -> Any:

@@ -23,7 +23,7 @@ from smhook_torch.replay.rerun import obstacle_in
 from smhook_torch.replay.sandbox import CannotReplay, Containment, sandbox
 from smhook_torch.tensors.graph import nodes_behind
 from smhook_torch.tensors.nested import leaves_in, map_tensors, tensors_held_by, tensors_in
-from smhook_torch.tensors.shards import PLAIN
+from smhook_torch.tensors.shards import is_ordinary
 
 #: A pass may change any other object that it is given, such as a cache.
 _FIXED = (Tensor, numbers.Number, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
@@ -176,8 +176,7 @@ def _without_reentry(_: Any, function: Any, keeps_random_state: bool, *args: Any
 
 
 def _is_of_floats(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_floating_point() and tensor.numel() > 1
+    return is_ordinary(tensor) and tensor.is_floating_point() and tensor.numel() > 1
 
 
 def _has_gradient(result: Any) -> bool:

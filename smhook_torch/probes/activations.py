@@ -16,7 +16,7 @@ from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import latest_node_number, nodes_behind
 from smhook_torch.tensors.nested import tensors_in
-from smhook_torch.tensors.shards import PLAIN
+from smhook_torch.tensors.shards import is_ordinary
 
 _MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _NODES = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
@@ -184,8 +184,7 @@ def _has_parameters(layer: Layer) -> bool:
 
 
 def _has_units(output: Tensor) -> bool:
-    is_plain = type(output) in PLAIN and output.layout is torch.strided and not output.is_nested
-    return is_plain and output.dim() >= 2 and output.is_floating_point() and output.numel() > 0
+    return is_ordinary(output) and output.dim() >= 2 and output.is_floating_point()
 
 
 def _common_parent(first: Layer, second: Layer) -> Layer:

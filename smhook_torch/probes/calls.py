@@ -21,7 +21,7 @@ from smhook_torch import _private
 from smhook_torch.models.compiler import uncompiled, untraced
 from smhook_torch.models.model import Layer, Model
 from smhook_torch.models.taps import is_not_a_real_pass
-from smhook_torch.tensors.shards import PLAIN
+from smhook_torch.tensors.shards import is_ordinary
 
 #: Takes the calling layer, the function's result, and then its arguments as they were given.
 Ear = Callable[..., None]
@@ -78,7 +78,7 @@ class Calls:
 
     def _tell(self, ear: Ear, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-        if not all(map(_is_ordinary, given)) or is_not_a_real_pass():
+        if not all(map(is_ordinary, given)) or is_not_a_real_pass():
             return
         if (layer := self._calling_layer()) is None:
             return
@@ -110,11 +110,6 @@ def _with_parameters(model: Model) -> set[Layer]:
             found.add(layer)
             layer = model.layers.get(layer.path.rpartition(".")[0], model.root)
     return found
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return type(tensor) in PLAIN and is_dense and tensor.numel() > 0
 
 
 def _places_of(name: str, model: Model) -> Iterator[tuple[object, str]]:

@@ -12,8 +12,7 @@ from smhook_torch.probes.objective import REARRANGES, source_of
 from smhook_torch.probes.survey import Survey
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors.graph import operation
-from smhook_torch.tensors.nested import tensors_in
-from smhook_torch.tensors.shards import PLAIN
+from smhook_torch.tensors.nested import batches_in
 
 
 class Ends(Observer):
@@ -37,12 +36,12 @@ class Ends(Observer):
         if not self._asked[1] or call.model.root.is_loss:
             return
         self._last = None
-        if outputs := [each for each in _batches_in(output) if each.grad_fn is not None]:
+        if outputs := [each for each in batches_in(output) if each.grad_fn is not None]:
             node = outputs[0].grad_fn
             node = (operation(node) in REARRANGES and source_of(node)) or node
             layer = self._activations.layer_that_made(node)
             self._last = (
-                [each.detach() for each in _batches_in((call.args, call.kwargs))],
+                [each.detach() for each in batches_in((call.args, call.kwargs))],
                 [each.detach() for each in outputs],
                 layer.name if layer else None,
                 operation(node).lower(),
@@ -62,14 +61,5 @@ class Ends(Observer):
         if self._has_first_layer or (step := self._job.probed_step()) is None:
             return
         self._has_first_layer = True
-        if given.dim() == 4 and given.is_floating_point() and _batches_in(given):
+        if given.dim() == 4 and given.is_floating_point() and batches_in(given):
             self._probes.first_images(step, torch.stack(given.detach().aminmax()).float())
-
-
-def _batches_in(value: Any) -> list[Tensor]:
-    return [
-        each
-        for each in tensors_in(value).values()
-        if type(each) in PLAIN and each.layout is torch.strided and not each.is_nested
-        if each.dim() and each.numel() and not each.is_complex()
-    ]

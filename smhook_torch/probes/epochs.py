@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils import data
 
 from smhook.adapter import Mode, Recorder, names, users_line
 from smhook_torch import _private
 from smhook_torch.probes.draws import Draw, draws_of
+from smhook_torch.tensors.shards import is_ordinary
 
 _EPOCH = "_smhook_epoch"
 _BATCHES, _EPOCHS, _MOST_LOADERS = 16, 5, 16
@@ -121,7 +121,7 @@ class Epochs:
     def _compare_order(self, epoch: _Epoch) -> None:
         earlier, loader = epoch.earlier, epoch.loader
         # Two loaders that are read side by side may be meant to agree.
-        if not (loader.shuffler and earlier and earlier.began < earlier.reached < epoch.began):
+        if not (loader.shuffler and earlier and earlier.began < earlier.reached <= epoch.began):
             return
         pairs = [(x, earlier.orders[at]) for at, x in epoch.orders.items() if at in earlier.orders]
         is_same = all(new == old for new, old in pairs)
@@ -223,9 +223,7 @@ def _overlap(training: _Loader, held: _Loader) -> dict[str, int]:
 def _checksum(parts: Sequence[Any]) -> int | None:
     checksum = count = 0
     for each in parts:
-        if type(each) is Tensor and each.is_cpu and each.layout is torch.strided:
-            if each.is_nested or not each.is_contiguous() or each.is_quantized:
-                continue
+        if is_ordinary(each) and each.is_cpu and each.is_contiguous() and not each.is_quantized:
             values = each.detach().view(-1)[:: each.numel() // _MOST_VALUES | 1].clone()
             checksum = zlib.crc32(values.view(torch.uint8).numpy().tobytes(), checksum)
             count += len(values)

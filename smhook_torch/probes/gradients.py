@@ -128,7 +128,7 @@ class Discards(Observer):
         if watch is None:
             self._is_suspect, self._are_read = True, self._has_backward_hooks()
         else:
-            self._are_read, self._line = watch.was_read, watch.line
+            self._are_read, self._line = watch.was_read, watch.line or self._line
         if watch is None or watch.was_cleared:
             self._cleared = self._passes
 

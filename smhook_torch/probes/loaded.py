@@ -17,6 +17,7 @@ from smhook_torch import _private
 from smhook_torch.models.compiler import uncompiled, untraced
 from smhook_torch.probes.draws import watch_workers
 from smhook_torch.probes.epochs import Epochs
+from smhook_torch.tensors.shards import is_ordinary
 
 _MOST_BATCHES, _READ_AHEAD = 64, 3
 #: What is kept of a batch: so many tensors, of up to this size.
@@ -158,8 +159,7 @@ def _small_parts(batch: Any) -> list[Tensor]:
 
 
 def _is_small(value: Any) -> bool:
-    is_dense = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
-    return is_dense and value.nbytes <= _MOST_BYTES
+    return is_ordinary(value) and value.nbytes <= _MOST_BYTES
 
 
 def _holds(witness: Tensor, ours: Tensor) -> bool:

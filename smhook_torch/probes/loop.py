@@ -21,7 +21,7 @@ from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.steps.optimizers import parameters_of
 from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import leaves_behind
-from smhook_torch.tensors.nested import tensors_in, values_of
+from smhook_torch.tensors.nested import batches_in, values_of
 from smhook_torch.tensors.shards import PLAIN
 
 _GRADIENTS_LOOKED_AT = 4
@@ -145,13 +145,7 @@ class Loop(Observer):
         return parameters_of(optimizer)
 
     def _show_batch(self, step: OpenStep, call: Call, is_learning: bool) -> None:
-        inputs = [
-            each
-            for each in tensors_in((call.args, call.kwargs)).values()
-            if type(each) in PLAIN and each.layout is torch.strided and not each.is_nested
-            if each.dim() and each.numel()
-        ]
-        if not inputs:
+        if not (inputs := batches_in((call.args, call.kwargs))):
             return
         rows, plain = len(inputs[0]), [each.detach() for each in inputs]
         if is_learning:
@@ -164,7 +158,7 @@ class Loop(Observer):
         if not (is_graph or (self._has_examples and not is_learning)):
             self._has_examples = True
             facts = self._epochs.known() if step.mode is Mode.EVAL else {}
-            plain = [x for x in plain if len(x) == rows and not x.is_complex()]
+            plain = [x for x in plain if len(x) == rows]
             model = id(call.module)
             self._probes.validation(step, plain, model, users_line, may_learn=is_learning, **facts)
 

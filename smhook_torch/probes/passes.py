@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from smhook.probes import Motion, sample_batch
 from smhook_torch import _private
-from smhook_torch.tensors.shards import PLAIN
+from smhook_torch.tensors.shards import is_ordinary
 
 _CALLS_KEPT = 16  # of a layer, in a step
 _REGULARLY = 3  # steps
@@ -159,11 +160,11 @@ class Passes:
 def matrix_of(module: nn.Module) -> Tensor | None:
     """The module's own weights, if it connects units."""
     parameters = _private.parameters(module).values()
-    return next((x for x in parameters if x is not None and x.dim() > 1), None)
+    return next((x for x in parameters if not (x is None or is_lazy(x)) and x.dim() > 1), None)
 
 
 def _sample(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or type(tensor) not in PLAIN or tensor.layout is not torch.strided:
+    if not is_ordinary(tensor):
         return None
     if tensor.is_nested or tensor.is_meta or tensor.is_complex() or tensor.is_quantized:
         return None

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -16,7 +15,7 @@ from smhook.probes import Probes, sample_matrix, some_matrices
 from smhook_torch.models.model import Variable
 from smhook_torch.steps.job import Job, Observer
 from smhook_torch.steps.optimizers import held_by
-from smhook_torch.tensors.shards import PLAIN
+from smhook_torch.tensors.shards import is_ordinary
 
 #: A GAN's second optimizer may wait so many steps for its first turn.
 _FIRST_STEPS = 8
@@ -67,7 +66,8 @@ class Renewals(Observer):
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         was_blank, self._was_blank, job = self._was_blank, None, self._job
-        if was_blank is None or optimizer is None or job.recorder.step is None:
+        step = job.recorder.step if job.recorder.scope is Scope.ALL else None
+        if was_blank is None or optimizer is None or step is None:
             return
         held, group = held_by(optimizer), optimizer.param_groups[0]
         own = [x for x in job.variables.parameters if id(x.tensor) in held]
@@ -77,7 +77,7 @@ class Renewals(Observer):
         if self._renewals == 2 and self._epoch is None:
             self._epoch = _longest_epoch()
         self._probes.optimizer(
-            job.recorder.step,
+            step,
             type(optimizer).__name__,
             [f"{x.layer.path}.{x.key}" for x in own if x.tensor.requires_grad],
             rate=rate if isinstance(rate, int | float) else 0.0,
@@ -115,7 +115,7 @@ class Renewals(Observer):
 
 
 class Overwrites(Observer):
-    """On looks, for the weights that a script replaces by other means than `load_state_dict`."""
+    """On looks and at spikes, for weights that are replaced but not by `load_state_dict`."""
 
     def __init__(self, job: Job, probes: Probes) -> None:
         self._job, self._probes = job, probes
@@ -123,8 +123,12 @@ class Overwrites(Observer):
         self._chosen: tuple[object, list[Variable]] = (None, [])
 
     def before_update(self, optimizer: Optimizer) -> None:
-        job, step = self._job, self._job.probed_step()
-        if step is None or step is self._shown:
+        if (step := self._job.probed_step()) is not None:
+            self.show(step)
+
+    def show(self, step: OpenStep) -> None:
+        job = self._job
+        if step is self._shown:
             return
         if self._chosen[0] is not job.variables.parameters:
             self._chosen = (job.variables.parameters, some_matrices(_matrices(job)))
@@ -160,13 +164,8 @@ def _longest_epoch() -> int:
 def _matrices(job: Job) -> list[Variable]:
     if job.variables.are_sharded or job.recorder.scope is not Scope.ALL:
         return []
-    plain = (x for x in job.variables.parameters if type(x.tensor) in PLAIN and x.tensor.dim() > 1)
-    return [
-        each
-        for each in plain
-        if each.tensor.requires_grad and each.tensor.is_floating_point()
-        if each.tensor.layout is torch.strided and not each.tensor.is_meta
-    ]
+    ordinary = (x for x in job.variables.parameters if is_ordinary(x.tensor) and x.tensor.dim() > 1)
+    return [x for x in ordinary if x.tensor.requires_grad and x.tensor.is_floating_point()]
 
 
 def _samples(variables: Iterable[Variable]) -> dict[str, Tensor]:

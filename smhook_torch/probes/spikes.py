@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -12,10 +11,12 @@ from smhook.adapter import Floats, Mode, OpenStep
 from smhook.probes import Jump, Probes, SpikeProbe, carrying_rows
 from smhook_torch.losses.rows import Held, LossTerm, first_term
 from smhook_torch.probes.loaded import Loaded, LoadedBatches
+from smhook_torch.probes.renewals import Overwrites
 from smhook_torch.replay.spikes import KeptSpikes
 from smhook_torch.replay.tape import Tape
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.tensors.nested import tensors_in
+from smhook_torch.tensors.shards import is_ordinary
 
 #: What a step may keep alive until its update: of scores, and of inputs.
 MOST_HELD_BYTES, _MOST_INPUT_BYTES = 16 << 20, 1 << 20
@@ -31,7 +32,8 @@ class _Pass(NamedTuple):
 
 
 class Spikes(Observer):
-    def __init__(self, job: Job, tape: Tape, probes: Probes) -> None:
+    def __init__(self, job: Job, tape: Tape, probes: Probes, overwrites: Overwrites) -> None:
+        self._overwrites = overwrites
         self._job, self._signals, self._probes = job, job.signals, probes
         #: The rows of the last step's batch, and the open step's as a share, if it is short.
         self._rows, self._share = 0, 1.0
@@ -73,6 +75,7 @@ class Spikes(Observer):
                 facts = self._describe(passes, jump)
                 if optimizer is not None:
                     facts["attachment"] = self._keep(step, passes, facts, jump)
+                    self._overwrites.show(step)
                 probe.batch(step, **facts)
             if probe.wants_weights is not None:
                 rate = optimizer.param_groups[0].get("lr", 0) if optimizer else 0
@@ -109,8 +112,7 @@ class Spikes(Observer):
     def _add_pass(self, call: Call | None, held: Held | None) -> None:
         first = next(iter(tensors_in((call.args, call.kwargs)).values()), None) if call else None
         is_new, self._call = call is not self._call, call  # or else a second loss of the same rows
-        is_plain = type(first) is Tensor and first.layout is torch.strided and not first.is_nested
-        if first is None or not (is_new and is_plain and first.ndim):
+        if not (is_new and is_ordinary(first) and first.ndim):
             self._passes.append(_Pass(0, None, None))
             return
         rows, term = len(first), held and LossTerm.of(held)

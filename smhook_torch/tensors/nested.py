@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from smhook_torch import _private
+from smhook_torch.tensors.shards import is_ordinary
 
 _MOST_DEPTH = 16
 _MOST_OBJECT_DEPTH = 3
@@ -24,6 +25,12 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> dict[str, Tensor]:
             if item is not None:
                 found.update(tensors_in(item, f"{path}[{key!r}]", depth + 1))
     return found
+
+
+def batches_in(value: Any) -> list[Tensor]:
+    """The ordinary tensors of real numbers that have rows."""
+    ordinary = filter(is_ordinary, tensors_in(value).values())
+    return [each for each in ordinary if each.dim() and not each.is_complex()]
 
 
 def leaves_in(value: Any, depth: int = 0) -> list[Any]:

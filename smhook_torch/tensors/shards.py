@@ -1,7 +1,7 @@
 """This process's part of a DTensor. Nothing here runs a collective."""
 
 import sys
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,13 @@ from smhook.exceptions import UnsupportedTensor
 from smhook_torch import _private
 
 PLAIN = (Tensor, nn.Parameter)
+
+
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """A plain, dense tensor that has values."""
+    if not isinstance(value, Tensor) or type(value) not in PLAIN or value.is_meta:
+        return False
+    return value.layout is torch.strided and not value.is_nested and value.numel() > 0
 
 
 def is_distributed(tensor: object) -> bool:

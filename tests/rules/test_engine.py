@@ -24,7 +24,9 @@ overtraining class_imbalance confusion check_input_images nlp_sequence_ratio sim
 stalled_training_rule feature_importance_overweight tree_depth parameter_not_updated
 missing_zero_grad double_softmax wrong_mode repeated_batch loss_spike half_precision_range
 replica_divergence attention_collapse activation_growth router_collapse
-loss_broadcast wrong_axis label_alignment padding_in_loss constant_output"""
+loss_broadcast wrong_axis label_alignment padding_in_loss constant_output
+discarded_gradients scaled_clipping unused_clipping optimizer_state_lost updates_rounded_away
+schedule_overrun frozen_layer_drifts weights_changed_outside sample_mixing future_leak"""
 OPT_IN = {"tensor_variance", "nlp_sequence_ratio", "similar_across_runs"}
 
 

@@ -106,7 +106,11 @@ def test_augmentation_hides_an_overlap_so_the_rule_is_skipped(out_dir):
         (PIXELS, (PIXELS - 0.2) / 0.3, "deviation of 1"),
         (X, X * 3 + np.arange(12) * 5, "mean of 27"),
         (X, X * np.where(np.arange(12) == 4, 100, 1), "Column 4"),
-        (series(np.arange(1011.0) / 300 - 1.7), series(np.arange(1011.0) + 500), "mean of 13"),
+        (
+            series(np.arange(1011.0) / 300 - 1.7),
+            series(np.arange(1011.0) + 500),
+            "mean of 1.34e+03",
+        ),
     ],
 )
 def test_another_scale(out_dir, training, held, words):

@@ -52,7 +52,7 @@ def samples(size):
 
 def norms(tensors):
     meter = Norms(tensors)
-    at_hand, remote = meter.measure([tensors[index] for index in meter.order])
+    at_hand, _, remote = meter.measure([tensors[index] for index in meter.order])
     return np.concatenate([at_hand, *remote])[np.argsort(meter.order)]
 
 

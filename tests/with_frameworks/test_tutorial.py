@@ -7,7 +7,7 @@ from tests.helpers import run_cli
 
 PAGE = (docs.ROOT / "docs/tutorial.md").read_text()
 #: What a shown line promises, without the numbers that another processor may round otherwise.
-VERDICT = re.compile(r"^(?:warning: .*|smhook: No findings)", re.MULTILINE)
+VERDICT = re.compile(r"^smhook: (?:warning: .*|No findings)", re.MULTILINE)
 
 
 def side(diff, sign):

@@ -18,7 +18,7 @@ from smhook.values.step import Step
 
 Facts = Mapping[str, Any]
 
-_FEWEST_SHARED = 8
+_FEWEST_SHARED, _COLUMN_ROWS = 8, 32
 #: Below the first, examples meet by chance. Below the second, they may.
 _FEW_BITS, _MANY_BITS = 32, 64
 #: How many times larger or smaller most columns must be; those of a time series; a single one.
@@ -125,6 +125,7 @@ class ValidationLeak(Rule):
 
     def _report(self, step: Step, facts: Facts, size: int, changes: bool = False) -> Finding:
         rows, shared, trained = facts["rows"], facts["shared"], facts["trained"]
+        examples = facts.get("examples") or trained * rows / shared
         how = "" if facts.get("is_exact") else " that were sampled"
         message = (
             f"Of {rows} validation examples{_where(facts)}, {shared} are among the {trained} "
@@ -137,7 +138,7 @@ class ValidationLeak(Rule):
             advice += self.context.worded(
                 "", tensorflow=" Before take and skip, shuffle with reshuffle_each_iteration=False."
             )
-        elif size / (facts.get("examples") or trained * rows / shared) > 0.6:
+        elif min(size / examples, shared * examples / (rows * trained)) > 0.6:
             severity = "info"
             advice = f"If it is meant to evaluate the training set, nothing is wrong. {advice}"
         return self.finding(step, message, advice, severity=severity)
@@ -163,6 +164,7 @@ class DataShift(Rule):
         self._counts: list[Array] = []
         self._trained: Array = np.zeros(0)
         self._looks = self._mixed_looks = 0
+        self._is_mixed = False
 
     def observe(self, step: Step) -> Finding | None:
         finding, began = None, self._began
@@ -195,7 +197,11 @@ class DataShift(Rule):
         found = None
         if len(batches) >= 8 or sum(each["batch_rows"] for each in batches) >= 16:
             self.has_data = True
-            found = _other_scale(batches[0]) if all(map(_other_scale, batches)) else None
+            enough = min(_COLUMN_ROWS, max(each["batch_rows"] for each in batches))
+            verdicts = [_other_scale(each) for each in batches if each["batch_rows"] >= enough]
+            # Looks may see only the first sets of a later validation.
+            self._is_mixed |= any(verdicts) and not all(verdicts)
+            found = None if self._is_mixed else verdicts[0]
         # Where training's labels come sorted, the looks may have missed a class.
         if counts and not found and self._mixed_looks > 0.7 * self._looks:
             facts, matrix = batches[0] if batches else {}, np.sum(counts, axis=0)
@@ -219,7 +225,7 @@ def _other_scale(facts: Facts) -> tuple[str, str] | None:
             f"{old['std']:.3g}."
         ), _ONE_PIPELINE
     # Within one batch of a set, a column may stand out by the set's order.
-    if "name" in facts or facts["batch_rows"] >= 32:
+    if "name" in facts or facts["batch_rows"] >= _COLUMN_ROWS:
         ratio = scale["column_ratio"]
         if abs(math.log(ratio)) > math.log(_COLUMN_RATIO):
             change = f"{ratio:.0f} times larger" if ratio > 1 else f"{1 / ratio:.0f} times smaller"

@@ -47,6 +47,8 @@ class _Pool:
         self.recurred = 0
         #: Each batch of evaluation: the steps of training before it, its own step, its checksums.
         self.evaluated: list[tuple[int, int, list[int]]] = []
+        #: What the script calls validation is kept apart from what else it evaluates.
+        self.sets = {False: self.evaluated, True: []}
         self.scaled = 0
         self.bits: float | None = None
         #: Inputs and labels of training's first batches, and of the first validation's.
@@ -126,7 +128,8 @@ class ValidationProbe(FedProbe):
         if is_full or not self.is_turn((key, step.mode)):
             return
         pool = self._pools.setdefault(key, _Pool())
-        if step.mode is Mode.EVAL and len(pool.evaluated) >= _MOST_BATCHES:
+        evaluated = pool.sets[bool(known.get("is_declared"))]
+        if step.mode is Mode.EVAL and len(evaluated) >= _MOST_BATCHES:
             return
         place = line() if step.mode is Mode.EVAL else None
 
@@ -135,6 +138,7 @@ class ValidationProbe(FedProbe):
             if step.mode is Mode.TRAIN and may_learn:
                 pool.train(batch)
             elif step.mode is Mode.EVAL:
+                pool.evaluated = evaluated
                 with np.errstate(all="ignore"):
                     facts = pool.evaluate(step, batch)
                 if facts and exact:

@@ -155,7 +155,11 @@ def test_a_part_of_the_training_set_beside_a_true_validation(out_dir):
 
 
 @pytest.mark.parametrize(
-    ("x", "y", "words"), [(10 * X + 5, Y, "a mean of 5"), (X, (Y + 1) % 4, "numbers its classes")]
+    ("x", "y", "words"),
+    [
+        (10 * X + 5, Y, f"a mean of {10 * X[320:].mean() + 5:.3g}"),
+        (X, (Y + 1) % 4, "numbers its classes"),
+    ],
 )
 def test_validation_that_differs(out_dir, anywhere, x, y, words):
     found = fit(out_dir, DataLoader(TRAINING, 16, True), [(x[320:], y[320:])])

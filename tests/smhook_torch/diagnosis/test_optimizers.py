@@ -125,7 +125,7 @@ def with_curvature_from_hooks(model, number):
 @pytest.mark.parametrize(
     "passes", [sharpness_aware, projected_if_opposed, adversarial, with_curvature_from_hooks]
 )
-def test_gradients_that_are_used_before_they_are_cleared(out_dir, passes):
+def test_gradients_that_are_used_before_they_are_cleared(tmp_path, passes):
     def train(out_dir):
         torch.manual_seed(0)
         model = mlp()
@@ -137,8 +137,8 @@ def test_gradients_that_are_used_before_they_are_cleared(out_dir, passes):
                 optimizer.step()
         return model[0].weight
 
-    assert torch.equal(train(out_dir / "hooked"), train(out_dir / "plain"))
-    result = smhook.check(out_dir / "hooked")
+    assert torch.equal(train(tmp_path / "hooked"), train(tmp_path / "plain"))
+    result = smhook.check(tmp_path / "hooked")
     assert result.ok and "reads gradients" in skipped(result)["discarded_gradients"]
 
 

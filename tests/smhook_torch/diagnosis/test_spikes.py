@@ -242,7 +242,9 @@ def test_the_layer_whose_gradient_rose_before_the_loss_comes_first(out_dir):
             model.head.weight.copy_(model.head.weight.flip(0))
 
     spell(out_dir, text(), tamper=fault)
-    finding, _ = the_spike(out_dir)
+    (cause,) = smhook.check(out_dir).findings
+    assert (cause.rule, cause.layer, cause.step) == ("weights_changed_outside", "head", AT)
+    (finding,) = [each for each in cause.consequences if each.rule == "loss_spike"]
     assert "rose first in mix (" in finding.message and f"from step {AT - 3}" in finding.message
     assert "points to the weights" in finding.message
 

@@ -24,7 +24,7 @@ RULES: dict[str, list[str]] = {
     "scheduler_per_batch": ["weight_update_ratio"],
     "softmax_over_batch": ["sample_mixing"],
     "softmax_twice": ["double_softmax"],
-    "sorted_classes_not_shuffled": [],
+    "sorted_classes_not_shuffled": ["sorted_classes"],
     "target_network_never_copied": [],
     "vae_reductions_differ": ["constant_output"],
     "workers_share_generator": ["repeated_batch"],

@@ -93,7 +93,9 @@ class Loop(Observer):
         for optimizer in self._optimizers():
             passes = self._leftovers.setdefault(optimizer, [])
             if all(passes):  # a pass that found no gradients at all has settled it
-                passes.append(_hold_values(self._parameters_of(optimizer)))
+                # Nobody clears those of a layer that has been replaced.
+                known, held = self._variables.identities, self._parameters_of(optimizer)
+                passes.append(_hold_values([each for each in held if id(each) in known]))
 
     def backward_ended(self) -> None:
         if not self._job.optimizers and self._due_step() is not None:

@@ -26,7 +26,8 @@ missing_zero_grad double_softmax wrong_mode repeated_batch loss_spike half_preci
 replica_divergence attention_collapse activation_growth router_collapse
 loss_broadcast wrong_axis label_alignment padding_in_loss constant_output
 discarded_gradients scaled_clipping unused_clipping optimizer_state_lost updates_rounded_away
-schedule_overrun frozen_layer_drifts weights_changed_outside sample_mixing future_leak"""
+schedule_overrun frozen_layer_drifts weights_changed_outside sample_mixing future_leak
+sorted_classes"""
 OPT_IN = {"tensor_variance", "nlp_sequence_ratio", "similar_across_runs"}
 
 

@@ -201,3 +201,33 @@ def test_category_codes(out_dir, is_recoded):
     result = fit(out_dir, (inputs[:800], labels[:800]), (inputs[800:], labels[800:]))
     assert said(result) == [("data_shift", "warning")] * is_recoded
     assert all("column 3" in each.message for each in result.findings)
+
+
+def labelled(out_dir, labels):
+    run = Run(out_dir, rules=["sorted_classes"], strict=True)
+    for batch, loss in zip(labels.reshape(-1, 16), falling(2000), strict=False):
+        if run.probes.due(step := run.begin(loss)):
+            run.probes.classes(step, batch, np.eye(4)[batch])
+    return run.finish()
+
+
+@pytest.mark.parametrize("each", [72, 800])
+def test_data_that_is_sorted_by_class(out_dir, each):
+    (finding,) = labelled(out_dir, np.arange(4).repeat(each)).findings
+    assert (finding.rule, finding.step) == ("sorted_classes", 0)
+    assert "first 0, then 1" in finding.message
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        RANDOM.integers(4, size=3200),
+        1 * (RANDOM.random(3200) < 0.02),
+        np.tile([0, 1], 100).repeat(16),
+        RANDOM.integers(4, size=200).repeat(16),
+        RANDOM.integers(2, size=3200) + np.repeat([0, 2], 1600),
+    ],
+    ids=["shuffled", "a rare class", "in turns", "patches of one image", "a task after a task"],
+)
+def test_batches_of_few_classes_that_are_not_sorted(out_dir, labels):
+    assert "sorted_classes" not in dict(said(labelled(out_dir, labels)))

@@ -3,7 +3,7 @@
 from smhook.rules.builtin.activations import DeadRelu, SaturatedActivation
 from smhook.rules.builtin.attention import AttentionCollapse
 from smhook.rules.builtin.audit import FutureLeak, SampleMixing
-from smhook.rules.builtin.classes import ClassImbalance, Confusion
+from smhook.rules.builtin.classes import ClassImbalance, Confusion, SortedClasses
 from smhook.rules.builtin.experts import RouterCollapse
 from smhook.rules.builtin.generalization import Overfit, Overtraining
 from smhook.rules.builtin.gradients import VanishingGradient
@@ -39,13 +39,11 @@ RULES: tuple[type[Rule], ...] = (
     *(WrongMode, RepeatedBatch, CheckInputImages, HalfPrecisionRange, SaturatedActivation),
     *(LossBroadcast, WrongAxis, LabelAlignment, PaddingInLoss),
     *(DiscardedGradients, ScaledClipping, UnusedClipping, OptimizerStateLost, UpdatesRoundedAway),
-    *(ScheduleOverrun, FrozenLayerDrifts, WeightsChangedOutside),
+    *(ScheduleOverrun, FrozenLayerDrifts, WeightsChangedOutside, SortedClasses),
     *(PoorWeightInitialization, LossSpike, WeightUpdateRatio, DeadRelu, VanishingGradient),
-    *(SampleMixing, FutureLeak),
-    *(AttentionCollapse, ActivationGrowth, RouterCollapse),
-    ConstantOutput,
-    *(AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth, LossNotDecreasing),
-    *(ValidationLeak, DataShift),
+    *(SampleMixing, FutureLeak, AttentionCollapse, ActivationGrowth, RouterCollapse),
+    *(ConstantOutput, AllZero, UnchangedTensor, FeatureImportanceOverweight, TreeDepth),
+    *(LossNotDecreasing, ValidationLeak, DataShift),
     *(Overfit, Overtraining, ClassImbalance, Confusion, StalledTrainingRule),
     *(TensorVariance, NlpSequenceRatio, SimilarAcrossRuns),
 )

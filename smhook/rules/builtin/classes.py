@@ -12,12 +12,13 @@ import numpy as np
 from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
+from smhook.rules.builtin.shapes import MISLED
 from smhook.rules.confusion import MOST_CLASSES, confusion_matrix
 from smhook.rules.context import is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Count, Pattern, Share
 from smhook.rules.probe import FedProbe, on_host
-from smhook.rules.rule import Rule
+from smhook.rules.rule import NetworkRule, Rule
 from smhook.rules.table import is_chosen
 from smhook.values import names
 from smhook.values.info import Kind
@@ -112,6 +113,43 @@ class _Counts:
 
 def _noted_counts(step: Step) -> Array | None:
     return next((np.array(data["counts"]) for data in noted(step, names.CLASSES)), None)
+
+
+@dataclass(kw_only=True, eq=False)
+class SortedClasses(NetworkRule):
+    """A batch holds one class, then the next ones do too, and later ones another."""
+
+    needs = "`health` on ten training steps of a classifier, with batches of 8 or more"
+    every_step = False
+    explains = ("class_imbalance", "data_shift", *MISLED)
+
+    def start(self) -> None:
+        #: Each look's place, and the class of nine tenths of its batch if there is one.
+        self._looks: deque[tuple[Step, int | None]] = deque(maxlen=32)
+
+    def observe(self, step: Step) -> Finding | None:
+        notes = noted(step, names.CLASSES) if is_training(step) else []
+        # A critic gets each of its classes in a pass of its own.
+        if len(notes) != 1 or (labels := np.sum(notes[0]["counts"], axis=1)).sum() < 8:
+            return None
+        is_pure = labels.max() >= 0.9 * labels.sum()
+        self._looks.append((place_of(step), int(labels.argmax()) if is_pure else None))
+        classes = [each for _, each in self._looks if each is not None]
+        stays = sum(old == new for old, new in itertools.pairwise(classes))
+        is_pure = len(classes) >= 0.75 * len(self._looks) and stays >= 0.7 * (len(classes) - 1)
+        # While there is only one, it may be the commonest by far, or the first of several.
+        self.has_data = len(self._looks) >= FIRST_LOOKS and not (is_pure and len(set(classes)) < 2)
+        self.skip_reason = self.context.loss_moves
+        if not (self.has_data and is_pure) or self.skip_reason:
+            return None
+        return self.finding(
+            self._looks[0][0],
+            f"The training data comes sorted by class. On {len(classes)} of {len(self._looks)} "
+            "saved steps the batch held nearly only one: first "
+            f"{', then '.join(map(str, list(dict.fromkeys(classes))[:3]))}. So the model forgets "
+            "each class while it learns the next.",
+            "Shuffle the whole training set in each epoch. A small shuffle buffer is not enough.",
+        )
 
 
 @dataclass(kw_only=True, eq=False)

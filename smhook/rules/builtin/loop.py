@@ -239,7 +239,13 @@ class DoubleSoftmax(NetworkRule):
     """A loss that takes logits is given probabilities, or the reverse."""
 
     needs = "`health` and a cross-entropy, or that loss's whole input"
-    explains = ("vanishing_gradient", "saturated_activation", "loss_spike", *_SLOW_LEARNING)
+    explains = (
+        "vanishing_gradient",
+        "saturated_activation",
+        "all_zero",
+        "loss_spike",
+        *_SLOW_LEARNING,
+    )
 
     def observe(self, step: Step) -> Iterator[Finding]:
         for state in noted(step, names.SQUASHED_LOGITS):

@@ -155,7 +155,7 @@ class DataShift(Rule):
 
     needs = "real-valued inputs or class labels, in training and in validation"
     every_step = False
-    explains = ("overfit", "overtraining", "confusion")
+    explains = ("overfit", "overtraining", "confusion", "class_imbalance")
 
     def start(self) -> None:
         #: The latest validation's first look, and what its batches showed.

@@ -13,29 +13,46 @@ from smhook.model.mode import Mode
 from smhook.rules.builtin import activations, classes, experts, inputs, loop, losses, runs, trees
 from smhook.rules.builtin.attention import show_attention
 from smhook.rules.builtin.loop import LayerMode
+from smhook.rules.builtin.optimizers import ClippingProbe, DiscardsProbe, OptimizerProbe
+from smhook.rules.builtin.outputs import OutputProbe
+from smhook.rules.builtin.outside import DriftProbe, OverwriteProbe
+from smhook.rules.builtin.shapes import AxisFault, ShapesProbe
 from smhook.rules.builtin.spike_evidence import carrying_rows
 from smhook.rules.builtin.spike_probe import SpikeProbe
+from smhook.rules.builtin.tokens import TokensProbe
+from smhook.rules.builtin.validation_probe import Sheet, ValidationProbe
 from smhook.rules.confusion import MOST_CLASSES
 from smhook.rules.probe import on_host
 from smhook.values import names
 from smhook.values.info import Kind
 from smhook.values.names import ACTIVATIONS, Motion, Origin
-from smhook.values.samples import sample_batch, sample_rows, sample_units
+from smhook.values.samples import (
+    sample_batch,
+    sample_matrix,
+    sample_rows,
+    sample_units,
+    some_matrices,
+)
 from smhook.values.spread import Jump
 from smhook.values.statistics import Array
 
 __all__ = [
     "ACTIVATIONS",
+    "MOST_CLASSES",
+    "AxisFault",
     "Jump",
     "LayerMode",
     "Motion",
     "Origin",
     "Probes",
+    "Sheet",
     "SpikeProbe",
     "carrying_rows",
     "sample_batch",
+    "sample_matrix",
     "sample_rows",
     "sample_units",
+    "some_matrices",
 ]
 
 
@@ -49,17 +66,24 @@ class Probes(Listener):
     attention = staticmethod(show_attention)
 
     def __init__(self, recorder: Recorder) -> None:
-        self._declare = recorder.declare
+        self._declare, self._recorder = recorder.declare, recorder
         self.attempt_began()
         recorder.listeners.add([self])
 
     def attempt_began(self) -> None:
         self.activation = activations.ActivationProbe()
         self.batch = inputs.BatchProbe()
+        self.validation = ValidationProbe()
         self.classes = classes.ClassesProbe()
         self.parameters = loop.ParametersProbe()
+        self.discards, self.clipping = DiscardsProbe(), ClippingProbe()
+        self.optimizer = OptimizerProbe(self._recorder.earlier_optimizers)
+        self.drift, self.overwrite = DriftProbe(), OverwriteProbe()
         self.layer_modes = loop.LayerModesProbe()
         self.logits = loop.LogitsProbe()
+        self.shapes = ShapesProbe()
+        self.tokens = TokensProbe()
+        self.output = OutputProbe()
         self.moving_loss = losses.MovingLossProbe()
         self.replicas = runs.ReplicasProbe()
         self.routing = experts.RoutingProbe()
@@ -75,19 +99,31 @@ class Probes(Listener):
         step.scalar(self._declare(names.SHORT_BATCH, Kind.SIGNAL), share)
 
     def labels(self, step: OpenStep, labels: Any) -> None:
-        """What a training step's loss was given as the truth, for `diff` to compare."""
+        """What a step's loss was given as the truth. `diff` compares those of training."""
 
         def note(sample: Array) -> None:
             values = sample.astype(np.float64)
+            self.validation.labels(step, values)
+            if step.mode is not Mode.TRAIN:
+                return
             if (values == values.round()).all():
                 step.probe(names.LABELS, zlib.crc32(values.tobytes()))
             else:  # a network may have made them, and then they differ by its rounding
                 step.probe(names.LABEL_SIZE, np.abs(values).mean())
 
         shape = tuple(labels.shape)
-        if step.mode is Mode.TRAIN and shape and 0 not in shape:
+        if step.mode in (Mode.TRAIN, Mode.EVAL) and shape and 0 not in shape:
             is_narrow = math.prod(shape[1:]) <= MOST_CLASSES
             on_host(step, [(sample_rows if is_narrow else sample_batch)(labels)], note)
+
+    def first_images(self, step: OpenStep, extremes: Any) -> None:
+        """The least and the largest value of the images that the first layer with weights got."""
+
+        def note(values: Array) -> None:
+            for name, value in zip(("min", "max"), values, strict=True):
+                step.probe(names.FIRST_IMAGES + name, value)
+
+        on_host(step, [extremes], note)
 
     def stale_gradients(self, step: OpenStep, are_stale: bool) -> None:
         """Whether the step's backward pass added to gradients that an update had already used."""

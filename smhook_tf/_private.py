@@ -1,5 +1,6 @@
 """Every private name of TensorFlow's and of Keras's that the adapter uses."""
 
+import sys
 from typing import Any
 
 from smhook.adapter import PrivateNames
@@ -14,6 +15,7 @@ LOSS_OPTIONS = "_fn_kwargs"
 INNER_VARIABLE = "_value"
 BATCHES_SEEN = "_iterations"
 SCHEDULE = "_learning_rate"
+OPERATION_SEEDS = "_rng"
 #: Where the optimizers of `tf.compat.v1` keep their rate.
 V1_RATES = ("_learning_rate", "_lr")
 
@@ -43,6 +45,7 @@ NAMES = PrivateNames(
             "concat": ("keras.src.backend.tensorflow.trainer:concat", None),
             "reduce_per_replica": ("keras.src.backend.tensorflow.trainer:reduce_per_replica", None),
             "model_strategy": ("._distribute_strategy", True),
+            "eager_context": ("tensorflow.python.eager.context:context", object),
             "is_recording": ("._recording", False),
             "replica_id": ("._replica_id", 0),
             "xla_context": ("tensorflow:__internal__.get_enclosing_xla_context", object),
@@ -69,3 +72,9 @@ NAMES = PrivateNames(
 
 def __getattr__(name: str) -> Any:
     return NAMES.find(name)
+
+
+def keras_mask(tensor: Any) -> Any:
+    """The mask that a loss will find on it. Early Keras 3 keeps that only as an attribute."""
+    read = getattr(sys.modules.get("keras.src.losses.loss"), "get_keras_mask", None)
+    return read(tensor) if read else getattr(tensor, "_keras_mask", None)

@@ -19,6 +19,7 @@ WRAPPERS = {
     "DeepSpeedEngine": "module",
 }
 TOTAL_NORM = "_get_total_norm"
+CLIP = "_clip_grads_with_norm_"
 #: A loader's iterator counts the batches that it has given, and that workers were asked for.
 GIVEN, ASKED = "_num_yielded", "_send_idx"
 DEEPSPEED_UPDATE = "DeepSpeedEngine._take_model_step"
@@ -60,6 +61,9 @@ NAMES = PrivateNames(
             "scale": "._scale",
             "scaler_states": "._per_optimizer_states",
         },
+        "Following clipping": {
+            "clip": (f"torch.nn.utils.clip_grad:{CLIP}", None),
+        },
         "Measuring some tensors": {
             "foreach_norm": "torch:_foreach_norm",
             "total_norm": (f"torch.nn.utils.clip_grad:{TOTAL_NORM}", None),
@@ -95,8 +99,13 @@ NAMES = PrivateNames(
         },
         "Naming a batch's examples": {
             "next_index": "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index",
+            "index_sampler": ("._index_sampler", None),
             "batches_asked": f".{ASKED}",
             "is_in_order": "._in_order",
+        },
+        "Comparing a loader's epochs": {
+            "dataset_of": "._dataset",
+            "index_sampler": "._index_sampler",
         },
         "Messages between ranks": {
             "group_store": ("torch.distributed.distributed_c10d:_get_default_store", None),

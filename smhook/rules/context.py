@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smhook.capture.looks import FIRST_LOOKS, WATCHFUL
+from smhook.capture.looks import CALM, FIRST_LOOKS, WATCHFUL
 from smhook.model.mode import Mode
 from smhook.rules.curves import Curves, per_example
 from smhook.rules.table import Layout, Table, whole_names
@@ -46,6 +46,15 @@ def place_of(step: Step) -> Step:
 
 def noted(step: Step, kind: str) -> list[Mapping[str, Any]]:
     return [note.data for note in step.notes if note.kind == kind]
+
+
+def last_noted(step: Step, kind: str) -> Mapping[str, Any] | None:
+    return next((note.data for note in reversed(step.notes) if note.kind == kind), None)
+
+
+def at_line(facts: Mapping[str, Any]) -> str:
+    """The script's line that a probe noted, to follow a word in a message."""
+    return f" at {facts['line']}" if facts.get("line") else ""
 
 
 def _has_facts(step: Step) -> bool:
@@ -91,9 +100,15 @@ class Context:
         #: The first training loss, the one before this step's, and a moving average.
         self.first_loss = self.previous_loss = self.level = math.nan
         self.peak_loss = -math.inf
+        #: A booster's first and latest metric, if no round has lowered it. Else None.
+        self.steady_rise: tuple[float, float] | None = None
+        #: That average before each of the last few steps.
+        self.levels: deque[float] = deque(maxlen=8)
         #: Whether training began before this attempt, so that its first loss says little.
         self.resumed = False
         self.learning_rate = self.peak_rate = math.nan
+        #: The latest changes of the rate, each with its step.
+        self.rates: deque[tuple[int, float]] = deque(maxlen=CALM + FIRST_LOOKS)
         self.is_warming_up = False
         self.rate_jump: RateJump | None = None
         #: A step's change in the weights beside their size, at the last look.
@@ -101,6 +116,8 @@ class Context:
         #: The examples in a batch, at the last look.
         self.batch_rows = math.inf
         self._batches_in_epoch = math.nan
+        #: The most steps that have come between two of training, and those since the last.
+        self.longest_validation = self.steps_since_training = 0
         #: The cross-entropy of guessing, if the loss is known to be a cross-entropy.
         self.chance = math.nan
         #: Why the loss is no measure of progress, if it is none. Rules about it are then skipped.
@@ -123,7 +140,8 @@ class Context:
         self._plain_curves: tuple[str | None, str | None] = (None, None)
         self.saw_trees = False
         self._outcomes = np.zeros(3)
-        self._trained = 0
+        self._last_rise = 0.0
+        self._trained = self._untrained = self._last_trained = 0
         self._latest_loss = math.nan
         self._output_variance = math.nan
         self._accuracy_is_high = False
@@ -150,28 +168,50 @@ class Context:
             own, validation = None, own if is_measured or is_logged else validation
         if validation is not None and math.isfinite(value := per_example(step, validation)):
             self.validation_loss, self.validation_name = value, validation
+        untrained = step.global_step - step.mode_step - self._untrained
         if step.mode not in _TRAINING:
+            self.steps_since_training = step.global_step - self._last_trained
             return
         if not self._trained:
             self.resumed = step.mode_step > 0
+        elif untrained > self.longest_validation:
+            self.longest_validation = untrained
+        self._untrained += untrained
+        self._last_trained, self.steps_since_training = step.global_step, 0
         self._trained += 1
         if own is not None and math.isfinite(value := per_example(step, own)):
             self.training_loss, self.training_name = value, own
             if self.first_loss != self.first_loss:
                 self.first_loss = self.level = value
             self.previous_loss, self._latest_loss = self._latest_loss, value
+            self.levels.append(self.level)
             self.level += 0.2 * (value - self.level)
             if value > self.peak_loss:
                 self.peak_loss = value
+        if self.curves.are_metrics and (self.steady_rise or self._trained == 1):
+            self._follow_rise(self.validation_loss if own is None else self.training_loss, not own)
         rate = step.scalars.get(names.LEARNING_RATE)
         if rate is not None:
             self.is_warming_up = rate > self.peak_rate
             if rate > 3 * self.learning_rate > 0:
                 is_restart = not self.is_warming_up
                 self.rate_jump = RateJump(step.mode_step, self.learning_rate, rate, is_restart)
+            if rate != self.learning_rate:
+                self.rates.append((step.mode_step, rate))
             self.learning_rate = rate
             if not rate <= self.peak_rate:
                 self.peak_rate = rate
+
+    def _follow_rise(self, value: float | None, is_validation: bool) -> None:
+        """A wrong sign adds a share of the error in each round, so that it rises ever faster."""
+        if value is None:
+            return
+        first, latest = self.steady_rise or (value, value)
+        # A rate that overshoots multiplies the error at once, and overfitting slows down.
+        is_steady = first < value < 3 * first if self._trained == 2 else value >= latest > 0
+        slows = is_validation and value < 2 * first and value - latest < self._last_rise
+        self._last_rise = value - latest
+        self.steady_rise = (first, value) if is_steady and not slows else None
 
     def advance_to_other(self, step: Step) -> None:
         """Another worker's step is looked at if the chief's was."""

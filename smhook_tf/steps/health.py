@@ -1,16 +1,18 @@
 """Showing the rules' probes what a Keras model did."""
 
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from smhook.adapter import Entry, Kind, OpenStep
-from smhook.probes import ACTIVATIONS, LayerMode, Probes
-from smhook_tf import _private
+from smhook.adapter import Entry, Kind, Mode, OpenStep, users_line
+from smhook.probes import ACTIVATIONS, LayerMode, Probes, sample_matrix, some_matrices
+from smhook_tf import _private, optimizers
 from smhook_tf.framework import tf
 from smhook_tf.steps.names import Names
+from smhook_tf.steps.objective import Objective
 from smhook_tf.tensors.backend import is_on_host, to_numpy
 from smhook_tf.watching.seen import Role, SeenTensor
 
@@ -22,8 +24,17 @@ class Health:
     def __init__(self, probes: Probes, names: Names) -> None:
         self._probes = probes
         self._names = names
+        self._objective = Objective(probes)
         #: The losses that gradients were taken of, and the global step that took them.
         self._losses: tuple[int, list[bytes]] = (-1, [])
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: Those whose first update is under way: with their variables, rate, and whether unused.
+        self.newcomers: list[tuple[Any, Sequence[Any], float, bool]] = []
+        #: The `line` and the `epoch` of a `fit` that has not made an update yet.
+        self.new_fit: dict[str, Any] | None = None
+        self._examples = 0
+        #: Whether `fit` is evaluating the data that it was given for validation.
+        self.is_validating = False
 
     def rivals(self, step: OpenStep) -> None:
         """Several optimizers were applied, which is no rivalry if they served the same loss."""
@@ -35,6 +46,13 @@ class Health:
         arrays = [_sliceable(x) for x in inputs if _is_numeric(x) and len(x.shape)]
         if arrays:
             self._probes.batch(step, arrays, arrays[0].shape[0], batches)
+            self._objective.batch(step, arrays)
+            rows = arrays[0].shape[0]
+            if step.mode is Mode.TRAIN and batches:
+                self._examples = max(self._examples, batches * rows)
+            if inputs := [x for x in arrays if x.shape[0] == rows and 0 not in x.shape]:
+                known = {"examples": self._examples, "is_declared": self.is_validating}
+                self._probes.validation(step, inputs, None, users_line, **known)
 
     def look_at(
         self, step: OpenStep, named: Sequence[tuple[Entry | None, SeenTensor]], with_batch: bool
@@ -56,6 +74,8 @@ class Health:
             self._probes.labels(step, _sliceable(each.value))
         for each in scores:
             self._logits(step, each)
+        if step.mode is Mode.TRAIN:
+            self._judge_objective(step, [each for _, each in outputs], labels, scores)
         compared = [pair for pair in zip(labels, scores, strict=True) if _classifies(pair[0].owner)]
         counts = {_count_classes(scores) for _, scores in compared if _is_numeric(scores.value)}
         if len(counts) == 1:
@@ -79,6 +99,67 @@ class Health:
             optimized=[self._names.variable(variable).name for variable in given],
             with_gradient=[entry.info.source for entry in got if entry.info.source],
         )
+
+    def _judge_objective(
+        self,
+        step: OpenStep,
+        outputs: Sequence[SeenTensor],
+        labels: Sequence[SeenTensor],
+        scores: Sequence[SeenTensor],
+    ) -> None:
+        pairs = [
+            x for x in zip(labels, scores, strict=True) if all(_is_numeric(y.value) for y in x)
+        ]
+        if compared := [each for _, each in pairs if len(each.value.shape)]:
+            values = [_sliceable(each.value) for each in compared]
+            self._objective.output(step, values, *self._maker_of(compared[0]))
+        if self._objective.is_early():
+            for given, made in pairs:
+                self._objective.loss(step, given, made, self._maker_of(made)[0])
+            if len(pairs) == 1:
+                self._objective.tokens(step, pairs[0][0], outputs)
+
+    def _maker_of(self, scores: SeenTensor) -> tuple[str | None, str | None]:
+        """The path and the activation of the layer that made them."""
+        layer = scores.context
+        return (
+            (None, None)
+            if layer is None
+            else (self._names.place(layer).layer, _activation_of(layer))
+        )
+
+    def overwrites(self, step: OpenStep, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        """`values` are those of an optimizer's `variables` before its update."""
+        matrices = [pair for pair in zip(variables, values, strict=True) if len(pair[1].shape) > 1]
+        samples = {
+            self._names.variable(variable).name: sample_matrix(_sliceable(value))
+            for variable, value in some_matrices(matrices)
+        }
+        self._probes.overwrite(step, samples)
+
+    def introduce(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        """Before an update, if the optimizer may be new."""
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._probes.overwrite.forget()
+            is_unused = optimizers.iterations(optimizer) < optimizers.batches_per_update(optimizer)
+            rate = optimizers.number(optimizers.innermost(optimizer).learning_rate)
+            self.newcomers.append((optimizers.innermost(optimizer), variables, rate, is_unused))
+
+    def show_newcomers(self, step: OpenStep, loss: float | None) -> None:
+        """After it, when their state has been made."""
+        for optimizer, variables, rate, is_unused in self.newcomers:
+            self._probes.optimizer(
+                step,
+                type(optimizer).__name__,
+                [f"{place} {tuple(each.shape)}" for place, each in enumerate(variables)],
+                rate=rate,
+                loss=loss,
+                is_blank=is_unused and any(len(each.shape) for each in optimizer.variables),
+                is_plain=type(optimizer).__module__.startswith("keras."),
+                **self.new_fit or {},
+            )
+        self.newcomers, self.new_fit = [], None
 
     def _activations(self, step: OpenStep, outputs: Sequence[tuple[Entry, SeenTensor]]) -> None:
         for entry, each in outputs:

@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from smhook.adapter import Array, Loaders, Mode, OpenStep
+from smhook.adapter import Array, Loaders, Mode, OpenStep, users_line
 from smhook.probes import LayerMode, Probes
 from smhook_torch import _private
-from smhook_torch.models.model import Layer, Model, Variable
+from smhook_torch.models.model import Layer, Model
+from smhook_torch.probes.epochs import Epochs
 from smhook_torch.probes.experts import ListedExperts
 from smhook_torch.probes.survey import Survey
+from smhook_torch.probes.unregistered import Unregistered
 from smhook_torch.steps.job import Call, Job, Observer
 from smhook_torch.steps.optimizers import parameters_of
 from smhook_torch.tensors import devices
 from smhook_torch.tensors.graph import leaves_behind
-from smhook_torch.tensors.nested import tensors_in, values_of
+from smhook_torch.tensors.nested import batches_in, values_of
 from smhook_torch.tensors.shards import PLAIN
 
 _GRADIENTS_LOOKED_AT = 4
@@ -28,20 +30,24 @@ _Leftovers = list[list[Tensor]]
 
 
 class Loop(Observer):
-    def __init__(self, job: Job, probes: Probes, survey: Survey) -> None:
+    def __init__(self, job: Job, probes: Probes, survey: Survey, epochs: Epochs) -> None:
+        self._epochs = epochs
         self._job, self._variables = job, job.variables
         self._probes = probes
         self._survey = survey
         #: Models that have run with autograd on. Others, such as a teacher, are not in training.
         self._learners: set[Model] = set()
         self._experts: dict[Model, ListedExperts] = {}
-        self._first_versions: dict[Variable, int] = {}
+        #: Each parameter's tensor, by id, and its version when that was first seen.
+        self._firsts: dict[str, tuple[int, int]] = {}
+        self._unregistered = Unregistered(job)
         self._loaders = Loaders(DataLoader, lambda x: (x.batch_sampler.batch_size, len(x.dataset)))
         self._reset()
 
     def _reset(self) -> None:
         self._is_used = False
-        self._has_batch = False
+        self._stale = 0
+        self._has_batch = self._has_examples = False
         #: For each backward pass, the parameters that it reaches and the optimizers stepped before.
         self._passes: list[tuple[set[int], set[Optimizer]]] = []
         self._updated: set[Optimizer] = set()
@@ -64,8 +70,19 @@ class Loop(Observer):
                 modes[layer] = mode
         if is_learning:
             self._learners.add(call.model)
-            if not self._has_batch:
-                self._show_batch(step, call)
+        if not self._has_batch and (is_learning or step.mode is Mode.EVAL):
+            self._show_batch(step, call, is_learning)
+
+    def evaluated(self, scores: Tensor, labels: Tensor, is_of_classes: bool) -> None:
+        if (step := self._due_step()) is not None and {type(scores), type(labels)} <= set(PLAIN):
+            self._probes.labels(step, labels.detach())
+            # Training's are counted only where they are a classifier's, and not tokens.
+            if is_of_classes and self._probes.classes.has_training:
+                self._probes.classes(step, labels.detach(), scores.detach())
+
+    def forward_ended(self, call: Call, output: Any) -> None:
+        if torch.is_grad_enabled() and self._due_step() is not None:
+            self._unregistered.search(call, output)
 
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         if self._due_step() is None:
@@ -76,7 +93,9 @@ class Loop(Observer):
         for optimizer in self._optimizers():
             passes = self._leftovers.setdefault(optimizer, [])
             if all(passes):  # a pass that found no gradients at all has settled it
-                passes.append(_hold_values(self._parameters_of(optimizer)))
+                # Nobody clears those of a layer that has been replaced.
+                known, held = self._variables.identities, self._parameters_of(optimizer)
+                passes.append(_hold_values([each for each in held if id(each) in known]))
 
     def backward_ended(self) -> None:
         if not self._job.optimizers and self._due_step() is not None:
@@ -89,6 +108,11 @@ class Loop(Observer):
             self._note_gradients()
             self._judge_staleness(optimizer)
             self._updated.add(optimizer)
+            self._unregistered.settle()
+            known = self._variables.identities
+            self._stale += sum(
+                id(x) not in known and x.grad is None for x in parameters_of(optimizer)
+            )
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         if optimizer is None and self._due_step() is not None:
@@ -122,18 +146,23 @@ class Loop(Observer):
             return [each.tensor for each in self._variables.parameters]
         return parameters_of(optimizer)
 
-    def _show_batch(self, step: OpenStep, call: Call) -> None:
-        inputs = [
-            each
-            for each in tensors_in((call.args, call.kwargs)).values()
-            if type(each) in PLAIN and each.layout is torch.strided and not each.is_nested
-            if each.dim() and each.numel()
-        ]
-        if inputs:
+    def _show_batch(self, step: OpenStep, call: Call, is_learning: bool) -> None:
+        if not (inputs := batches_in((call.args, call.kwargs))):
+            return
+        rows, plain = len(inputs[0]), [each.detach() for each in inputs]
+        if is_learning:
             self._has_batch = True
             batches = inputs[0].untyped_storage().nbytes() / inputs[0].nbytes
             known, count = batches if batches >= 2 else None, self._loaders.counter_for(inputs[0])
-            self._probes.batch(step, [x.detach() for x in inputs], len(inputs[0]), known, count)
+            self._probes.batch(step, plain, rows, known, count)
+        # Beside a list of edges, the rows are a graph's nodes, which validation may well share.
+        is_graph = any(len(x) != rows and x.dtype is torch.int64 and x.dim() > 1 for x in inputs)
+        if not (is_graph or (self._has_examples and not is_learning)):
+            self._has_examples = True
+            facts = self._epochs.known() if step.mode is Mode.EVAL else {}
+            plain = [x for x in plain if len(x) == rows]
+            model = id(call.module)
+            self._probes.validation(step, plain, model, users_line, may_learn=is_learning, **facts)
 
     def _reached_from(self, roots: Sequence[Tensor]) -> set[int]:
         """An optimizer whose parameters are all frozen counts: a GAN may rest each half so."""
@@ -188,9 +217,13 @@ class Loop(Observer):
         copies = {x.layer.model for x in variables if id(x.tensor) in self._survey.passes.copies}
         trainable: list[str] = []
         frozen: list[str] = []
+        replaced: list[str] = []
         for each in variables:
             tensor, name, version = each.tensor, each.name, _private.version(each.tensor)
-            has_changed = self._first_versions.setdefault(each, version) != version
+            if self._firsts.setdefault(name, (id(tensor), version))[0] != id(tensor):
+                self._firsts[name] = (id(tensor), version)
+                replaced.append(name)
+            has_changed = self._firsts[name][1] != version
             if id(tensor) in with_state or (has_changed and id(tensor) in held):
                 with_gradient.add(name)
             is_learner = each.layer.model in self._learners or tensor.grad is not None
@@ -208,6 +241,9 @@ class Loop(Observer):
             experts=sorted(layer.path for each in experts for layer in each.holders),
             idle=[name for each in experts for name in each.passed_over(with_gradient, chosen)],
             spare=[each.name for each in variables if id(each.tensor) in self._survey.spare],
+            replaced=replaced,
+            stale=self._stale,
+            unregistered=self._unregistered.names,
         )
 
 

@@ -1,7 +1,7 @@
 """Follows all modules through a training's first steps, for what no single pass shows."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from smhook.adapter import Function, Mode, OpenStep, Patch
+from smhook.adapter import Function, Mode, OpenStep, Patch, users_line
 from smhook.probes import Motion
 from smhook_torch import _private
 from smhook_torch.models.compiler import uncompiled, untraced
@@ -36,8 +36,12 @@ class Survey(Observer):
         self.motion: Motion | None = None
         #: The ids of parameters that only make a result which the script takes no interest in.
         self.spare: set[int] = set()
+        #: Norm layers of no registered model that ran in training mode with no graph, and where.
+        self.other_norms: dict[nn.Module, str | None] = {}
         #: Whether random numbers were always drawn between the last layer and the backward pass.
         self.draws_from_outputs = False
+        #: Each is told of every call of a layer with weights: its first input and output.
+        self.listeners: list[Callable[[nn.Module, Tensor, Tensor], None]] = []
         # A global forward hook would do, but it makes each compiled model warn the user.
         self._patch = Patch(nn.Module, _private.PLAIN_CALL, self._wrap_call)
         self._watcher = untraced(job.recorder.guard("following a module's call", self._saw))
@@ -126,6 +130,9 @@ class Survey(Observer):
             return
         results = list(tensors_in(result).values())
         nodes = [each.grad_fn for each in results if each.grad_fn is not None]
+        is_other = parent is None and isinstance(module, _private.Norm) and not nodes
+        if is_other and module.training and module not in self.other_norms:
+            self.other_norms[module] = users_line()
         if len(nodes) > 1:
             self._results[id(module)] = nodes
         if results and (matrix := matrix_of(module)) is not None:
@@ -133,6 +140,8 @@ class Survey(Observer):
             self._generators = (device, _random_state(device)) if nodes else None
             for given in list(tensors_in(arguments).values())[:1]:
                 self.passes.add(module, matrix, given, results[0])
+                for listener in self.listeners:
+                    listener(module, given, results[0])
 
 
 def _has_gradients(module: nn.Module) -> bool:

@@ -49,6 +49,12 @@ class Observer:
     def forward_ended(self, call: Call, output: Any) -> None:
         """Not called if the forward pass raised."""
 
+    def loss_computed(self, function: str, scores: Any, target: Any, result: Tensor) -> None:
+        """A loss of torch.nn.functional returned a result with a graph, when `health` is due."""
+
+    def evaluated(self, scores: Tensor, labels: Tensor, is_of_classes: bool) -> None:
+        """What a loss function compared in a step of evaluation, when `health` is due."""
+
     def backward_began(self, roots: Sequence[Tensor]) -> None:
         """`roots` still have their graph."""
 
@@ -67,6 +73,9 @@ class Observer:
         Unless the optimizer is fused, this is noticed only at the scaler's `update`, when the
         gradients may be gone. None if the optimizer has not been seen yet.
         """
+
+    def passes_over(self, step: OpenStep) -> None:
+        """The step is about to end, and some of its passes may have had no update."""
 
     def step_ending(self, step: OpenStep) -> None:
         """The last chance to add values."""
@@ -91,6 +100,8 @@ class Job:
         self.is_suspended = False
         #: The thread that last called a model.
         self.thread = get_ident()
+        #: Under `health`, the latest call of a model that is no loss.
+        self.call: Call | None = None
 
     def model_of(self, module: nn.Module) -> Model | None:
         """The registered model that this module is, in whatever wrappers."""
@@ -101,10 +112,6 @@ class Job:
         """The open step, if `health` and its probes are due."""
         step = self.recorder.step
         return step if step is not None and step.plan.health_due and Probes.due(step) else None
-
-    def claim_thread(self) -> int:
-        self.thread = get_ident()
-        return self.thread
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:

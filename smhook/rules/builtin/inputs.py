@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from smhook.capture.looks import FIRST_LOOKS
 from smhook.capture.open_step import OpenStep
 from smhook.exceptions import ConfigError
 from smhook.model.mode import Mode
-from smhook.rules.context import is_extra_look, is_training, place_of
+from smhook.rules.context import is_extra_look, is_training, noted, place_of
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count, Numbers, Pattern
 from smhook.rules.persistent import LONG_ENOUGH
@@ -29,6 +29,7 @@ _RAW_PIXELS = 20.0  # a root mean square that only values up to 255 reach
 _SAME_LOOKS = 5
 _MANY_BATCHES = 4  # with fewer, the batch may be the training split of an array
 _STUCK_AFTER = 3  # repeats
+_OWN_PART = "Give each loader worker its own seed and its own part of the data."
 
 
 class BatchProbe(FedProbe):
@@ -76,7 +77,7 @@ class BatchProbe(FedProbe):
 
 @dataclass(kw_only=True, eq=False)
 class CheckInputImages(NetworkRule):
-    """Images reach the model's first layer without having been normalised."""
+    """Images reach the model's first layer without having been normalised, or rescaled twice."""
 
     threshold_mean: Amount | None = None
     threshold_samples: Count = 64
@@ -92,10 +93,14 @@ class CheckInputImages(NetworkRule):
     def start(self) -> None:
         self._sums: dict[str, np.ndarray] = {}
         self._judged: set[str] = set()
+        self._first_layers = (math.nan, math.nan)
 
     def observe(self, step: Step) -> Iterator[Finding]:
         table = self.context.table(step)
         layout = table.layout
+        if f"{names.FIRST_IMAGES}max" in step.scalars:
+            low, high = (step.scalars[names.FIRST_IMAGES + x] for x in ("min", "max"))
+            self._first_layers = low, high
         rows = layout.chosen((), self.regex) if self.regex else layout.of(Kind.BATCH)
         for row in rows if is_training(step) else ():
             name, shape = table.names[row], layout.spec(row).shape
@@ -124,6 +129,9 @@ class CheckInputImages(NetworkRule):
         self, step: Step, table: Table, row: int, mean: float, std: float
     ) -> Iterator[Finding]:
         if self.threshold_mean is None:
+            if finding := self._find_second_rescaling(step, table, row):
+                yield finding
+                return
             size = math.hypot(mean, std)
             outputs = table.rms[table.layout.of(Kind.OUTPUT)[:2]]
             is_rescaled_inside = (outputs < 0.05 * size).any() and not outputs[0] > 0.1 * size
@@ -139,6 +147,49 @@ class CheckInputImages(NetworkRule):
             "Divide pixels by 255, then subtract the data's mean and divide by its deviation.",
             tensor=table.names[row],
         )
+
+    def _find_second_rescaling(self, step: Step, table: Table, row: int) -> Finding | None:
+        """It may come before the model, as one of its first layers, or inside `forward`."""
+        chain, layer = [row, *table.layout.main_outputs[:8]], None
+        place = next((x for x in range(len(chain) - 1) if _divides(table, *chain[x : x + 2])), None)
+        if place is not None:
+            row, made, *chain = chain[place:]
+            layer = table.layout.infos[made].layer
+            fault = f"{layer} scales them down as if they went up to 255"
+        elif _is_faint(table.min[row], table.max[row]):
+            fault, chain = "that is 1/255 of the usual range", chain[1:]
+        elif _is_faint(*self._first_layers):
+            fault = "the first layer with weights gets {:.3g} to {:.3g}".format(*self._first_layers)
+            chain = []
+        else:
+            return None
+        if chain and _are_alike(table, row, chain[0]) and table.std[chain[0]] > 0.7:
+            return None  # a norm that is fitted to the data undoes it
+        return self.finding(
+            step,
+            f"{table.names[row]} has values from {table.min[row]:.3g} to {table.max[row]:.3g}, and "
+            f"{fault}. The images are rescaled twice, so they all look nearly the same.",
+            "Divide the pixels by 255 only once. ToTensor does it, as do many pretrained models.",
+            tensor=table.names[row],
+            layer=layer,
+        )
+
+
+def _divides(table: Table, given: int, made: int) -> bool:
+    """Whether values that are small already are scaled as raw pixels would be."""
+    factor = table.std[given] / table.std[made]
+    is_division = any(abs(factor / each - 1) < 0.01 for each in (255, 127.5))
+    return is_division and _are_alike(table, given, made) and table.abs_max[given] < 3
+
+
+def _are_alike(table: Table, row: int, other: int) -> bool:
+    return table.layout.spec(row).shape == table.layout.spec(other).shape
+
+
+def _is_faint(low: float, high: float) -> bool:
+    """Pixels of up to 1/255, as they are or standardised. Each colour has its own black then."""
+    is_black = -2.6 < low < high < (0.82 if low < -1.7 else 0.96) * low < -0.3
+    return is_black or (low >= 0 and 0.8 < 255 * high < 1.001)
 
 
 def _is_images(table: Table, row: int) -> bool:
@@ -197,7 +248,7 @@ class NlpSequenceRatio(Rule):
 
 @dataclass(kw_only=True, eq=False)
 class RepeatedBatch(NetworkRule):
-    """The same batch comes step after step, or on several ranks at once."""
+    """The same data comes step after step, epoch after epoch, or from several ranks or workers."""
 
     needs = "`health` on five training steps"
     all_workers = True
@@ -216,6 +267,8 @@ class RepeatedBatch(NetworkRule):
         self._is_hasty = False
 
     def observe(self, step: Step) -> Finding | None:
+        for repeat in noted(step, names.REPEATS):
+            return self.finding(step, *_describe_repeat(repeat))
         fingerprint = step.scalars.get(names.FINGERPRINT)
         if fingerprint is None:
             return None
@@ -248,7 +301,7 @@ class RepeatedBatch(NetworkRule):
             return self.finding(
                 began,
                 f"Each batch comes {times} times in a row.",
-                "Give each loader worker its own seed and its own part of the data.",
+                _OWN_PART,
             )
         return None
 
@@ -308,3 +361,26 @@ class RepeatedBatch(NetworkRule):
             + self.context.worded("", torch=" with a DistributedSampler")
             + ", unless these ranks share one model between them.",
         )
+
+
+def _describe_repeat(facts: Mapping[str, Any]) -> tuple[str, str]:
+    loader = f"the loader at {facts['line']}" if facts["line"] else "the loader"
+    if facts["what"] == "order":
+        return (
+            f"The batches of steps {facts['first']} to {facts['again'] - 1} come in the same order "
+            f"from step {facts['again']}, though {loader} is to shuffle them with {facts['by']}."
+        ), (
+            "Call its set_epoch(epoch) before each epoch."
+            if facts["wants_epoch"]
+            else "Seed once, before training. Look for a seed that is set again in each epoch or "
+            "validation."
+        )
+    if facts["what"] == "workers":
+        return (
+            f"The {facts['workers']} workers of {loader} give the same data: of {facts['batches']} "
+            f"batches, {facts['twins']} equal the one before."
+        ), f"{_OWN_PART} An IterableDataset learns which worker it is from get_worker_info()."
+    return (
+        f"The workers of {loader} draw the same random numbers from {facts['generator']} "
+        f"{'as each other' if facts['in_one_epoch'] else 'in each epoch'}, so augmentation repeats."
+    ), "Seed it in worker_init_fn from torch.initial_seed(), which differs by worker and by epoch."

@@ -1,6 +1,7 @@
 """What a loader's epochs have in common, from the first batches of its first few."""
 
 import contextlib
+import math
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from smhook.adapter import Mode, Recorder, names, users_line
+from smhook.adapter import Mode, Recorder, Scope, names, users_line
 from smhook_torch import _private
 from smhook_torch.probes.draws import Draw, draws_of
 from smhook_torch.tensors.shards import is_ordinary
@@ -127,7 +128,7 @@ class Epochs:
         is_same = all(new == old for new, old in pairs)
         is_sure = sum(new[1] for new, _ in pairs) >= _FEWEST_VALUES
         epoch.repeats = earlier.repeats + 1 if is_same and is_sure else 0
-        first = max(earlier.began - earlier.first // self.batches_in_a_step, 0)
+        first = max(earlier.began - math.ceil(earlier.first / self.batches_in_a_step), 0)
         # A search for the learning rate, or a second stage, may begin with the same seed.
         was_whole = (epoch.began - first + 1) * self.batches_in_a_step >= (loader.batches or np.inf)
         if epoch.repeats >= (1 if loader.wants_epoch and was_whole else 2):
@@ -148,7 +149,8 @@ class Epochs:
                 )
 
     def _say(self, what: str, **facts: Any) -> None:
-        if what not in self._said:
+        # Every rank's loader has the same fault, and a large job must not say so for each.
+        if what not in self._said and self._recorder.scope is Scope.ALL:
             self._said.add(what)
             recorder, facts["line"] = self._recorder, users_line()
             # A loader may be read on another thread.

@@ -42,7 +42,7 @@ class _Signs(NamedTuple):
         if math.isfinite(norm := norm_of_norms(norms)):
             return _Signs(self.loss, norm, self.scale)
         bad = [each for each, own in zip(variables, norms, strict=True) if not math.isfinite(own)]
-        return self._replace(norm=norm, gradient=max(bad, key=_place_in_the_pass, default=None))
+        return self._replace(norm=norm, gradient=_nearest_to_the_loss(bad))
 
     @property
     def may_be_harmless(self) -> bool:
@@ -200,9 +200,11 @@ class Investigator:
         return partial(blame.record, operation=cause.op, incident=incident)
 
 
-def _place_in_the_pass(variable: Variable) -> tuple[int, int]:
-    listed = variable.layer.model.parameters
-    return variable.layer.place.order or 0, listed.index(variable) if variable in listed else 0
+def _nearest_to_the_loss(variables: Sequence[Variable]) -> Variable | None:
+    """Of layers whose order is unknown, the one that its model lists last."""
+    models = {each.layer.model for each in variables}
+    places = {each: at for model in models for at, each in enumerate(model.parameters)}
+    return max(variables, key=lambda x: (x.layer.place.order or 0, places.get(x, 0)), default=None)
 
 
 def _curing(scale: float | None) -> float | None:

@@ -231,3 +231,8 @@ def test_data_that_is_sorted_by_class(out_dir, each):
 )
 def test_batches_of_few_classes_that_are_not_sorted(out_dir, labels):
     assert "sorted_classes" not in dict(said(labelled(out_dir, labels)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_validation_of_one_example_prints_nothing(out_dir):
+    assert said(fit(out_dir, X[:800], X[800:801])) == []

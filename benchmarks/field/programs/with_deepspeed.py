@@ -27,7 +27,8 @@ def fit(stage, dtype=torch.float32, epochs=5, **config):
     def loss_of(x, y):
         return functional.cross_entropy(engine(x.to(dtype)).float(), y)
 
-    for _ in range(epochs):
+    for epoch in range(epochs):
+        batches.data_sampler.set_epoch(epoch)  # DeepSpeed's loader never does
         engine.train()
         for x, y in batches:
             parts.append(engine.backward(loss_of(x, y)))

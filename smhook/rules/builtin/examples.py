@@ -73,7 +73,8 @@ def bits_of(batches: Sequence[Examples]) -> float:
 def is_serial(values: Array) -> Array:
     """For each column, whether a row is close to the one before, as in a time series."""
     values = np.nan_to_num(values.astype(np.float64))
-    return np.asarray((np.diff(values, axis=0) ** 2).mean(axis=0) < values.var(axis=0))
+    steps = np.diff(values, axis=0)
+    return np.asarray((steps**2).sum(axis=0) < len(steps) * values.var(axis=0))
 
 
 def compare_scales(training: Sequence[Examples], batch: Examples) -> dict[str, Any] | None:

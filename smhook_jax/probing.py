@@ -39,7 +39,8 @@ class Prober:
             )
 
     def show(self, step: OpenStep, layout: Layout, samples: Sequence[Array]) -> None:
-        inputs, rows = [], 0
+        inputs: list[Array] = []
+        rows = 0
         for (entry, facts), sample in zip(layout.sampled, samples, strict=False):
             function, info = str(facts.activation), entry.info
             if info.kind is Kind.BATCH:
@@ -56,7 +57,8 @@ class Prober:
         self._excuse_loss(step, layout)
 
     def _show_losses(self, step: OpenStep, layout: Layout, samples: Sequence[Array]) -> None:
-        classes, squashed = set(), {}
+        classes: set[int] = set()
+        squashed: dict[str, str] = {}
         for facts in layout.compared:
             loss, shape = facts.label.name, facts.spec.shape
             classes.add(shape[-1] if loss.startswith("softmax") else 2)

@@ -110,7 +110,7 @@ class Steps:
         if self._optimizers in owners or (marks and is_a_pass and not owners):
             make = recorder.guard("tracing a step's twin", Program)
             program = make(recorder, self._entries, options, args)
-        if program is None or (program.mesh and not self._all_have_hooks()):
+        if not (program and program.outline) or (program.mesh and not self._all_have_hooks()):
             self._unmarked.add(jaxpr)
             return None
         if len(self._programs) >= _MOST_PROGRAMS:  # a script may trace anew on every step

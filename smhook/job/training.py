@@ -175,8 +175,9 @@ def _pick(trainee: Trainee, names: Sequence[str]) -> tuple[list[str], Sequence[A
 
 def _as_row(names: Sequence[str], present: Sequence[str], arrays: Sequence[Array]) -> Floats:
     row = np.full((len(names), trail.VALUES_EACH), np.nan, np.float32)
-    places = list(map(names.index, present))
+    places: list[Any] = list(map(names.index, present))
     with np.errstate(over="ignore"):
-        for place, array in zip(places if arrays[1:] else [places], arrays, strict=False):
+        places = places if arrays[1:] else [places]  # one array has them all
+        for place, array in zip(places, arrays, strict=False):
             row[place, : array.shape[-1]] = array.real
     return row.ravel().astype(np.float64)

@@ -224,7 +224,8 @@ class Conformance:
     ) -> None:
         selections: dict[str, dict[str, Any]] = {
             "collections": {"include_collections": self.driver.collections[2:3]},
-            "statistics": {"reduction_config": smhook.ReductionConfig(["sum"], ["min"])},
+            # Of magnitudes: the plain sum of a softmax layer's gradient is only rounding.
+            "statistics": {"reduction_config": smhook.ReductionConfig([], ["sum", "min"])},
             "everything": {"include_collections": None, "save_all": True},
         }
         arguments = self.selection(interval=3) | selections[selects]

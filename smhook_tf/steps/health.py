@@ -51,7 +51,10 @@ class Health:
             if step.mode is Mode.TRAIN and batches:
                 self._examples = max(self._examples, batches * rows)
             if inputs := [x for x in arrays if x.shape[0] == rows and 0 not in x.shape]:
-                known = {"examples": self._examples, "is_declared": self.is_validating}
+                known: dict[str, Any] = {
+                    "examples": self._examples,
+                    "is_declared": self.is_validating,
+                }
                 self._probes.validation(step, inputs, None, users_line, **known)
 
     def look_at(

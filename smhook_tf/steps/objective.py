@@ -57,7 +57,7 @@ class Objective:
         shape = tuple(scores.value.shape)
         if function.startswith(_ELEMENT_WISE):
             whole = _broadcast(tuple(labels.value.shape), shape)
-            self._probes.shapes.broadcast(step, whole and (shape, whole))
+            self._probes.shapes.broadcast(step, (shape, whole) if whole else None)
         elif "crossentropy" in function and shape and 0 < np.prod(shape) <= _MOST_SCORES:
             values = to_numpy(scores.value).astype(np.float32)
             axis = None if "binary" in function else options.get("axis", -1) % len(shape)

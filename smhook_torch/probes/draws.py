@@ -28,7 +28,7 @@ from smhook_torch.models.compiler import uncompiled
 
 _SHARED = "_smhook_draws"
 _BYTES, _MOST_GENERATORS, _MOST_OBJECTS, _MOST_ITEMS = 1024, 6, 300, 32
-_GLOBAL = {
+_GLOBAL: dict[str, Callable[[], object]] = {
     "numpy.random": np.random.get_state,
     "random": random.getstate,
     "torch": lambda: torch.get_rng_state().numpy(),

@@ -153,10 +153,12 @@ class Epochs:
         if what not in self._said and self._recorder.scope is Scope.ALL:
             self._said.add(what)
             recorder, facts["line"] = self._recorder, users_line()
-            # A loader may be read on another thread.
-            recorder.errands.append(
-                lambda: recorder.step and recorder.step.note(names.REPEATS, what=what, **facts)
-            )
+
+            def note() -> None:
+                if recorder.step is not None:
+                    recorder.step.note(names.REPEATS, what=what, **facts)
+
+            recorder.errands.append(note)  # a loader may be read on another thread
 
 
 def _chain(sampler: Any) -> list[Any]:

@@ -193,8 +193,8 @@ class Losses(Observer):
             return
 
         def show(largest: Array) -> None:
-            place = call.function, "log-probabilities", bool(largest > 0.01), name, call.line
-            self._probes.logits.missing(step, *place)
+            is_missing, logits = bool(largest > 0.01), self._probes.logits
+            logits.missing(step, call.function, "log-probabilities", is_missing, name, call.line)
 
         devices.when_known(step, [largest], show)
 

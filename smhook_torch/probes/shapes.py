@@ -51,7 +51,7 @@ def find_broadcast(roots: Sequence[Tensor]) -> tuple[bool, tuple[Any, Shape, Sha
                 given = _unexpanded(*edges[0])
                 if _are_pairs(whole, given) and (name == "Sub" or all(stretched)):
                     found = node, given, whole
-        waiting += [x for x, _ in edges if x not in waiting]
+        waiting += [x for x, _ in edges if x and x not in waiting]
     return compares or found is not None, found
 
 

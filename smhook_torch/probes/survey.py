@@ -37,7 +37,7 @@ class Survey(Observer):
         #: The ids of parameters that only make a result which the script takes no interest in.
         self.spare: set[int] = set()
         #: Norm layers of no registered model that ran in training mode with no graph, and where.
-        self.other_norms: dict[nn.Module, str | None] = {}
+        self.other_norms: dict[Any, str | None] = {}
         #: Whether random numbers were always drawn between the last layer and the backward pass.
         self.draws_from_outputs = False
         #: Each is told of every call of a layer with weights: its first input and output.

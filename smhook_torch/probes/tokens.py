@@ -40,7 +40,7 @@ class Tokens:
         self._recurrences: list[tuple[Any, int] | None] = []
 
     def model_called(self, call: Call) -> None:
-        first = call.args[0] if call.args else call.kwargs.get("input_ids")
+        first: Any = call.args[0] if call.args else call.kwargs.get("input_ids")
         self._given += [first] * _are_tokens(first)
         self._models.append(call.module)
 

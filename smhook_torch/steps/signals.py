@@ -201,8 +201,8 @@ class StepSignals:
 
     def store_usual(self, step: OpenStep, owned: frozenset[int], groups: Sequence[Any]) -> bool:
         """Store all numbers of a step's only update at once. False if they are not as usual."""
-        measured, numbers = self.norms, [self.loss]
-        if measured is None:
+        numbers: list[Any] = [self.loss]
+        if (measured := self.norms) is None:
             return False
         if (total := measured.total) is not None:
             numbers.append(total)

@@ -48,7 +48,7 @@ def run(out_dir, model, tx, steps=STEPS, **more):
 
 
 def test_the_healthy_twin_is_silent_and_was_judged(out_dir):
-    assert run(out_dir, Deep(), optax.sgd(0.1), 320) == []
+    assert run(out_dir, Deep(), optax.sgd(0.1), 1420) == []  # confusion needs 100 late examples
     judged = {"dead_relu", "saturated_activation", "exploding_tensor", "vanishing_gradient"}
     judged |= {"parameter_not_updated", "weight_update_ratio", "poor_weight_initialization"}
     judged |= {"repeated_batch", "double_softmax", "class_imbalance", "confusion"}
@@ -87,7 +87,7 @@ def test_a_nan_in_one_example_is_traced_to_the_batch_between_looks(out_dir, is_f
         return np.where((number == 37) & (x == x[3, 2]), odd, x), y
 
     found = run(out_dir, Deep(), optax.sgd(0.1), 40, batch_of=spoilt)
-    assert found == [("exploding_tensor", None, 37)] * is_faulty
+    assert found == [("exploding_tensor", "", 37)] * is_faulty
     assert all("in the batch" in each.message for each in smhook.check(out_dir).findings)
 
 

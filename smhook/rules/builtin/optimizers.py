@@ -157,7 +157,7 @@ class ScaledClipping(PersistentRule):
             is_pinned = 0 < size < _LEAST_LIMIT and abs(size * scale / limit - 1) < 1e-3
             if is_pinned and (limit == self._limit or not self.streaks):
                 self._limit, self._scale = limit, scale
-                return {names.LOSS_SCALE: size}
+                return {names.LOSS_SCALE: float(size)}
         return {}
 
     def is_plain(self, streak: Streak) -> bool:

@@ -57,11 +57,11 @@ class TokensProbe(FedProbe):
         # An encoder may be fed the very targets, so one input that is shifted right settles it.
         shifts = (x for x in (1, 0, 2) if any(_is_shifted_by(x, rows) for rows in pairs))
         shift = next(shifts, None)
-        facts = {"shift": shift, "is_causal": is_causal, "may_shift": may_shift, "line": line}
+        facts: dict[str, Any] = {"shift": shift, "is_causal": is_causal, "may_shift": may_shift}
         if not (may_be_masked or shift == 0):  # an autoencoder must give back its padding too
             sides = (_padding(rows, side) for rows in pairs for side in (1, -1))
             facts["padding"], facts["token"] = max(sides)
-        step.note(names.TOKENS, **facts)
+        step.note(names.TOKENS, **facts, line=line)
 
 
 def _as_rows(tokens: Array, targets: Array, ignored: int | None) -> Iterator[_Rows]:

@@ -174,7 +174,8 @@ class DataShift(Rule):
             self.has_data = True
             found = _other_scale(facts) or _other_codes(facts)
             if not found and "classes" in facts:
-                found = _other_classes(facts, *map(np.array, facts["classes"]), is_whole=True)
+                classes, trained, held = map(np.array, facts["classes"])
+                found = _other_classes(facts, classes, trained, held, is_whole=True)
             finding = finding or (self.finding(step, *found) if found else None)
         counts = [np.array(each["counts"]) for each in noted(step, names.CLASSES)]
         if step.mode is Mode.EVAL:
@@ -184,7 +185,7 @@ class DataShift(Rule):
         for labels in (x.sum(axis=1) for x in counts if is_training(step)):
             self._trained = labels + (self._trained if len(labels) == len(self._trained) else 0)
             self._looks += 1
-            self._mixed_looks += np.count_nonzero(labels) > 1
+            self._mixed_looks += int(np.count_nonzero(labels) > 1)
         return finding
 
     def conclude(self) -> Finding | None:

@@ -103,15 +103,15 @@ def scaling():
 def test_every_step_has_its_loss_and_gradient_norm(out_dir, optimizer):
     model = compiled(optimizer)
     with KerasHook(out_dir, strict=True) as hook:
-        fit(model, hook, 0, 30, validation_data=(X[:BATCH], Y[:BATCH]))
-        scores = model.predict(X[:BATCH], verbose=0, callbacks=[hook])
+        fit(model, hook, 0, 30, validation_data=(X[-BATCH:], Y[-BATCH:]))
+        scores = model.predict(X[-BATCH:], verbose=0, callbacks=[hook])
     trial, expected = smhook.create_trial(out_dir), list(by_hand(30))
     assert values(trial, "loss") == pytest.approx([x["loss"] for x in expected], rel=1e-4)
     assert values(trial, "gradient_norm") == pytest.approx([*map(norm_of, expected)], rel=1e-4)
     largest = trial.tensor("net_output_0").reduction_value(0, "max", smhook.modes.PREDICT)
     assert largest == scores.max()
     validation = trial.tensor("loss").value(0, smhook.modes.EVAL)
-    assert validation == pytest.approx(((scores - Y[:BATCH]) ** 2).mean(), rel=1e-5)
+    assert validation == pytest.approx(((scores - Y[-BATCH:]) ** 2).mean(), rel=1e-5)
     assert trial.notes("notice") == smhook.check(trial).findings == []
     assert "tensorflow" not in sys.modules
 

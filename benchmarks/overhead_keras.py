@@ -1,6 +1,6 @@
 """What the default hook, rules included, adds to a Keras conv net once tracing is done.
 
-    python benchmarks/overhead_keras.py [--repeats 2]
+    python benchmarks/overhead_keras.py [--repeats 4]
 
 A plain `fit` and a hooked one take turns, batch by batch, with one compute thread. Each runs 200
 steps, two periods of `health`, after the first looks are over. A hooked one ends only when its data
@@ -52,7 +52,11 @@ def batches() -> Any:
     labels = random.integers(10, size=STEPS * BATCH)
     images = random.normal(size=(10, 28, 28, 1))[labels] / 2
     images += random.normal(size=images.shape)
-    return tf.data.Dataset.from_tensor_slices((images.astype("float32"), labels)).batch(BATCH)
+    data = tf.data.Dataset.from_tensor_slices((images.astype("float32"), labels)).batch(BATCH)
+    # A fit ends only when the tuner's thread wakes, and that sleeps ever longer.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return data.with_options(options)
 
 
 @contextlib.contextmanager
@@ -79,7 +83,7 @@ def prepared() -> Iterator[Callable[[Turns, bool], None]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=4)
     with two_processes() as pool:
         cost = compare(pool, prepared, parser.parse_args().repeats, steps_in_a_turn=1)
     is_missed = max(cost.share) >= TARGET

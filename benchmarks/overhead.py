@@ -119,6 +119,9 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
     }
+    if requests.keys() <= DEFAULTS.keys():
+        # Two copies share one heap. Each time glibc trims it, either may pay to fault it in again.
+        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
     python = sys.executable
     if tool == "smdebug":
         maker = [str(HERE / "make-smdebug-env")]

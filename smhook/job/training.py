@@ -116,11 +116,11 @@ class Training(Listener):
     def step_began(self, step: OpenStep) -> None:
         if step.mode_step < self._next_sample or step.mode is not Mode.TRAIN:
             return
-        if self.steps:
+        if not self._is_described and self.steps:
             self.describe()
         if self.on_established is not None and self.steps >= ESTABLISHED:
             self.on_established()
-        if self.steps and self._saves_nothing(step):
+        if self._saves_nothing(step) and (self._is_described or self.steps):
             return
         number = step.mode_step
         self._next_sample = number + 1 + min(int(number * _SPACING), _MOST_STEPS_APART)

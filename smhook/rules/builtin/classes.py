@@ -119,7 +119,7 @@ def _noted_counts(step: Step) -> Array | None:
 class SortedClasses(NetworkRule):
     """A batch holds one class, then the next ones do too, and later ones another."""
 
-    needs = "`health` on ten training steps of a classifier, with batches of 8 or more"
+    needs = "`health` on 10 training steps of a classifier, with at least 8 examples in each"
     every_step = False
     explains = ("class_imbalance", "data_shift", *MISLED)
 

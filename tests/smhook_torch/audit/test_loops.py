@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import smhook
-import smhook_torch
 from tests.smhook_torch.audit.models import (
     ROWS,
     WIDTH,
@@ -115,7 +114,9 @@ def test_hugging_faces_model_that_shifts_its_own_labels(out_dir, is_decoder):
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.BertConfig(20, num_hidden_layers=2, is_decoder=is_decoder, **sizes)
+    config = transformers.BertConfig(
+        vocab_size=20, num_hidden_layers=2, is_decoder=is_decoder, **sizes
+    )
     model = transformers.BertLMHeadModel(config)
     model.gradient_checkpointing_enable()
     verdict = audit(
@@ -130,6 +131,8 @@ def test_hugging_faces_model_that_shifts_its_own_labels(out_dir, is_decoder):
 def test_lightning(out_dir):
     import lightning
 
+    from smhook_torch.lightning import LightningHook
+
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             return nn.functional.cross_entropy(self.net(batch[0]).mT, batch[1])
@@ -137,7 +140,7 @@ def test_lightning(out_dir):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    module, hook = Module(), smhook_torch.LightningHook(out_dir, audit=True, strict=True)
+    module, hook = Module(), LightningHook(out_dir, audit=True, strict=True)
     module.net = leaky()
     trainer = lightning.Trainer(
         max_steps=2, callbacks=[hook], logger=False, enable_checkpointing=False, accelerator="cpu"

@@ -52,9 +52,7 @@ class Commits:
         if self._unseen:
             self._show_unseen()
         if not late and (plain := step.take_if_plain()) is not None:
-            self._held.append(plain)
-            if len(self._held) >= _MOST_HELD or plain.wall_time - self._sent_at > _MOST_SECS_HELD:
-                self._send_held()
+            self._hold(plain)
             if has_own or self._shown_timed:
                 self._listeners.tell("step_ended", plain)
             return
@@ -115,7 +113,9 @@ class Commits:
             if parts and is_shown:
                 self._listeners.tell("step_ended", join_parts(parts))
         finally:
-            if drained is not None:
+            if drained is not None and len(parts) == 1 and parts[0].is_plain and not drained[1]:
+                self._hold(parts[0])
+            elif drained is not None:
                 self._submit(*drained, commit=True)
             elif step.is_streaming:
                 empty = replace(parts[-1], specs={}, scalars={}, blocks=[], tensors={}, notes=[])
@@ -146,6 +146,11 @@ class Commits:
         if (sink := self._reporter.sink) is not None:
             written = functools.partial(self.buffers.give_back, buffers) if buffers else None
             sink.submit(part, commit, written)
+
+    def _hold(self, plain: Step) -> None:
+        self._held.append(plain)
+        if len(self._held) >= _MOST_HELD or plain.wall_time - self._sent_at > _MOST_SECS_HELD:
+            self._send_held()
 
     def _send_held(self) -> None:
         steps, self._held = self._held, []

@@ -76,7 +76,8 @@ class OpenStep:
         #: The parts that went to the writer ahead of the step's end.
         self.sent: list[Step] = []
         self._workspace = workspace
-        self._pending: dict[Backend, list[tuple[Any, _Deliver]]] = {}
+        #: Results that are yet to be fetched, and who gets each.
+        self._pending: dict[Backend, tuple[list[Any], list[_Deliver]]] = {}
 
     def capture(
         self, entries: Iterable[Entry], tensors: Iterable[Any], backend: Backend | None = None
@@ -185,17 +186,21 @@ class OpenStep:
         def deliver(array: Array) -> None:
             arrays.append(array)
             if len(arrays) == len(copies):
-                try:
-                    use(*arrays)
-                except Exception as error:
-                    self._workspace.reporter.failed_in_background("deriving a value", error)
+                use(*arrays)
 
         with self._workspace.lock:
-            self._open_data()
-            copies = backend.snapshot(tensors, fresh_memory)
-            self._pending.setdefault(backend, []).extend((copy, deliver) for copy in copies)
+            for copy in (copies := backend.snapshot(tensors, fresh_memory)):
+                self.expect(copy, deliver, backend)
             if self.finished_at is not None:
                 self.send()
+
+    def expect(self, pending: Any, use: _Deliver, backend: Backend | None = None) -> None:
+        """Have `use` called with what the backend fetches for this, before the step's commit."""
+        with self._workspace.lock:
+            self._open_data()
+            results, uses = self._pending.setdefault(backend or self._workspace.backend, ([], []))
+            results.append(pending)
+            uses.append(use)
 
     def note(self, kind: str, /, **data: Any) -> None:
         """Add a note that is committed with this step, and that rules see with it."""
@@ -208,19 +213,16 @@ class OpenStep:
         """Start its values on their way to the host, so that any thread can commit the step."""
         if self._pending:
             with self._workspace.lock:
-                for backend, waiting in self._pending.items():
+                for backend, (results, _) in self._pending.items():
                     try:
-                        backend.send([pending for pending, _ in waiting])
+                        backend.send(results)
                     except Exception as error:
                         self._workspace.reporter.failed_in_background("sending values", error)
 
     @property
     def has_arrived(self) -> bool:
         """Whether `drain` would not have to wait for a device."""
-        return not self._pending or all(
-            backend.is_ready([pending for pending, _ in waiting])
-            for backend, waiting in self._pending.items()
-        )
+        return all(backend.is_ready(x) for backend, (x, _) in self._pending.items())
 
     def has(self, entry: Entry) -> bool:
         parts = self.sent if self.data is None else [*self.sent, self.data]
@@ -231,8 +233,7 @@ class OpenStep:
         data = self._open_data() if self.times else self.data
         if data is None or self._pending or self.sent or self.viewer:
             return None
-        has_more = data.blocks or data.tensors or data.notes or data.timestamps
-        return self._hand_over(data) if (data.specs or self.times) and not has_more else None
+        return self._hand_over(data) if (data.specs or self.times) and data.is_plain else None
 
     def drain(self, is_whole: bool) -> tuple[Step, list[Array]] | None:
         """Wait for and hand over what was added since the last call, with its buffers."""
@@ -242,10 +243,12 @@ class OpenStep:
         try:
             while self._pending:  # a delivery may capture more
                 backend = next(iter(self._pending))
-                waiting = self._pending.pop(backend)
-                arrays = backend.fetch([pending for pending, _ in waiting])
-                for (_, deliver), array in zip(waiting, arrays, strict=True):
-                    deliver(array)
+                results, uses = self._pending.pop(backend)
+                for use, array in zip(uses, backend.fetch(results), strict=True):
+                    try:
+                        use(array)
+                    except Exception as error:
+                        self._workspace.reporter.failed_in_background("deriving a value", error)
             if is_whole and self.viewer is not None:
                 self.viewer.all_arrived(self)
         finally:
@@ -304,8 +307,7 @@ class OpenStep:
             return
         measured = _to_measure(columns)
         pending = backend.reduce([tensor for _, tensor, _ in items], measured)
-        deliver = self._block_maker(items, measured, columns)
-        self._pending.setdefault(backend, []).append((pending, deliver))
+        self.expect(pending, self._block_maker(items, measured, columns), backend)
 
     def _keep_histograms(self, items: list[_Item], backend: Backend) -> None:
         workspace = self._workspace
@@ -367,12 +369,12 @@ class OpenStep:
         self._open_data()
         copies = backend.snapshot([tensor for _, tensor, _ in items], self._allocate)
         self._hold({entry.name: spec for entry, _, spec in items})
-        waiting = self._pending.setdefault(backend, [])
+        results, uses = self._pending.setdefault(backend, ([], []))
+        results += copies
         keep = self._tensors.__setitem__
-        for (entry, _, _), copy in zip(items, copies, strict=True):
+        for entry, _, _ in items:
             is_number = entry.info.kind in NUMBER_KINDS
-            deliver = functools.partial(self._keep_number if is_number else keep, entry.name)
-            waiting.append((copy, deliver))
+            uses.append(functools.partial(self._keep_number if is_number else keep, entry.name))
 
     def _keep_number(self, name: str, array: Array) -> None:
         if self.recorded_loss is not None and name == LOSS:

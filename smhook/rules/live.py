@@ -65,8 +65,7 @@ class LiveRules(Listener):
         if self._engine is None:
             return
         self._waiting.append(step)
-        is_plain = not (step.blocks or step.tensors or step.notes)
-        may_wait = self._may_wait and is_plain and math.isfinite(sum(step.scalars.values()))
+        may_wait = self._may_wait and step.is_plain and math.isfinite(sum(step.scalars.values()))
         if not may_wait or len(self._waiting) > _MOST_WAITING:
             self._catch_up()
 

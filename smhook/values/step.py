@@ -60,6 +60,11 @@ class Step:
     #: The times that `save_scalar` was given, which stand for `wall_time`.
     timestamps: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds only numbers."""
+        return not (self.blocks or self.tensors or self.notes or self.timestamps)
+
     def as_asked(self, names: Iterable[str] | None = None) -> "Step":
         """The step without what `health` added to a selection. It may keep only `names`."""
         if self.asked is None:

@@ -1,8 +1,9 @@
 """Each parameter's gradient norm: once for an update, and before the loop clips."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -10,14 +11,16 @@ from torch import Tensor
 from smhook.adapter import Floats, OpenStep
 from smhook_torch.models.model import Model, Variable
 from smhook_torch.tensors import shards
-from smhook_torch.tensors.devices import Number
+from smhook_torch.tensors.backend import Later
+from smhook_torch.tensors.devices import Number, current_stream
 from smhook_torch.tensors.norms import Norms
 
 _gradient = operator.attrgetter("grad")
 _PLANS_KEPT = 2
 
 
-class Measured(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Measured:
     """The norms of the gradients that this process holds."""
 
     #: The same list from step to step, while the same parameters have gradients.
@@ -31,19 +34,26 @@ class Measured(NamedTuple):
     loss_scale: float | None
     #: The norm of all, if all are at hand.
     total: float | None
+    _later: Later | None = None
 
     def then(self, step: OpenStep, use: Callable[[Floats], None]) -> None:
         """Call `use` with the unscaled norms: now, or when the step's values have arrived."""
-        if self.remote:
-            step.on_host(self.remote, lambda *arrived: use(self._joined(arrived)))
-        else:
+        if not self.remote:
             use(self.at_hand)
+            return
+        if self._later is None:
+            streams = {current_stream(each.device) for each in self.remote}
+            join = functools.partial(_joined, self.at_hand, self.loss_scale)
+            self._later = Later(self.remote, join, streams)
+        step.expect(self._later, use)
 
     def wait(self) -> Floats:
-        return self._joined([each.cpu().numpy() for each in self.remote])
+        return _joined(self.at_hand, self.loss_scale, [x.cpu().numpy() for x in self.remote])
 
-    def _joined(self, arrived: Sequence[Floats]) -> Floats:
-        return np.concatenate([self.at_hand, *(x / (self.loss_scale or 1) for x in arrived)])
+
+def _joined(at_hand: Floats, loss_scale: float | None, arrived: list[Floats]) -> Floats:
+    unscaled = [each / loss_scale for each in arrived] if loss_scale else arrived
+    return np.concatenate([at_hand, *unscaled])
 
 
 class _Plan:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -29,10 +30,11 @@ _IN_NUMPY = (torch.float32, torch.int64, torch.float64, torch.int32, torch.float
 _BUNDLED_BYTES = 4 << 10
 _TRANSFERS_KEPT = 64
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
+_is_complete = operator.attrgetter("is_complete")
 
 
 @dataclass(slots=True, eq=False)
-class _Later:
+class Later:
     """A result that an accelerator is still working on, or that is yet to be worked out."""
 
     #: Small tensors on the device, and what makes the result from their values.
@@ -41,15 +43,17 @@ class _Later:
     streams: set[Any] = field(default_factory=set)
     #: Once it is on its way: the copies that it needs, and the places of `bundled` in them.
     transfers: list[devices.Transfer] | None = None
-    places: list[tuple[int, int, torch.dtype, torch.Size]] = field(default_factory=list)
+    places: list[tuple[int, torch.dtype, torch.Size]] = field(default_factory=list)
+    _result: Array | None = None
 
     def result(self) -> Array:
-        arrays = []
-        copies = [each.wait() for each in self.transfers or ()]
-        for copy, (start, end, dtype, shape) in zip(copies, self.places, strict=False):
-            values = copy.numpy()[start:end].copy()
-            arrays.append(values.view(DTYPES[DTYPE_NAMES[dtype]]).reshape(shape))
-        return self.finish(arrays)
+        if self._result is None:
+            arrays, copies = [], self.transfers or ()
+            for copy, (start, dtype, shape) in zip(copies, self.places, strict=False):
+                stored = DTYPES[DTYPE_NAMES[dtype]]
+                arrays.append(np.ndarray(shape, stored, copy.wait().numpy(), start).copy())
+            self._result = self.finish(arrays)
+        return self._result
 
 
 class TorchBackend(Backend):
@@ -126,7 +130,7 @@ class TorchBackend(Backend):
         is_local = list(map(devices.is_on_host, values))
         local = on_host.queue(list(compress(values, is_local)), measured)
         if all(is_local):
-            return _Later([], lambda _: of_the_tensors(local()), transfers=[])
+            return Later([], lambda _: of_the_tensors(local()), transfers=[])
         rows, is_remote = np.empty((len(values), len(measured))), np.logical_not(is_local)
         results, merge = on_device.queue(list(compress(values, is_remote)), measured)
 
@@ -134,9 +138,7 @@ class TorchBackend(Backend):
             rows[~is_remote], rows[is_remote] = local(), merge(arrays)
             return of_the_tensors(rows)
 
-        return _Later(
-            results, finish, set(map(devices.current_stream, {x.device for x in results}))
-        )
+        return Later(results, finish, set(map(devices.current_stream, {x.device for x in results})))
 
     def wait(self) -> None:
         for device in self._devices:
@@ -151,39 +153,37 @@ class TorchBackend(Backend):
         return flat_view(tensor.detach()) if is_plain else None
 
     def send(self, pending: Sequence[Any]) -> None:
-        unsent = {x: None for x in pending if isinstance(x, _Later) and x.transfers is None}
+        unsent = {x: None for x in pending if type(x) is Later and x.transfers is None}
         if not unsent:
             return
         bundles: dict[torch.device, list[Tensor]] = {}
         ends: dict[torch.device, int] = {}
         for later in unsent:
             for tensor in later.bundled:
-                bundles.setdefault(tensor.device, []).append(tensor.view(-1).view(torch.uint8))
+                bundles.setdefault(tensor.device, []).append(tensor)
                 start = ends.get(tensor.device, 0)
-                end = ends[tensor.device] = start + tensor.nbytes
-                later.places.append((start, end, tensor.dtype, tensor.shape))
+                ends[tensor.device] = start + tensor.nbytes
+                later.places.append((start, tensor.dtype, tensor.shape))
         for stream in {stream for later in unsent for stream in later.streams} - {None}:
             if stream != (current := devices.current_stream(stream.device)):
                 current.wait_stream(stream)
-        sent = {
-            device: devices.Transfer(torch.cat(parts) if parts[1:] else parts[0])
-            for device, parts in bundles.items()
-        }
+        sent = {device: devices.Transfer(_bundle(parts)) for device, parts in bundles.items()}
         self._sent.extend(sent.values())
         self._devices.update(sent)
         for later in unsent:
             later.transfers, later.bundled = [sent[x.device] for x in later.bundled], []
 
     def is_ready(self, pending: Sequence[Any]) -> bool:
-        return all(
-            each.transfers is not None and all(x.is_complete for x in each.transfers)
-            for each in pending
-            if isinstance(each, _Later)
-        )
+        for each in pending:
+            if type(each) is Later and (
+                each.transfers is None or not all(map(_is_complete, each.transfers))
+            ):
+                return False
+        return True
 
     def fetch(self, pending: Sequence[Any]) -> list[Array]:
         self.send(pending)
-        return [each.result() if isinstance(each, _Later) else each for each in pending]
+        return [each.result() if type(each) is Later else each for each in pending]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -202,12 +202,19 @@ def _stack(tensors: list[Tensor], out: Tensor) -> None:
             out[place].copy_(tensor)
 
 
-def _snapshot_on_device(tensor: Tensor) -> _Later:
+def _bundle(parts: list[Tensor]) -> Tensor:
+    """Their bytes, end to end, in a dtype that NumPy has."""
+    if len(parts) == 1 and parts[0].dtype in _IN_NUMPY:
+        return parts[0]
+    return torch.cat([each.view(-1).view(torch.uint8) for each in parts])
+
+
+def _snapshot_on_device(tensor: Tensor) -> Later:
     if 0 < tensor.nbytes <= _BUNDLED_BYTES:
         dense = tensor.clone(memory_format=torch.contiguous_format)
-        return _Later([dense], lambda arrays: arrays[0], {devices.current_stream(tensor.device)})
+        return Later([dense], lambda arrays: arrays[0], {devices.current_stream(tensor.device)})
     transfer = devices.Transfer(tensor)
-    return _Later([], lambda _: to_array(transfer.host), transfers=[transfer])
+    return Later([], lambda _: to_array(transfer.wait()), transfers=[transfer])
 
 
 def _with_zeros(

@@ -18,13 +18,13 @@ _SMALL, _JOINED, _PIECE = 1 << 14, 1 << 17, 1 << 20
 _SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 #: Below this, squares may have vanished in float32.
 _LEAST_NORM = 1e-12
+_NONE = np.empty(0)
 
 
 class _Batch:
     """Small tensors on the host, put end to end by one `cat` for each shape of row."""
 
     def __init__(self, tensors: list[Tensor], first: int, memory: Tensor) -> None:
-        self.members = slice(first, first + len(tensors))
         sizes = np.array([each.numel() for each in tensors])
         self._starts, self._values = sizes.cumsum() - sizes, memory[: sizes.sum()].numpy()
         self._parts: list[tuple[slice, Tensor, int]] = []
@@ -85,15 +85,14 @@ class Norms:
         if not self._are_plain:
             tensors = list(map(_values, tensors))
         remote = [_queue(tensors[members]) for members in self._remote] if self._remote else []
-        norms = np.empty(self._alone.stop)
         if not self._alone.stop:
-            return norms, 0.0, remote
+            return _NONE, 0.0, remote
+        squares: list[float] = []
         with np.errstate(all="ignore"):
             for batch in self._batches:
-                norms[batch.members] = batch.squares(tensors)
-            for index in range(self._alone.start, self._alone.stop):
-                norms[index] = _sum_of_squares(tensors[index])
-        total = math.hypot(*np.sqrt(norms, norms).tolist())
+                squares += batch.squares(tensors).tolist()
+            squares += map(_sum_of_squares, tensors[self._alone])
+        norms, total = np.sqrt(squares), math.sqrt(sum(squares))
         if _LEAST_NORM < total < math.inf:
             return norms, total, remote
         for index in np.flatnonzero((norms <= _LEAST_NORM) | (norms == math.inf)).tolist():

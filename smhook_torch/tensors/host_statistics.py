@@ -29,7 +29,6 @@ _FAST_COLUMNS = frozenset(statistics.HEALTH)
 _FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 #: Between these, squares and their sums neither overflow nor vanish in float32.
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e16
-_ONES = np.ones(_ROW, np.float32)
 
 
 class _Scratch(threading.local):
@@ -172,9 +171,8 @@ def _measure_large(tensor: Tensor, columns: tuple[str, ...]) -> dict[str, float]
 
 
 def _sum(values: Array) -> float:
-    whole = values.size - values.size % _ROW
-    total = float(np.add.reduce(values[:whole].reshape(-1, _ROW) @ _ONES, None, np.float64))
-    return total if whole == values.size else total + float(values[whole:].sum(dtype=np.float64))
+    """PyTorch adds in a cascade, which keeps the digits. BLAS would start threads of its own."""
+    return torch.from_numpy(values).sum().item()
 
 
 def sum_of_squares(values: Array) -> float:

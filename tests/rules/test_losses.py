@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from smhook.values.info import Kind
-from tests.rules.helpers import EVAL, Run, falling
+from tests.rules.helpers import EVAL, Run, falling, skipped
 
 
 def noise(steps, size=0.02, seed=0):
@@ -222,6 +222,50 @@ def test_a_fine_tune_that_stays_at_chance(out_dir, losses, fires, has_labels):
         if has_labels and run.probes.due(step):
             run.probes.classes(step, np.arange(16) % 2, scores)
     assert run.found() == [("loss_not_decreasing", None, 99)] * fires
+
+
+def inaccurate(out_dir, losses, classes, updates):
+    """The verdict on a classifier whose predictions are no better than guesses."""
+    run = Run(out_dir)
+    for loss in losses:
+        run.network(step := run.begin(loss), updates=updates)
+        if run.probes.due(step):
+            run.probes.cross_entropy(step, classes)
+            run.probes.classes(step, np.arange(40) % classes, run.normal(0.1, (40, classes)))
+    return run.finish()
+
+
+@pytest.mark.parametrize("updates", [2e-4, 2e-3])
+@pytest.mark.parametrize(
+    ("course", "fires"),
+    [
+        ([2.31, 2.27, 2.23, 2.19, 2.13], False),
+        ([2.31, 2.28, 2.18, 2.18, 2.18], False),  # it pauses on its way
+        ([3.2, 2.9, 2.65, 2.45, 2.25], False),  # it passes through from above
+        ([3.2, 2.3, 2.3, 2.3, 2.3], True),
+        ([2.31, 2.28, 2.26, 2.26, 2.26], True),  # some wrong labels are memorised
+    ],
+    ids=str,
+)
+def test_a_loss_that_clearly_falls_has_not_settled(out_dir, course, fires, updates):
+    losses = np.interp(np.linspace(0, 4, 201), range(5), course) * noise(201, 0.01)
+    result = inaccurate(out_dir, losses, 10, updates)
+    assert [(x.step, "settled" in x.message) for x in result.findings] == [(200, True)] * fires
+
+
+def test_a_loss_that_may_be_leaving_that_of_guessing_does_not_pass(out_dir):
+    result = inaccurate(out_dir, np.linspace(2.31, 2.13, 201) * noise(201, 0.01), 10, 2e-3)
+    assert "leaving" in skipped(result)["loss_not_decreasing"]
+
+
+@pytest.mark.parametrize(
+    ("level", "spread", "fires"), [(0.683, 0.02, False), (0.683, 0.002, True), (0.697, 0.02, True)]
+)
+def test_noise_may_hide_that_a_fine_tune_has_left_chance(out_dir, level, spread, fires):
+    losses = np.r_[np.full(20, 0.693), np.full(60, level)] + spread * (-1) ** np.arange(80)
+    result = inaccurate(out_dir, losses, 2, 2e-5)
+    assert [x.rule for x in result.findings] == ["loss_not_decreasing"] * fires
+    assert "loss_not_decreasing" not in result.passed
 
 
 def test_a_spike_gives_the_loss_of_its_own_step_and_dates_the_peak(out_dir):

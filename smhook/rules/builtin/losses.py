@@ -25,6 +25,8 @@ _FEWEST_ROUNDS = 5
 _FAR = 10  # times its first value: a metric that has only risen so far is judged at once
 _MOST_PARTS = 8.5
 _LIKELY = 1.5  # standard errors
+_CREEP = 0.035  # of the loss of guessing
+_LEAVING = "no data: the loss may only just be leaving that of guessing"
 _TRAINED = "the model is trained already, so its loss need not fall"
 
 
@@ -211,15 +213,19 @@ class LossNotDecreasing(SelectingRule):
             chance *= parts if parts == round(early.mean / chance) else 1
         if not (-reach < late / chance - 1 < 0.04 and course.noise < 0.1 * chance):
             return False
-        if has_travelled:
-            least = self.diff_percent / 100
-            return is_inaccurate or not course.has_fallen_from(course.before, least)
-        # A fine-tune never moves far. It differs from a slow start in that no fall goes on.
-        fall = early.mean - late
-        goes_on = course.before.mean - late > fall / 6
-        began_there = all(abs(start.mean / chance - 1) < 0.1 for start in course.starts)
-        if goes_on and fall > _LIKELY * course.error(early):
-            if not course.has_fallen_from(early, 0):
-                self.skip_reason = "no data: the loss may only just be leaving that of guessing"
-            return False
-        return is_inaccurate or began_there
+        # Accuracy lags the loss, so it cannot overrule a fall that is more than that creep.
+        is_leaving = course.has_fallen_from(course.before, self.diff_percent / 100)
+        is_leaving |= course.has_fallen_from(early._replace(mean=min(early.mean, chance)), _CREEP)
+        if not has_travelled:
+            # A fine-tune never moves far. It differs from a slow start in that no fall goes on.
+            fall, doubt = early.mean - late, _LIKELY * course.error(early)
+            if course.before.mean - late > fall / 6 and fall > doubt:
+                if not course.has_fallen_from(early, 0):
+                    self.skip_reason = _LEAVING
+                return False
+            if not (is_inaccurate or all(abs(x.mean / chance - 1) < 0.1 for x in course.starts)):
+                return False
+            is_leaving |= late - doubt < (1 - reach) * chance  # noise may hide that it has left
+        if is_leaving:
+            self.skip_reason = _LEAVING
+        return not is_leaving

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 
 _MOST_CHARACTERS = 1000
 _SHORTEST_SECRET = 8
@@ -24,18 +23,6 @@ _PATTERNS = [
         r"\b()eyJ[\w-]+\.[\w-]+\.[\w-]*",
     )
 ]
-#: On a command line: an option whose value is a secret, and a value that looks like one.
-_SECRET_OPTION = (
-    r"(?i:pass(?!es)|pwd|\bpw\b|secret|token(?!s\b|iz|is)|cred|signature|key(?!point|word)|cookie|auth"
-    r"|webhook|notify|dsn|header)"
-)
-_OPAQUE = re.compile(
-    r"(?<![\w/+-])(?:[0-9a-fA-F-]{32,}|(?=(?:[a-z0-9+/]*[A-Z]){6})[A-Za-z0-9+/]{32,}=*)(?![\w/.-])"
-    r"|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}"
-)
-#: Any other URL may hold a secret in any of its parts.
-_OTHER_URL = re.compile(r"\b(?!(?:s3|gs|file|hdfs)://)([A-Za-z][\w+]*://)\S+")
-_MOST_WORDS = 200
 _secrets: set[str] = set()
 
 
@@ -60,24 +47,6 @@ def redacted(text: object) -> str:
     for pattern in _PATTERNS:
         kept = pattern.sub(rf"\1{_HIDDEN}", kept)
     return kept if len(kept) <= _MOST_CHARACTERS else kept[: _MOST_CHARACTERS - 3] + "..."
-
-
-def redacted_command(words: Sequence[str]) -> list[str]:
-    """A command line, without anything that is or may be a secret."""
-    kept, after = list(map(redacted, words[:1])), ""
-    for word in words[1:_MOST_WORDS]:
-        if after and not (word.startswith("--") or (kept[-1] != after and word.startswith("-"))):
-            is_count = len(after) == 2 and len(word) <= 3 and word.isdigit()
-            kept.append(word if is_count else _HIDDEN)
-            continue
-        is_option = re.fullmatch(r"-[pkt]|-*[\w.-]*" + _SECRET_OPTION + r"[\w.-]*", word[:100])
-        word = redacted(word)
-        word = re.sub(
-            rf"(?s)({_SECRET_OPTION}[\w.-]*['\"]?\s*[=: ]|^-p(?=\S)).+", rf"\1{_HIDDEN}", word
-        )
-        kept.append(_OPAQUE.sub(_HIDDEN, _OTHER_URL.sub(rf"\1{_HIDDEN}", word)))
-        after = kept[-1] if is_option else ""
-    return kept
 
 
 def error_text(error: BaseException) -> str:

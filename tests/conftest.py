@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -27,6 +28,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     MLFLOW_DISABLE_TELEMETRY="true",
     OMP_NUM_THREADS="1",
+    XDG_STATE_HOME=os.path.join(tempfile.gettempdir(), "state-of-smhook-tests"),
     TF_CPP_MIN_LOG_LEVEL="2",
 )
 

@@ -1,7 +1,7 @@
 """What a start records of its surroundings: command, code, libraries and hardware.
 
 All of it is read from memory and from small files. No process is started, nothing is imported,
-and neither a variable of the environment nor a git remote is looked at.
+and neither a variable of the environment nor a git remote is stored.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ from typing import Any, TypeGuard
 
 import psutil
 
-from smhook._redaction import redacted, redacted_command
+from smhook._redaction import redacted
+from smhook.job.command import stored_command
 
 _MOST_FILES, _MOST_BYTES = 100, 1 << 20
 _INSTALLED = ("site-packages", "dist-packages")
@@ -36,9 +37,8 @@ def describe(runtime: Mapping[str, object]) -> dict[str, Any]:
     script = None if is_notebook else modules.get("__main__", {}).get("__file__")
     folder = Path(os.path.abspath(script)).parent if script and _is_own(script) else Path.cwd()
     root = next((x for x in (folder, *folder.parents) if os.path.exists(x / ".git")), folder)
-    command = sys.argv[:1] and [os.path.basename(sys.argv[0]), *sys.argv[1:]]
     return {
-        "command": ["notebook"] if is_notebook else redacted_command(command),
+        "command": ["notebook"] if is_notebook else stored_command(sys.argv),
         "git": _git(root),
         "files": dict(_checksums(root, modules, loaded)),
         "versions": {"python": platform.python_version(), **dict(sorted(_versions(modules)))},

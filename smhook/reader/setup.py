@@ -14,6 +14,8 @@ SETTINGS = "settings"
 _SECTIONS = ("git", "files", "versions", "runtime")
 #: These list what was imported, so a name that is missing says nothing.
 _IMPORTED = ("files", "versions")
+#: A hidden word of the command: whose key made its mark, and the mark.
+_MARK = re.compile(r"\*\*\*(\w{4}):\w{6}")
 
 
 class Change(NamedTuple):
@@ -41,7 +43,10 @@ def changes(setups: Sequence[Setup]) -> list[Change]:
         recorded = [setup[section] for setup in setups if section in setup]
         for name in dict.fromkeys(name for each in recorded for name in each):
             known = [x.get(name) for x in recorded if name in x or section not in _IMPORTED]
-            if len(set(map(repr, known))) > 1:
+            texts = set(map(repr, known))
+            if len({tuple(_MARK.findall(x)[:1]) for x in texts}) > 1:  # of different keys
+                texts = {_MARK.sub("***", x) for x in texts}
+            if len(texts) > 1:
                 found.append(Change(section, name, [x.get(section, {}).get(name) for x in setups]))
     return found
 

@@ -8,14 +8,22 @@ import numpy as np
 import pytest
 
 import smhook
-from smhook._redaction import redacted_command
 from smhook.job import environment
+from smhook.job.command import stored_command
 from smhook.report.page import render
 from tests.helpers import call_cli
 from tests.report.runs import HOSTILE, falling, with_losses
 
 SECRET = "hunter2"
 KEY = "0123abcd" * 5
+
+
+@pytest.fixture
+def known_key(tmp_path, monkeypatch):
+    """Or a mark might hold the digits of a secret by chance."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "smhook").mkdir()
+    (tmp_path / "smhook/key").write_bytes(bytes(32))
 
 
 @pytest.mark.parametrize(
@@ -38,21 +46,56 @@ KEY = "0123abcd" * 5
         ["--data", f"s3://bucket/data?signature={SECRET}"],
         ["--alerts", f"slack://{SECRET}/channel"],
         ["--login", KEY],
+        ["--db", SECRET],
+        ["--db", f"{SECRET}=x"],
+        ["--db", f"-{SECRET}"],
+        [f"--db={SECRET}"],
+        [f"db.login={SECRET}"],
+        [SECRET],
+        [f"{SECRET}=="],
+        ["--db", "98765432"],
+        ["--password", "9876"],
+        ["--password=9876"],
+        ["-password", "9876"],
+        ["--set", "db.password=9876"],
+        ["-p", "9876"],
         ["--id", "aB3dE/gH1jK+mN0pQrS/tUvWxYz12/AbCdEfGh9i"],
     ],
 )
+@pytest.mark.usefixtures("known_key")
 def test_a_secret_on_the_command_line_is_hidden(words):
-    kept = " ".join(redacted_command(["train.py", *words, "--lr", "0.1"]))
-    assert not any(x in kept for x in (SECRET, KEY[:8], "aB3dE", "Gh9i")), kept
+    kept = " ".join(stored_command(["train.py", *words, "--lr", "0.1"]))
+    assert not any(x in kept for x in (SECRET, KEY[:8], "aB3dE", "Gh9i", "9876")), kept
     assert kept.startswith("train.py ") and kept.endswith(" --lr 0.1")
 
 
-def test_ordinary_arguments_are_kept():
+def test_ordinary_arguments_are_kept(tmp_path):
     command = (
-        "train.py /data/ImageNet2012/train/images/part00 -p 10 --max-tokens 512 --tokenizer bert "
-        "--out s3://bucket/runs/a -a resnet50 optim.lr=3e-4 --use-auth-token --passes 3"
+        f"train.py {tmp_path} -p 10 --max-tokens 512 --steps=1000000 --gpus 0,1 --amp True -lr -.5 "
+        "--out s3://bucket/runs/a optim.lr=3e-4 --set depth=3 --use-auth-token --passes 3"
     )
-    assert redacted_command(command.split()) == command.split()
+    assert stored_command(command.split()) == command.split()
+
+
+def test_hidden_words_are_compared_only_under_one_key(tmp_path, monkeypatch, capsys):
+    def run(name, state, optimizer):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / state))
+        monkeypatch.setattr(sys, "argv", ["train.py", "--db", SECRET, "--optimizer", optimizer])
+        return smhook.create_trial(with_losses(tmp_path / name, falling(2))).setup()["command"]
+
+    def changed(name):
+        result = call_cli(capsys, "diff", tmp_path / "a", tmp_path / name, "--json")
+        return [x["name"] for x in json.loads(result.stdout)["changes"]]
+
+    (tmp_path / "no folder").touch()
+    a, b = run("a", "mine", "adam"), run("b", "mine", "sgd")
+    c, d = run("c", "other", "adam"), run("d", "no folder", "adam")
+    assert a["--db"] == b["--db"] != c["--db"] != d["--db"] == "***"
+    assert [changed(name) for name in "bcd"] == [["--optimizer"], [], []]
+    key = tmp_path / "mine/smhook/key"
+    assert key.stat().st_mode & 0o777 == 0o600
+    stored = b"".join(x.read_bytes() for x in (tmp_path / "a").rglob("*") if x.is_file())
+    assert SECRET.encode() not in stored and key.read_bytes() not in stored
 
 
 def git(folder, *arguments):
@@ -110,6 +153,8 @@ def test_the_commit_however_git_keeps_it(project, tmp_path):
 
 def test_the_page_shows_what_differs_as_text(tmp_path, monkeypatch):
     trials = []
+    monkeypatch.chdir(tmp_path)
+    os.makedirs(HOSTILE)  # only a path is stored as it is
     for name, value in (("a", "plain"), ("b", HOSTILE)):
         monkeypatch.setattr(sys, "argv", ["train.py", "--name", value, "--depth", "3"])
         trials.append(smhook.create_trial(with_losses(tmp_path / name, falling(2))))

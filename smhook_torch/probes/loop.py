@@ -241,10 +241,15 @@ class Loop(Observer):
             experts=sorted(layer.path for each in experts for layer in each.holders),
             idle=[name for each in experts for name in each.passed_over(with_gradient, chosen)],
             spare=[each.name for each in variables if id(each.tensor) in self._survey.spare],
+            not_run={each.name for each in variables if not self._has_run(each.layer.module)},
             replaced=replaced,
             stale=self._stale,
             unregistered=self._unregistered.names,
         )
+
+    def _has_run(self, module: nn.Module) -> bool:
+        """A container's call does not show that it used the parameters that it holds itself."""
+        return id(module) in self._survey.called and not _private.children(module).items()
 
 
 def _hold_values(parameters: list[Tensor]) -> list[Tensor]:

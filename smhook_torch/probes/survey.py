@@ -36,6 +36,8 @@ class Survey(Observer):
         self.motion: Motion | None = None
         #: The ids of parameters that only make a result which the script takes no interest in.
         self.spare: set[int] = set()
+        #: The ids of the modules that ran.
+        self.called: set[int] = set()
         #: Norm layers of no registered model that ran in training mode with no graph, and where.
         self.other_norms: dict[Any, str | None] = {}
         #: Whether random numbers were always drawn between the last layer and the backward pass.
@@ -123,6 +125,7 @@ class Survey(Observer):
             self._is_over = True
             self._patch.undo()
         if (parent := self._parents.get(id(module))) is not None:
+            self.called.add(id(module))
             self._last_children[id(parent)] = module
             self._last_children.pop(id(module), None)
         # Inside an autograd.Function, as under a reentrant checkpoint, the graph comes later.

@@ -18,6 +18,8 @@ from smhook.values import names
 from smhook.values.step import Step
 
 _SLOW_LEARNING = ("loss_not_decreasing", "confusion")
+#: Where layers take turns, one is left out if it waits this many times as long as any other did.
+_LONGER_THAN_A_TURN = 10
 
 
 class LayerMode(NamedTuple):
@@ -37,6 +39,7 @@ class ParametersProbe(FedProbe):
     `spare` ones only make one of a module's several results, which the loss leaves aside.
     `experts` are the layers that list a mixture's experts, and `idle` are the parameters of those
     that have had no token. Those are router_collapse's to judge.
+    `not_run` ones belong to no layer that was seen to run: their turn may be still to come.
     `replaced` ones are other tensors than at the last call, and `stale` counts those that an
     optimizer holds and no model has. `unregistered` ones get gradients, and are listed nowhere.
     """
@@ -57,6 +60,7 @@ class ParametersProbe(FedProbe):
         spare: Iterable[str] = (),
         experts: Iterable[str] = (),
         idle: Iterable[str] = (),
+        not_run: Collection[str] = (),
         replaced: Collection[str] = (),
         stale: int = 0,
         unregistered: Iterable[str] = (),
@@ -70,6 +74,8 @@ class ParametersProbe(FedProbe):
             "outside_optimizer": [name for name in trainable if name not in self._optimized],
             "without_gradient": [name for name in trainable if name not in excused],
         }
+        if waiting := [name for name in state["without_gradient"] if name in not_run]:
+            state["not_run"] = waiting
         if spare := list(spare):
             state["spare"] = spare
         if experts := list(experts):
@@ -139,6 +145,9 @@ class ParameterNotUpdated(PersistentRule):
         self._suspects: list[str] | None = None
         self._changed: set[str] = set()
         self._state: Mapping[str, Any] = {}
+        #: Those that still wait for a gradient, and the longest wait that has ended, in steps.
+        self._waiting: set[str] = set()
+        self._longest_wait = self._first_step = 0
 
     def suspects(self, step: Step) -> dict[str, float] | None:
         earlier = self._suspects or ()
@@ -156,14 +165,25 @@ class ParameterNotUpdated(PersistentRule):
         # One that was replaced since the last look has changed for that reason.
         self._changed.update(filter(self.context.may_have_changed, earlier))
         still = [name for name in self._suspects if name not in self._changed]
+        waited, self._waiting = self._waiting, set(still) - self._outside
+        if not waited:
+            self._first_step = step.mode_step
+        elif waited - self._waiting:
+            self._longest_wait = step.mode_step - self._first_step
         still += self._state.get("unregistered", ())
         faults = [name for name in still if name not in self._spare]
         if step.scalars.get(names.UPDATE_SKIPPED):
             return None
         return dict.fromkeys(still, len(still)) | dict.fromkeys(faults, len(faults))
 
-    def describe(self, streak: Streak) -> Finding:
-        name, others = streak.name, int(streak.first_value) - 1
+    def describe(self, streak: Streak) -> Finding | None:
+        name, others = streak.name, int(streak.value) - 1
+        if name in self._waiting and name not in self._spare:
+            is_early = streak.steps < _LONGER_THAN_A_TURN * self._longest_wait
+            if is_early and self.is_over:
+                self.skip_reason = f"no data: layers take turns, and {name} has not had one yet"
+            if is_early or (name in self._state.get("not_run", ()) and not self.is_over):
+                return None
         if name in self._state.get("unregistered", ()):
             fault = "gets gradients, but is not registered: no optimizer or checkpoint has it"
             advice = "Make layers in __init__, and keep them in nn.ModuleList or nn.ModuleDict. "

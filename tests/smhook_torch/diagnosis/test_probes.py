@@ -1,6 +1,7 @@
 """Planted faults and their healthy look-alikes, through the default hook and the default rules."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -158,6 +159,59 @@ def test_a_layer_cut_off_from_the_loss(out_dir):
     model.act1.register_forward_hook(lambda module, args, output: output.detach())
     train(out_dir, model, steps=STEPS)
     assert alarms(out_dir) == [("parameter_not_updated", "fc1")]
+
+
+class Heads(nn.Module):
+    """`choose(step)` gives the head whose turn it is."""
+
+    def __init__(self, count, choose):
+        super().__init__()
+        self.body, self.choose, self.calls = nn.Linear(8, 16), choose, 0
+        self.heads = nn.ModuleList(nn.Linear(16, 4) for _ in range(count))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.heads[self.choose(self.calls - 1)](self.body(x).relu())
+
+
+def train_heads(out_dir, model, steps):
+    optimizer = torch.optim.Adam(model.parameters(), 0.005)
+    train(out_dir, model, optimizer=optimizer, steps=steps)
+    return smhook.check(out_dir, rules=["parameter_not_updated"])
+
+
+@pytest.mark.parametrize(
+    ("count", "choose", "steps"),
+    [
+        (16, lambda step: random.Random(step).randrange(16), 150),
+        (12, lambda step: step % 12, 30),
+        (2, lambda step: step // 120, 130),  # a second task, which begins after the last look
+    ],
+)
+def test_heads_that_take_turns_are_fine(out_dir, count, choose, steps):
+    result = train_heads(out_dir, Heads(count, choose), steps)
+    assert result.findings == [] and "parameter_not_updated" in result.passed
+
+
+def test_a_run_that_ends_before_every_head_has_had_a_turn_is_not_judged(out_dir):
+    result = train_heads(out_dir, Heads(40, lambda step: step), 20)
+    assert result.findings == [] and "layers take turns" in result.skipped[0].reason
+
+
+@pytest.mark.parametrize(("count", "steps"), [(2, 20), (4, 60)])
+def test_a_head_that_never_runs_is_named(out_dir, count, steps):
+    result = train_heads(out_dir, Heads(count, lambda step: step % (count - 1)), steps)
+    (finding,) = result.findings
+    assert (finding.layer, finding.severity) == (f"heads.{count - 1}", "warning")
+    assert "1 more parameters" in finding.message
+
+
+def test_a_layer_that_runs_and_is_cut_off_is_named_while_the_job_runs(out_dir):
+    model = Mlp(nn.ReLU())
+    model.act1.register_forward_hook(lambda module, args, output: output.detach())
+    with pytest.raises(smhook.StopTraining, match="parameter_not_updated"):
+        train(out_dir, model, steps=STEPS, on_finding="stop")
+    assert max(smhook.create_trial(out_dir).steps()) < 12
 
 
 def test_frozen_layers_in_eval_mode_and_a_teacher_are_on_purpose(out_dir):

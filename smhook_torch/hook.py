@@ -233,7 +233,8 @@ class Hook(BaseHook):
 
     def _make_parts(self) -> None:
         job = self._job = Job(self.recorder, self._profiler)
-        self._training.trainee = TorchTrainee(job.models, job.optimizers)
+        training = self._training
+        training.trainee = TorchTrainee(job.models, job.optimizers, lambda: training.steps)
         self._diagnosis, activations = Diagnosis(job), Activations(job)
         steps = self._steps = Steps(job, activations)
         updates, criteria = Updates(job, steps, self._stopping), Criteria(job, steps)

@@ -60,6 +60,7 @@ def _own_line(error: BaseException) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)
 def is_of_a_library(filename: str) -> bool:
     path, beside_smhook = PurePath(filename), PurePath(__file__).parents[2]
     is_ours = any(x.parent == beside_smhook and x.name.startswith("smhook") for x in path.parents)

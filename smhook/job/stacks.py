@@ -34,8 +34,10 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 def users_line() -> str | None:
     """The innermost line of the user's own code that led here, as `train.py:31`."""
-    own = (x for x in stack_of(sys._getframe()) if x.is_own)
-    return next((f"{os.path.basename(x.file)}:{x.line}" for x in own), None)
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_of_a_library(file := frame.f_code.co_filename):
+            return f"{os.path.basename(redacted(file))}:{line or 0}"
+    return None
 
 
 class TrainingThread:

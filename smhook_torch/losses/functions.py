@@ -32,6 +32,7 @@ class LossFunction:
         self.name = _SAME_AS.get(function.__name__, function.__name__)
         self._function = function
         self._signature = inspect.signature(function)
+        self._defaults = {name: x.default for name, x in self._signature.parameters.items()}
         names = function.__globals__ | {"warnings": SimpleNamespace(warn=_warn)}
         self.original = FunctionType(function.__code__, names, None, function.__defaults__)
         self.original.__kwdefaults__ = function.__kwdefaults__
@@ -52,9 +53,7 @@ class LossFunction:
 
     def mean_of(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> Tensor:
         """What the call would have given with the default reduction: `result` itself, if it did."""
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        given = bound.arguments
+        given = self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
         legacy = given.get("size_average"), given.get("reduce")
         if any(each is not None for each in legacy):
             given["reduction"] = _private.legacy_reduction(*legacy, emit_warning=False)

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from smhook_torch import _private
 from smhook_torch.models.model import Variable
 from smhook_torch.tensors import shards
+from smhook_torch.tensors.devices import widest_float
 
 _SAMPLED = 8
 
@@ -43,12 +44,14 @@ class Fingerprint:
 
 def _checksums(tensors: Sequence[Tensor]) -> list[float]:
     """Equal only if the values almost surely are, and 0 only if all are 0."""
-    sums = []
+    by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
-        if shards.is_partial(tensor):
-            continue
-        values = shards.local(tensor).detach()
-        values = _private.sparse_values(values) if values.is_sparse else values.to_dense()
-        wide = torch.float32 if values.is_mps else torch.float64
-        sums.append(float(values.abs().sum(dtype=wide)))
+        if not shards.is_partial(tensor):
+            values = shards.local(tensor).detach()
+            values = _private.sparse_values(values) if values.is_sparse else values.to_dense()
+            values = values.abs() if values.is_complex() else values
+            by_device.setdefault(values.device, []).append(values)
+    sums: list[float] = []
+    for device, group in by_device.items():  # one wait for each device
+        sums += torch.stack(_private.foreach_norm(group, 1, dtype=widest_float(device))).tolist()
     return sums

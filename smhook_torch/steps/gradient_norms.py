@@ -89,8 +89,9 @@ class GradientNorms:
         #: After how many backward passes an update has come before, and the passes since the last.
         self._counts: set[int] = set()
         self.passes = 0
-        #: By the parameters that had gradients. Optimizers that take turns each need one.
-        self._plans: list[_Plan] = []
+        #: By the first parameter asked for, since each may have an optimizer of its own. Optimizers
+        #: that take turns need a plan each, for the parameters that then have gradients.
+        self._plans: dict[str, list[_Plan]] = {}
 
     def pass_may_be_last(self) -> bool:
         """Counts a backward pass. Only the last one of an accumulated update need be measured."""
@@ -108,14 +109,15 @@ class GradientNorms:
             if model.hides_gradients or model.is_sharded:
                 variables = [each for each in variables if _is_whole(each)]
                 break
-        for plan in self._plans:
+        plans = self._plans.setdefault(variables[0].name if variables else "", [])
+        for plan in plans:
             if plan.given is variables or plan.given == variables:
                 try:
                     return plan.measure(scale)
                 except Exception:  # missing, moved or resized; any other cause comes again
                     continue
-        self._plans = [_Plan(variables), *self._plans[:_PLANS_KEPT]]
-        return self._plans[0].measure(scale)
+        plans[:] = _Plan(variables), *plans[:_PLANS_KEPT]
+        return plans[0].measure(scale)
 
 
 def _is_whole(variable: Variable) -> bool:

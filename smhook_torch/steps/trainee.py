@@ -1,6 +1,6 @@
 """What tells one PyTorch training from another: its weights, and its optimizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,13 @@ _MOST_GROUPS = 8
 
 
 class TorchTrainee(Trainee):
-    def __init__(self, models: Sequence[Model], optimizers: Sequence[Optimizer] = ()) -> None:
-        self._registered, self._optimizers = models, optimizers
+    def __init__(
+        self,
+        models: Sequence[Model],
+        optimizers: Sequence[Optimizer] = (),
+        has_trained: Callable[[], object] = bool,
+    ) -> None:
+        self._registered, self._optimizers, self._has_trained = models, optimizers, has_trained
 
     @property
     def _models(self) -> list[Model]:
@@ -45,8 +50,11 @@ class TorchTrainee(Trainee):
         return [torch.stack(picked)] if is_even else picked
 
     def updates(self) -> Any | None:
-        own = (id(x.tensor) for model in self._models for x in model.parameters)
-        for optimizer in self._optimizers or optimizers_holding(set(own)):
+        optimizers = self._optimizers
+        if not (optimizers or self._has_trained()):  # later, the loop is known to update by hand
+            own = {id(x.tensor) for model in self._models for x in model.parameters}
+            optimizers = optimizers_holding(own)
+        for optimizer in optimizers:
             for state in getattr(optimizer, "state", {}).values():
                 if isinstance(state, Mapping) and "step" in state:
                     return state["step"]

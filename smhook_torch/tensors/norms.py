@@ -62,7 +62,8 @@ class Norms:
         small.sort(key=lambda index: values[index].shape[1:])
         ends = np.cumsum([values[index].numel() for index in small], dtype=int)
         with torch.inference_mode(False):
-            memory = torch.empty(_JOINED + _SMALL, dtype=torch.float32, device="cpu")
+            room = min(int(ends.max(initial=0)), _JOINED + _SMALL)
+            memory = torch.empty(room, dtype=torch.float32, device="cpu")
         #: The order in which `measure` takes the tensors and gives their norms.
         self.order: list[int] = []
         self._batches: list[_Batch] = []

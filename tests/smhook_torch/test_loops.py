@@ -1,11 +1,15 @@
 """Loops that never call their model, or that update it in turns, with a hook and without."""
 
+import gc
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from smhook import create_trial, modes
+from smhook_torch.steps import gradient_norms
 from tests.smhook_torch.helpers import Net, batches, modes_of, norm, recording, series, sgd
 
 STEPS = 4
@@ -146,6 +150,37 @@ def test_optimizers_that_step_inside_backward(out_dir, has_hook, is_shared):
     assert series(trial, "gradient_norm") == pytest.approx(norms)
     assert stored_at(trial, STEPS - 1, ("gradient",)) == pytest.approx(norms[-1])
     assert stored_at(trial, STEPS - 1, ("update",)) == pytest.approx(0.1 * norms[-1], 1e-4)
+
+
+def test_optimizers_inside_backward_sort_their_gradients_once(out_dir, monkeypatch):
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model, counts = stack(), []
+    optimizers = {x: torch.optim.SGD([x], 0.1) for x in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(update)
+    monkeypatch.setattr(gradient_norms, "Norms", sorter := Mock(wraps=gradient_norms.Norms))
+    with recording(out_dir, True, model):
+        for x, y in batches(8):
+            F.cross_entropy(model(x), y).backward()
+            counts.append(sorter.call_count)
+    assert 0 < counts[1] == counts[-1]
+
+
+def test_a_loop_with_no_optimizer_is_not_searched_for_one_again(out_dir, monkeypatch):
+    model, counts = stack(), []
+    monkeypatch.setattr(gc, "get_objects", search := Mock(wraps=gc.get_objects))
+    with recording(out_dir, True, model):
+        for x, y in batches(12):
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            for each in model.parameters():
+                each.data -= 0.1 * each.grad
+            counts.append(search.call_count)
+    assert len(series(create_trial(out_dir), "loss")) == 12
+    assert 0 < counts[4] == search.call_count
 
 
 @both_ways

@@ -48,6 +48,14 @@ def noted(step: Step, kind: str) -> list[Mapping[str, Any]]:
     return [note.data for note in step.notes if note.kind == kind]
 
 
+def turns_to_another_task(step: Step) -> bool:
+    """Whether the loss jumps as other layers, another dataset or another optimizer take over."""
+    own = (x for x in noted(step, names.SPIKE) if x["of"] == step.global_step)
+    facts = {key: value for data in own for key, value in data.items()}
+    signs = facts.get("swapped"), facts.get("is_new_dataset"), noted(step, names.OPTIMIZER)
+    return "loss" in facts and any(signs) and not facts.get("weights")
+
+
 def last_noted(step: Step, kind: str) -> Mapping[str, Any] | None:
     return next((note.data for note in reversed(step.notes) if note.kind == kind), None)
 
@@ -181,7 +189,7 @@ class Context:
         self._trained += 1
         if own is not None and math.isfinite(value := per_example(step, own)):
             self.training_loss, self.training_name = value, own
-            if self.first_loss != self.first_loss:
+            if self.first_loss != self.first_loss or (step.notes and turns_to_another_task(step)):
                 self.first_loss = self.level = value
             self.previous_loss, self._latest_loss = self._latest_loss, value
             self.levels.append(self.level)

@@ -36,7 +36,8 @@ class Spread:
             before, self._left = self._left, self._recent.popleft()
             above = self._left - self.level
             self.level += 0.25 * above
-            self.jitter += 0.06 * (abs(self._left - before) - self.jitter)
+            # A plain mean at first, or it would begin at 0 and make early noise look like a spike.
+            self.jitter += max(0.06, 1 / (count - LAG)) * (abs(self._left - before) - self.jitter)
             self.rise = max(above, self.rise * _FORGET, self.jitter)
         elif count == 1:
             self.first = self.level = self._left = value

@@ -93,6 +93,13 @@ class Epochs:
                 self._compare_workers(epoch, workers, draws_of(iterator))
         return epoch.until
 
+    def has_new_dataset(self) -> bool:
+        """At an epoch's first batch. Datasets of about one size may be shards of a single one."""
+        before, now = self._training, self._newest
+        if not (before and before.examples and now and now.loader.examples):
+            return False
+        return not math.isclose(before.examples, now.loader.examples, rel_tol=0.1)
+
     def known(self) -> dict[str, Any]:
         """For `Probes.validation`, in a step of evaluation."""
         training, epoch = self._training, self._newest

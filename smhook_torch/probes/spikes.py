@@ -1,5 +1,6 @@
 """Shows the spike probe each update's loss and norms, and at a spike its batch and weights."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ class Spikes(Observer):
         self._job, self._signals, self._probes = job, job.signals, probes
         #: The rows of the last step's batch, and the open step's as a share, if it is short.
         self._rows, self._share = 0, 1.0
+        #: The values in the open step's first input, and in a usual one.
+        self._size = self._usual_size = 0.0
         self.probe = SpikeProbe(job.recorder, lambda each: (each.name, each.layer.name))
         self._loaded, self._kept = LoadedBatches(job.recorder), KeptSpikes(job.recorder, tape)
         self.epochs = self._loaded.epochs
@@ -100,6 +103,8 @@ class Spikes(Observer):
         first = call and (call.args[0] if call.args else next(iter(call.kwargs.values()), None))
         if isinstance(first, Tensor) and first.ndim and not first.is_nested:
             usual, self._rows = self._rows, first.shape[0]
+            self._usual_size += 0.25 * (self._size - self._usual_size)
+            self._size = first.numel()
             if 0 < 2 * self._rows <= usual:
                 self._share = self._rows / usual
                 self._probes.short_batch(step, self._share)
@@ -130,12 +135,17 @@ class Spikes(Observer):
         if batches and batches[0] and batches[-1]:
             facts["position"] = batches[0].position
             facts["batches"] = self._loaded.leading_up_to(batches[0], batches[-1])
-        if (table := _sums_and_counts(passes)) is None:
+            facts["is_new_dataset"] = not batches[0].position and self.epochs.has_new_dataset()
+        table = _sums_and_counts(passes)
+        mean = math.nan if table is None else table[0].sum() / table[1].sum()
+        if self._usual_size and not math.isclose(mean, jump.value, rel_tol=0.1):  # it may be a sum
+            facts["growth"] = self._size / self._usual_size
+        if table is None:
             return facts
         (sums, counts), terms = table, [each.term for each in passes if each.term]
         is_alone = all(each.is_alone for each in terms)
         # Among several terms, the first may not be the one that jumped.
-        if is_alone or abs(sums.sum() / counts.sum() - jump.value) < 0.25 * jump.size:
+        if is_alone or abs(mean - jump.value) < 0.25 * jump.size:
             facts["rows"] = carrying_rows(sums / np.where(counts > 0, counts, 1), counts, jump)
             is_plain = all(x.is_of_labels and x.weights is None for x in terms) and is_alone
             facts["is_of_labels"] = is_plain and len(self._job.optimizers) == 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from smhook.capture.open_step import OpenStep
 from smhook.model.mode import Mode
-from smhook.rules.context import place_of
+from smhook.rules.context import place_of, turns_to_another_task
 from smhook.rules.curves import per_example
 from smhook.rules.finding import Finding
 from smhook.rules.parameters import Amount, Count
@@ -71,13 +71,14 @@ class LossNotDecreasing(SelectingRule):
         value = self.context.training_loss if self._is_plain else self._chosen_value(step)
         if value is None:
             return None
-        if self._first is None:
+        if self._first is None or (step.notes and turns_to_another_task(step)):
+            self._series = Series()
             self._first, self._due = place_of(step), step.mode_step + self.num_steps
         self._series.add(value)
         self._last, self._latest = step, value
         if self.context.is_warming_up:
             self._due = max(self._due, step.mode_step + self.num_steps // 2)
-        if step.mode_step < self._due:
+        if step.mode_step < self._due or self._has_seen_too_few():
             return None
         self._due = step.mode_step + max((step.mode_step - self._first.mode_step) // 4, 1)
         return self._judge(step, self._first)
@@ -85,6 +86,12 @@ class LossNotDecreasing(SelectingRule):
     def conclude(self) -> Finding | None:
         first, last = self._first, self._last
         return self._judge_rise(1.15) if first is None or last is None else self._judge(last, first)
+
+    def _has_seen_too_few(self) -> bool:
+        """A classifier that gets an example or two at a time needs more steps."""
+        context = self.context
+        is_classifier = self._is_plain and context.chance < math.log(100)
+        return is_classifier and self._series.count * context.batch_rows < 4 * self.num_steps
 
     def _judge_rise(self, least: float) -> Finding | None:
         """If it is over `least` times its first value. Class weights raise it only a little."""
@@ -197,7 +204,7 @@ class LossNotDecreasing(SelectingRule):
             return f"has risen from {first.mean:.3g} to {late:.3g}"
         elif is_young and series.count < self.num_steps and not course.has_risen:
             self.skip_reason = "no data: the weights have moved too little for the loss to fall"
-        elif early.mean - late + course.error(early) > _COULD_HIDE * abs(late):
+        elif course.fall + course.error(early) > _COULD_HIDE * abs(late):
             self.skip_reason = "no data: the loss is too noisy to tell whether it falls"
         else:
             return f"is {late:.4g}, where it began at {early.mean:.4g}"

@@ -173,6 +173,8 @@ class SpikeProbe:
             facts["layers"] = evidence.moved_layers(layers, steps, np.sqrt(squares.T), usual)
             was_frozen = ~squares[:, : len(kept) // 4].any(axis=1)
             facts["thawed"] = bool(squares[was_frozen, -1].any()) and of == last
+            is_usual, is_on = np.median(squares[:, :usual], axis=1) > 0, squares[:, -1] > 0
+            facts["swapped"] = bool((is_usual > is_on).any() and (is_on > is_usual).any())
         if self._recorder.scope is Scope.ALL:
             file, facts["ring"] = io.BytesIO(), f"spike-{of}-norms.npz"
             np.savez(file, steps=steps, parameters=[x for x, _ in parameters], norms=norms)

@@ -51,6 +51,12 @@ class Suspect:
         """Whether some rows stand far apart, and the others are as usual."""
         return bool(self.facts.get("rows", {}).get("is_clean"))
 
+    @property
+    def is_longer_sum(self) -> bool:
+        """Whether the loss has grown only as much as its batch."""
+        growth: float = self.facts.get("growth", 1.0)
+        return growth > 1.5 and 0 < self.loss.value < 1.5 * growth * self.loss.level
+
     def severity(self, threshold: float, has_thawed: bool) -> Severity | None:
         # As if a short batch had been filled up with usual examples.
         loss = self.loss._replace(value=self.loss.level + self.share * self.loss.size)
@@ -60,6 +66,8 @@ class Suspect:
         )
         if is_shaken and loss.size > max(loss.rise, 0.2 * abs(loss.level)):
             return "warning"
+        if self.facts.get("is_new_dataset"):
+            return "info" if self._is_gross(loss, threshold, False) else None
         is_meant = has_thawed or bool(self.rate_jump and self.rate_jump.is_restart)
         is_one_example = not self.is_steady and self.facts.get("rows", {}).get("carriers") == 1
         is_gross = self._is_gross(loss, threshold, is_meant)

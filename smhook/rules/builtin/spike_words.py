@@ -36,6 +36,8 @@ def cause_of(spike: Suspect) -> Cause:
     began_before = any(x["since"] < spike.step.mode_step for x in facts.get("layers", ()))
     began_before |= is_high_beside and spike.is_chiefs
     data, weights = "This points to the data: ", "This points to the weights: "
+    if facts.get("is_new_dataset") and not facts.get("weights"):
+        return Cause("data", f"{data}it is the first batch of another dataset.")
     if facts.get("weights") and not (spike.rate_jump or began_before):
         return Cause("rescaled", "This points to the weights, and not to the data.")
     if spike.has_passed and (spike.has_odd_rows or not began_before):

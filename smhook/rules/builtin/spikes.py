@@ -1,13 +1,14 @@
 """A loss that jumps, or climbs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from smhook.rules.builtin import spike_words as words
-from smhook.rules.builtin.spike_signs import SURGE, Climb
+from smhook.rules.builtin.spike_signs import STRETCH, SURGE, Climb
 from smhook.rules.builtin.spike_suspect import Suspect
-from smhook.rules.context import noted, place_of
+from smhook.rules.context import noted, place_of, turns_to_another_task
 from smhook.rules.finding import Finding, Severity
 from smhook.rules.parameters import Amount, Count
 from smhook.rules.rule import Rule
@@ -47,6 +48,8 @@ class LossSpike(Rule):
         #: When frozen layers last began to learn, and until when a reported spike goes on.
         self._thawed_at = self._aftermath = -math.inf
         self._is_in_doubt = False
+        #: The highest loss that another task has had.
+        self._other_peak = -math.inf
 
     def observe(self, step: Step) -> Finding | None:
         context = self.context
@@ -63,6 +66,8 @@ class LossSpike(Rule):
         self._suspect(step, norm, before)
         if step.notes:
             self._read_notes(step)
+        if self._open and _is_searching(context.rates):
+            self._start_over(step)
         is_full = self._climb.add(loss, norm, place_of(step) if self._climb.wants_place else None)
         if is_full and (finding := self._judge_climb(step)):
             return finding
@@ -149,6 +154,15 @@ class LossSpike(Rule):
                 self._thawed_at = data["of"]
             if data.get("is_climb"):
                 self._of_climb = data
+        own = [x for x in self._open if x.step.global_step == step.global_step]
+        if turns_to_another_task(step) or any(each.is_longer_sum for each in own):
+            self._other_peak = max([self._other_peak, *(each.loss.value for each in own)])
+            self._start_over(step)
+            self._open = [each for each in own if each.facts.get("is_new_dataset")]
+
+    def _start_over(self, step: Step) -> None:
+        """What follows is not held against the losses from before this step."""
+        self._open, self._climb, self._aftermath = [], Climb(), step.global_step + _AFTERMATH
 
     # Judgement
 
@@ -162,7 +176,7 @@ class LossSpike(Rule):
         spike, severity = verdicts[0]
         at = spike.step.global_step
         if severity != "info":
-            self._open, self._climb, self._aftermath = [], Climb(), at + _AFTERMATH
+            self._start_over(spike.step)
         others = [x.step.worker for x, _ in verdicts[1:] if x.step.global_step == at]
         name = self.context.training_name if spike.is_chiefs else names.LOSS
         cause = words.cause_of(spike)
@@ -176,6 +190,8 @@ class LossSpike(Rule):
         )
 
     def _severity(self, spike: Suspect) -> Severity | None:
+        if not spike.facts and spike.loss.value < 1.5 * self._other_peak:
+            return None  # so many have come that the probe no longer notes each
         has_thawed = spike.step.global_step - self._thawed_at <= _AFTERMATH
         return spike.severity(self.threshold, has_thawed)
 
@@ -202,3 +218,11 @@ class LossSpike(Rule):
         message = " ".join(words.of_climb(name, best, now, steps, facts))
         advice = context.worded(words.ADVICE["weights"], trees=words.FOR_TREES)
         return self.finding(began, message, advice, tensor=name)
+
+
+def _is_searching(rates: Sequence[tuple[int, float]]) -> bool:
+    """A range test multiplies the rate until the loss explodes. A warm-up adds to it."""
+    if len(rates) < STRETCH:
+        return False
+    first, middle, last = (rates[place][1] for place in (0, len(rates) // 2, -1))
+    return 30 * first < middle < last / 30

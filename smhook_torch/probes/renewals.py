@@ -79,7 +79,7 @@ class Renewals(Observer):
         self._probes.optimizer(
             step,
             type(optimizer).__name__,
-            [f"{x.layer.path}.{x.key}" for x in own if x.tensor.requires_grad],
+            [x.name for x in own if x.tensor.requires_grad],
             rate=rate if isinstance(rate, int | float) else 0.0,
             loss=loss if isinstance(loss, float) else None,
             is_blank=is_blank,

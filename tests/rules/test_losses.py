@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 
+import smhook
 from smhook.values.info import Kind
 from tests.rules.helpers import EVAL, Run, falling, skipped
 
@@ -23,6 +24,12 @@ def test_a_falling_loss_is_healthy_at_any_scale_length_and_noise(out_dir, scale,
 def test_a_flat_loss(out_dir, scale, steps, at):
     found = Run(out_dir).losses(scale * noise(steps)).found()
     assert found == [("loss_not_decreasing", None, at)]
+
+
+def test_a_fall_that_is_likely_but_not_sure_gets_no_verdict(out_dir):
+    losses = np.linspace(10.2, 9.2, 200) + 1.5 * (-1) ** np.arange(200)
+    assert Run(out_dir).losses(losses).found() == []
+    assert "too noisy" in skipped(smhook.check(out_dir))["loss_not_decreasing"]
 
 
 @pytest.mark.parametrize(("updates", "fires"), [(1e-4, False), (5e-3, True)])

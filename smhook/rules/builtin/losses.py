@@ -21,7 +21,7 @@ _CRAWLING, _BARELY_MOVED = 3e-5, 0.15  # of the weights' size: in a step, and in
 _COULD_HIDE = 0.2  # with noise that could hide so large a fall, there is no verdict
 #: How many times its first size a loss that began below 0, or any loss, falls if it has no bound.
 _RUNAWAY, _ANY_RUNAWAY = 20, 1000
-_FEWEST_ROUNDS = 5
+_FEWEST_ROUNDS, _FEW_ROWS = 5, 4
 _FAR = 10  # times its first value: a metric that has only risen so far is judged at once
 _MOST_PARTS = 8.5
 _LIKELY = 1.5  # standard errors
@@ -91,7 +91,8 @@ class LossNotDecreasing(SelectingRule):
         """A classifier that gets an example or two at a time needs more steps."""
         context = self.context
         is_classifier = self._is_plain and context.chance < math.log(100)
-        return is_classifier and self._series.count * context.batch_rows < 4 * self.num_steps
+        examples = self._series.count * context.batch_rows
+        return is_classifier and examples < _FEW_ROWS * self.num_steps
 
     def _judge_rise(self, least: float) -> Finding | None:
         """If it is over `least` times its first value. Class weights raise it only a little."""
@@ -196,6 +197,7 @@ class LossNotDecreasing(SelectingRule):
             return None
         # A model that moves at a sane pace, and has not got far yet, is merely slow.
         is_young = _CRAWLING < context.pace < _BARELY_MOVED / series.count
+        may_fall = early.mean - late > max(_LIKELY * course.error(early), least * abs(late))
         if is_trained:
             self.skip_reason = _TRAINED
         elif context.resumed and self._is_plain:
@@ -204,7 +206,7 @@ class LossNotDecreasing(SelectingRule):
             return f"has risen from {first.mean:.3g} to {late:.3g}"
         elif is_young and series.count < self.num_steps and not course.has_risen:
             self.skip_reason = "no data: the weights have moved too little for the loss to fall"
-        elif course.fall + course.error(early) > _COULD_HIDE * abs(late):
+        elif course.fall + course.error(early) > _COULD_HIDE * abs(late) or may_fall:
             self.skip_reason = "no data: the loss is too noisy to tell whether it falls"
         else:
             return f"is {late:.4g}, where it began at {early.mean:.4g}"
@@ -218,7 +220,8 @@ class LossNotDecreasing(SelectingRule):
         if is_inaccurate and 1.5 < early.mean / chance < _MOST_PARTS:
             parts = round(late / chance)  # micro-batches' losses may be added up
             chance *= parts if parts == round(early.mean / chance) else 1
-        if not (-reach < late / chance - 1 < 0.04 and course.noise < 0.1 * chance):
+        noise = course.noise * min(self.context.batch_rows / _FEW_ROWS, 1) ** 0.5
+        if not (-reach < late / chance - 1 < 0.04 and noise < 0.1 * chance):
             return False
         # Accuracy lags the loss, so it cannot overrule a fall that is more than that creep.
         is_leaving = course.has_fallen_from(course.before, self.diff_percent / 100)

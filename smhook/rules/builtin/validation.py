@@ -51,6 +51,8 @@ class ValidationLeak(Rule):
         self._first: Step | None = None
         self._last: Step | None = None
         self._has_loss = self._has_sets = False
+        #: The lengths of the loaders that it has evaluated on; None where there was no loader.
+        self._lengths: set[int | None] = set()
 
     def observe(self, step: Step) -> Finding | None:
         if sets := [each for each in _sets_in(step) if "shared" in each]:
@@ -63,6 +65,7 @@ class ValidationLeak(Rule):
                 self._facts, self._last = facts, place_of(step)
                 self._first = self._first or self._last
                 self._has_loss |= self.context.validation_loss is not None
+                self._lengths.add(facts.get("batches"))
             is_unsized = not (facts.get("is_declared") or facts.get("batches"))
             if is_unsized and facts["shared"] >= _FEWEST_SHARED and not facts["clean_batches"]:
                 self.context.look_again(step, 1)  # a true validation may follow this set
@@ -85,13 +88,17 @@ class ValidationLeak(Rule):
         self.skip_reason = self.context.loss_moves
         if self.skip_reason or not self._overlaps(facts, facts["recurred"] >= _FEWEST_SHARED):
             return None
-        is_one_set = facts.get("is_declared") or 0 < length <= (facts.get("batches") or 0)
+        is_one_loader = len(self._lengths) == 1 and 0 < length <= (facts.get("batches") or 0)
+        is_one_set = facts.get("is_declared") or is_one_loader
         if not (is_one_set or (0 < length <= facts["unbroken"] and not facts["clean_batches"])):
             self.skip_reason = "it evaluates on training examples, but perhaps beside another set"
             return None
         size = max(length * facts["batch_rows"], facts["together"])
         if not (self._has_loss or size > self.context.batch_rows):
             self.skip_reason = "it evaluates one batch and no loss, which may be for a picture"
+            return None
+        if not (self._has_loss or is_one_set or facts["rows"] < 2 * size):
+            self.skip_reason = "it evaluates ever new examples and no loss, perhaps to label them"
             return None
         is_all_seen = facts["unbroken"] >= length > 0 and facts["together"] > 0.8 * size
         changes = is_all_seen and facts.get("is_declared") and facts["rows"] > size + 8

@@ -154,6 +154,37 @@ def test_a_part_of_the_training_set_beside_a_true_validation(out_dir):
     assert not fit(out_dir, DataLoader(TRAINING, 16, True), watched, held)
 
 
+def test_a_pass_that_labels_training_rows_is_no_validation(out_dir):
+    model, generator = nn.Linear(8, 4), torch.Generator().manual_seed(0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    with hooked(out_dir, model, rules=RULES):
+        for _ in range(30):
+            known, unknown = (torch.randperm(x, generator=generator)[: x // 8] for x in (128, 400))
+            with torch.no_grad():
+                guesses = model(X[unknown]).argmax(1)
+            optimizer.zero_grad()
+            F.cross_entropy(model(X[known]), Y[known]).backward()
+            F.cross_entropy(model(X[unknown] + 0.1), guesses).backward()
+            optimizer.step()
+    assert smhook.check(out_dir, RULES).findings == []
+
+
+def test_a_trained_models_answers_for_a_student_are_no_validation(out_dir):
+    loader, held = DataLoader(TRAINING, 32, True), [(X[320:], Y[320:])]
+
+    def teach_at_the_end(epoch):
+        if epoch == 2:
+            held.clear()
+            teaching.append(loader)
+
+    class FirstBatch:
+        def __iter__(self):
+            return (next(iter(each)) for each in teaching)
+
+    teaching = []
+    assert not fit(out_dir, loader, held, FirstBatch(), before=teach_at_the_end)
+
+
 @pytest.mark.parametrize(
     ("x", "y", "words"),
     [

@@ -263,6 +263,16 @@ def test_new_optimizers_that_are_meant(out_dir, practice):
     assert len(loader) and alarms(out_dir) == []
 
 
+def test_the_optimizers_of_like_models_are_not_each_others_successors(out_dir):
+    models = [mlp() for _ in range(3)]
+    optimizers = [Adam(each.parameters(), 0.01) for each in models]
+    with hooked(out_dir, *models):
+        for step in range(20):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                learn(model, optimizer, range(step, step + 1))
+    assert alarms(out_dir) == []
+
+
 @pytest.mark.parametrize("is_same_hook", [True, False])
 @pytest.mark.parametrize("second", ["restored", "blank", "another rate"])
 def test_a_resume(out_dir, second, is_same_hook):

@@ -130,3 +130,15 @@ def test_a_search_for_the_rate_may_explode_and_a_warm_up_may_not(out_dir, is_sea
         for x, y in map(batch, range(100)):
             update(optimizer, F.cross_entropy(model(x), y))
     assert alarms(out_dir) == [("loss_spike", None)] * (not is_search)
+
+
+@pytest.mark.parametrize(("rows", "step"), [(1, 799), (32, 200)])
+def test_one_example_at_a_time_gets_more_steps_to_leave_guessing(out_dir, rows, step):
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.003)
+    with hooked(out_dir, model):
+        for number in range(900):
+            x, y = batch(number, rows)[0], batch(-number - 1, rows)[1]
+            update(optimizer, F.cross_entropy(model(x), y))
+    found = [(x.rule, x.step) for x in smhook.check(out_dir).findings if x.severity != "info"]
+    assert found == [("loss_not_decreasing", step)]

@@ -156,6 +156,13 @@ def test_a_sound_router_may_be_uneven(run, course):
     assert verdicts(routing(run, 410, **course)) == []
 
 
+def test_starved_experts_are_named_though_each_has_a_turn_now_and_then(run):
+    def shares(step):
+        return [0.24] * 4 + np.roll([0.02, 0.02, 0, 0], step // 25).tolist() if step > 3 else EVEN
+
+    assert verdicts(routing(run, 310, shares)) == [(RULES[2], "warning", "moe")]
+
+
 def test_experts_that_a_trained_router_never_chose_are_only_told(run):
     assert verdicts(routing(run, 210, lambda step: NARROW)) == [(RULES[2], "info", "moe")]
 

@@ -110,36 +110,48 @@ class RouterCollapse(NetworkRule):
 
     def start(self) -> None:
         self._course = Course(self.context)
+        #: Each over `num_steps`, and over a longer time.
         self._mixtures: dict[str, _Mixture] = {}
+        self._longer: dict[str, _Mixture] = {}
 
     def observe(self, step: Step) -> Iterator[Finding]:
         found = _counts_by_mixture(step) if is_training(step) else {}
         if not found:
             return
-        course, place = self._course, place_of(step)
-        course.add(step, {})
+        self._course.add(step, {})
         for name, counts in found.items():
-            mixture = self._mixtures.get(name)
-            if mixture is None or mixture.experts != len(counts):
-                mixture = self._mixtures[name] = _Mixture(len(counts))
+            if name not in self._mixtures or self._mixtures[name].experts != len(counts):
+                self._mixtures[name], self._longer[name] = (_Mixture(len(counts)) for _ in range(2))
+            mixture, longer = self._mixtures[name], self._longer[name]
             if mixture.severity == "warning":
                 continue
-            mixture.add(place, counts, course.age <= FIRST_LOOKS, self.num_steps)
+            is_ripe = self._follow(mixture, step, counts, self.num_steps)
+            is_long_ripe = self._follow(longer, step, counts, self.num_steps * 3 // 2)
             self.has_data |= mixture.is_enough(0)
-            # Sound routers too pass through a collapse, while the first and easy things are learnt.
-            first_age = course.age - step.mode_step + mixture.window[0][0].mode_step
-            is_settled = first_age > _SETTLED and not course.is_learning_fast
-            if is_settled and mixture.is_enough(self.num_steps) and self._is_narrow(mixture.total):
-                finding = self._describe(name, mixture)
-                mixture.severity = finding.severity
-                yield finding
-            elif self._is_narrow(counts):
-                self.context.look_again(step, WATCHFUL)
+            if is_ripe and self._is_narrow(mixture.total):
+                finding = self._describe(name, mixture, self._idle(mixture.total))
+            elif is_long_ripe and (is_starved := self._starved(longer.total)).any():
+                finding = self._describe(name, longer, is_starved)
+            else:
+                if self._is_narrow(counts):
+                    self.context.look_again(step, WATCHFUL)
+                continue
+            mixture.severity = finding.severity
+            yield finding
+
+    def _follow(self, mixture: _Mixture, step: Step, counts: Array, steps: int) -> bool:
+        """Whether its window can now be judged."""
+        course = self._course
+        mixture.add(place_of(step), counts, course.age <= FIRST_LOOKS, steps)
+        # Sound routers too pass through a collapse, while the first and easy things are learnt.
+        first_age = course.age - step.mode_step + mixture.window[0][0].mode_step
+        return first_age > _SETTLED and not course.is_learning_fast and mixture.is_enough(steps)
 
     def conclude(self) -> None:
         for name, mixture in self._mixtures.items():
             place, counts = mixture.window[-1]
-            if self._is_narrow(counts) and self._is_narrow(mixture.total):
+            is_in_doubt = mixture.is_enough(0) and self._starved(mixture.total).any()
+            if is_in_doubt or (self._is_narrow(counts) and self._is_narrow(mixture.total)):
                 self.skip_reason = (
                     f"no data: experts of {place.infos[name].layer} are idle at step "
                     f"{place.mode_step}, and it is too early to tell whether they stay so"
@@ -148,13 +160,19 @@ class RouterCollapse(NetworkRule):
     def _idle(self, counts: Array) -> Array:
         return np.asarray(counts <= self.threshold_idle * counts.mean())
 
+    def _starved(self, counts: Array) -> Array:
+        """The less busy half, if it gets little. Idle experts may each have a turn now and then."""
+        is_lesser = counts.argsort().argsort() < (len(counts) + 1) // 2
+        is_little = counts[is_lesser].mean() < 3 * self.threshold_idle * counts.mean()
+        return np.asarray(is_lesser & is_little)
+
     def _is_narrow(self, counts: Array) -> bool:
         """Beyond those that an even router would leave out of so small a sample."""
         idle, by_chance = self._idle(counts).mean(), math.exp(-counts.mean())
         return bool(idle > 0 and idle >= self.threshold_experts + by_chance - 1e-3)
 
-    def _describe(self, name: str, mixture: _Mixture) -> Finding:
-        is_idle, shares = self._idle(mixture.total), mixture.total / mixture.total.sum()
+    def _describe(self, name: str, mixture: _Mixture, is_idle: Array) -> Finding:
+        shares = mixture.total / mixture.total.sum()
         idle, (first, _), (last, _) = np.flatnonzero(is_idle), mixture.window[0], mixture.window[-1]
         all_quiet = max((mixture.quiet_since[x] or first for x in idle), key=lambda x: x.mode_step)
         listed = ", ".join(map(str, idle[:_MOST_LISTED])) + ", ..." * (len(idle) > _MOST_LISTED)

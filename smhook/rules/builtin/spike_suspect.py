@@ -69,7 +69,9 @@ class Suspect:
         if self.facts.get("is_new_dataset"):
             return "info" if self._is_gross(loss, threshold, False) else None
         is_meant = has_thawed or bool(self.rate_jump and self.rate_jump.is_restart)
-        is_one_example = not self.is_steady and self.facts.get("rows", {}).get("carriers") == 1
+        # Even among texts, whose loss is steady, one is now and then a table or a list of names.
+        is_tail = not self.is_steady or loss.size < threshold * loss.rise
+        is_one_example = is_tail and self.facts.get("rows", {}).get("carriers") == 1
         is_gross = self._is_gross(loss, threshold, is_meant)
         # The noise's long tail: an outlier, or a surprise for a density that has grown sharp.
         if (is_one_example or loss.level < 0) and loss.size < 100 * loss.rise:

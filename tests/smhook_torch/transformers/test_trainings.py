@@ -73,7 +73,9 @@ def inducing():
 def test_attention_that_rightly_becomes_sharp(out_dir, task):
     is_causal = task in (copying, inducing)
     attend = models.fused if is_causal else nn.functional.scaled_dot_product_attention
-    train(out_dir, Model(attend, heads=1, depth=2, symbols=16), 1001, 0.01, task)
+    # At the full rate throughout, a solved task has a true spike on some processors.
+    model = Model(attend, heads=1, depth=2, symbols=16)
+    train(out_dir, model, 1001, lambda step: 0.01 * min(1, (1001 - step) / 500), task)
     first, last = (min(probed(out_dir, "attention/entropy", x).values()) for x in (0, 1000))
     assert last < (0.1 if task in (reversing, copying) else first) and alarms(out_dir) == []
     assert "attention_collapse" in smhook.check(out_dir).passed

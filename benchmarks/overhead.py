@@ -4,6 +4,7 @@
     python benchmarks/overhead.py read limits          opening a long run; the machine's limits
     python benchmarks/overhead.py mlp gpt              each tool's defaults, on short steps
     python benchmarks/overhead.py resnet18 distilgpt2  the default hook, on long steps
+    python benchmarks/overhead.py floors               the least that those four could cost
     python benchmarks/overhead.py cuda                 the default hook, on a GPU
 
 A figure is the median of --runs. It exits with 1 if a target is missed.
@@ -99,6 +100,7 @@ DEFAULTS = {
 RUNS = {
     **{name: case.runs for name, case in {**PEERS, "read": READ, **DEFAULTS}.items()},
     "limits": {"smhook": ("limits",)},
+    "floors": {"smhook": ("floors", "mlp", "gpt", "resnet18", "distilgpt2")},
 }
 
 
@@ -119,7 +121,7 @@ def run_tool(tool: str, cases: list[str], clock: str) -> dict[str, dict[str, flo
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
     }
-    if requests.keys() <= DEFAULTS.keys():
+    if requests.keys() <= {*DEFAULTS, "floors"}:
         # Two copies share one heap. Each time glibc trims it, either may pay to fault it in again.
         environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
     python = sys.executable
@@ -201,6 +203,8 @@ def report(results: Results, cases: list[str]) -> bool:
     added = [shares(results, name, DEFAULTS[name]) for name in cases if name in DEFAULTS]
     print_table(["With no settings", "Plain step", *TOOLS, "Target"], added)
     ours = results.get("smhook", {})
+    floors = [[name, f"{share:.1%}"] for name, share in ours.get("floors", {}).items()]
+    print_table(["With no hook", "The gradients' norms alone"], floors)
     if limits := ours.get("limits"):
         costs = [
             ("The pause for one whole save", limits["pause"], "copy"),

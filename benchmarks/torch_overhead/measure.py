@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -104,6 +105,21 @@ def limits(tool: str, clock: Clock) -> Result:
     return {"read": read, "copy": copy, "pause": pause(), "pause alone": pause(rules=False)}
 
 
+def floors(tool: str, clock: Clock, *models: str) -> Result:
+    """The gradients' norms alone, by the faster of two kernels, as a share of a plain step."""
+
+    def share(job: Any, take: Callable[[list[torch.Tensor]], object]) -> float:
+        step = _timed(clock, functools.partial(job.train, 1))
+        gradients = [each.grad for each in job.model.parameters()]
+        return _timed(clock, functools.partial(take, gradients)) / step
+
+    def by_blas(gradients: list[torch.Tensor]) -> object:
+        return [x @ x for x in (each.numpy().ravel() for each in gradients)]
+
+    jobs, kernels = ((x, MODELS[x]()) for x in models), (torch._foreach_norm, by_blas)
+    return {x: min(median(share(job, k) for _ in range(15)) for k in kernels) for x, job in jobs}
+
+
 def by_default(tool: str, clock: Clock, model: str, steps: int, turn: int, route: str) -> Result:
     """Two copies of a model take turns. One is recorded by the tool with no settings.
 
@@ -150,7 +166,7 @@ def main(tool: str, clock_name: str, requests: str, result_file: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     clock = {"wall": time.perf_counter, "cpu": time.process_time}[clock_name]
-    measures = {each.__name__: each for each in (added, reading, limits, by_default)}
+    measures = {each.__name__: each for each in (added, reading, limits, floors, by_default)}
     results = {
         case: measures[measure](tool, clock, *arguments)
         for case, (measure, *arguments) in json.loads(requests).items()

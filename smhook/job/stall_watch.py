@@ -134,7 +134,7 @@ class StallWatch:
         if not (self.stored and self.stored.waits and is_timing_out):
             stall = self._describe(effort)
             with self._storing:
-                if stall != self.stored and not self._is_over:
+                if stall != self.stored and not (self._is_over or self._was_thrown_out(stall)):
                     self._store.put(self._path, msgspec.json.encode(stall))
                     self.stored = stall
         recorder = self._recorder
@@ -149,6 +149,13 @@ class StallWatch:
                 log.warning("smhook: %s %s", found, found.advice)
                 if self._alerting is not None:
                     self._alerting.tell(found)
+
+    def _was_thrown_out(self, now: Stall) -> bool:
+        """Whether an error has ended its wait in a step. Closing may take long enough to look."""
+        before = self.stored
+        if not (before and before.waits and before.is_in_step and before.mode == "TRAIN"):
+            return False
+        return now.has_left_loop and now.trained == before.trained
 
     def _describe(self, effort: Effort) -> Stall:
         recorder, worker, place = self._recorder, self._recorder.worker, self._recorder.place

@@ -49,14 +49,15 @@ class Rank:
     def __init__(self, out_dir, block=read_shard, when="before", last_loss=1.0, **arguments):
         self.gate = threading.Semaphore(0)
         self.hook = smhook.BaseHook(out_dir, flush_secs=0.1, **arguments)
-        self.error = None
+        self.error, self.closing_secs = None, 0
         self.thread = threading.Thread(target=self.train, args=[block, when, last_loss])
         self.thread.daemon = True
         self.thread.start()
 
     def train(self, block, when, last_loss):
         recorder = self.hook.recorder
-        with contextlib.suppress(TimeoutError), self.hook:
+        with contextlib.suppress(TimeoutError), self.hook, contextlib.ExitStack() as closing:
+            closing.callback(lambda: time.sleep(self.closing_secs))
             for step in range(10):
                 if (step, when) == (7, "before"):
                     block(self.gate)
@@ -85,11 +86,13 @@ def findings(out_dir, rules=HASTY):
     return smhook.check(out_dir, rules).findings
 
 
-def test_the_awaited_rank_is_named_and_not_the_one_that_raises(out_dir, webhook):
+@pytest.mark.parametrize("closing_secs", [0, 0.5])
+def test_the_awaited_rank_is_named_and_not_the_one_that_raises(out_dir, webhook, closing_secs):
     group = {"world_size": 2, "rules": HASTY, "notify": webhook.url}
     victim, culprit = Rank(out_dir, when="inside", rank=0, **group), Rank(out_dir, rank=1, **group)
     wait_until(lambda: webhook.posts)
     (during,) = findings(out_dir)
+    victim.closing_secs = closing_secs
     victim.go_on(TimeoutError("timed out"))
     result = smhook.check(out_dir)
     culprit.go_on()
@@ -101,7 +104,7 @@ def test_the_awaited_rank_is_named_and_not_the_one_that_raises(out_dir, webhook)
     for text in (during.message, after.message, *(x["message"] for x in webhook.posts)):
         assert "No training step has ended since step 6" in text
         assert "The others wait for worker_1. worker_1 is in " in text
-        assert "never began step 7. worker_0 waits in " in text
+        assert "never began step 7. worker_0 waits in read_shard" in text
     assert "worker_0 raised TimeoutError: timed out" in after.message
     assert "stalled_training_rule" not in result.passed
 

@@ -1,14 +1,12 @@
 """A noisy series of any length, and whether it has fallen."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 _MOST_POINTS = 512
 _SURE = 3.0  # standard errors
-_MIDDLES: tuple[Callable[..., Any], ...] = (np.mean, np.median)
 
 
 class Series:
@@ -52,9 +50,10 @@ class Course:
         #: Ever longer beginnings: a loss may do all its falling in a few steps, or very slowly.
         self.starts = [Stretch(sum(series.first[:n]) / n, n) for n in (1, 4, 16) if n < steps]
         self.starts.append(Stretch(points[:span].mean(), steps))
+        median_fall = float(np.median(points[:span]) - np.median(points[-span:]))
         #: From the first quarter to the last: of the mean, or of the median if that is more. A few
         #: huge values, such as the sums over long batches, can hide it from the mean.
-        self.fall = max(float(x(points[:span]) - x(points[-span:])) for x in _MIDDLES)
+        self.fall = max(self.starts[-1].mean - self.late.mean, median_fall)
         #: The deviation of one step's value, from differences, which a trend does not inflate.
         self.noise = math.sqrt(np.square(np.diff(points[-2 * span :])).mean() / 2 * series.width)
 
